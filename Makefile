@@ -1,0 +1,28 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test
+
+serve: .venv/.serve
+	$(BIN)/plait serve --model-path "$(MODEL)" $(ARGS)
+
+test: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2 --dist loadfile
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(PYTHON) scripts/install_torch.py $(BIN)/python
+	touch $@
+
+.venv/.serve: .venv/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.test: .venv/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/.serve

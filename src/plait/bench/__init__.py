@@ -1,0 +1,1 @@
+"""Workloads, and the hardware's limit on each."""

@@ -1,0 +1,1 @@
+"""Accounting for the arena: slabs, pages and the prefix tree. Integers only."""

@@ -1,0 +1,199 @@
+"""What each running sequence holds of the arena, and how that enters and leaves the prefix tree."""
+
+from dataclasses import dataclass, field
+
+from plait.cache.slabs import NULL_PAGE, SlabPool
+from plait.cache.tree import Node, PrefixTree
+from plait.config.memory import PAGE, MemoryPlan, pages_for
+from plait.config.states import Paged, Recurrent, Windowed
+from plait.protocol.step import PageCopy, PageWrite, StepPlan
+
+MIN_SNAPSHOT = 256  # tokens; a snapshot costs as much memory as thousands of tokens of KV
+
+
+@dataclass(frozen=True)
+class Match:
+    path: list[Node]  # as far as every group can resume
+    departure: int  # tokens that the tree knew, whether or not they can be resumed from
+
+    @property
+    def length(self) -> int:
+        return len(self.path) * PAGE
+
+
+@dataclass(slots=True)
+class Lease:
+    """One running sequence's share of the arena."""
+
+    tokens: list[int]  # the sequence's own list, which grows
+    namespace: str | None  # None: nothing enters the tree
+    path: list[Node]  # pinned
+    pages: list[list[int]]  # for each group; one page if it is recurrent
+    first: list[int]  # for each group, the first page not yet freed behind the window
+    stale: list[int]  # for each group, the first page that the device's table lacks
+    capacity: int  # tokens that have pages
+    keep: list[int]  # lengths at which to keep windows and snapshots, ascending
+    snapshots: dict[int, dict[int, int]] = field(default_factory=dict)  # length -> group -> page, being taken
+    resumed: dict[int, int] = field(default_factory=dict)  # group -> snapshot, held until it has been read
+    changed: bool = True
+
+
+class CacheManager:
+    def __init__(self, plan: MemoryPlan, slabs: int) -> None:
+        self.pool = SlabPool(plan, slabs)
+        self._plan = plan
+        self._tree = PrefixTree(self.pool, len(plan.groups))
+        states = list(enumerate(group.state for group in plan.groups))
+        self._paged = [group for group, state in states if isinstance(state, Paged)]
+        self._windows = {group: state.window for group, state in states if isinstance(state, Windowed)}
+        self._recurrent = [group for group, state in states if isinstance(state, Recurrent)]
+
+    def match(self, namespace: str | None, tokens: list[int], limit: int) -> Match:
+        path = [] if namespace is None else self._tree.match(namespace, tokens, limit)
+        usable = 0
+        gaps = dict.fromkeys(self._windows, 0)  # for each window, the depth after its last missing page
+        for depth, node in enumerate(path, 1):
+            gaps.update((group, depth) for group in self._windows if node.pages[group] == NULL_PAGE)
+            windows_whole = all(gap <= self._window_start(group, depth * PAGE) for group, gap in gaps.items())
+            if windows_whole and all(node.pages[group] != NULL_PAGE for group in self._recurrent):
+                usable = depth
+        return Match(path[:usable], len(path) * PAGE)
+
+    def has_room(self, match: Match, tokens: int, chunk: int, others: int) -> bool:
+        """Whether a prompt should fit once the tree is evicted, with a page each left for others to grow into."""
+        shared = sum(node.pins > 0 for node in match.path)
+        needed = 0
+        for group, pages in enumerate(self._plan.pages_needed(tokens, chunk)):
+            if group not in self._recurrent:
+                pages += others - (shared if group in self._paged else 0)
+            needed += pages * self._plan.groups[group].page_bytes
+        return self.pool.held_bytes + needed <= self.pool.total_bytes
+
+    def open(self, match: Match, namespace: str | None, tokens: list[int], reusable: int) -> Lease:
+        """Takes hold of a match. A later request is expected to repeat the first `reusable` tokens."""
+        groups = range(len(self._plan.groups))
+        first = [self._window_start(group, match.length) if group in self._windows else 0 for group in groups]
+        shortest = max(match.length + 1, MIN_SNAPSHOT if self._recurrent else 0)
+        points = {match.departure, reusable // PAGE * PAGE} if namespace is not None else set()
+        keep = sorted(point for point in points if point >= shortest)
+        lease = Lease(tokens, namespace, list(match.path), [[] for _ in groups], first, list(first), match.length, keep)
+        for node in lease.path:
+            self._tree.pin(node)
+        for group in groups:
+            nodes = lease.path[-1:] if group in self._recurrent else lease.path[first[group] :]
+            for node in reversed(nodes):
+                self.pool.hold(group, node.pages[group])
+                if group not in self._paged:
+                    self._tree.refresh(node, group)
+            if group not in self._recurrent:
+                lease.pages[group] = [NULL_PAGE] * first[group] + [node.pages[group] for node in nodes]
+            elif nodes:
+                lease.resumed[group] = nodes[0].pages[group]
+        return lease
+
+    def chunk_end(self, lease: Lease, start: int, end: int) -> int:
+        """Where a chunk from `start` must stop: at `end`, or earlier for a snapshot."""
+        return min([end, *(point for point in lease.keep if point > start)]) if self._recurrent else end
+
+    def reserve(self, lease: Lease, length: int, plan: StepPlan) -> bool:
+        """Gives the sequence pages for `length` tokens in every group, or in none."""
+        if length <= lease.capacity:
+            return True
+        wanted = [1 if group in self._recurrent else pages_for(length) for group in range(len(lease.pages))]
+        counts = [want - len(pages) for want, pages in zip(wanted, lease.pages, strict=True)]
+        if not self._make_room(counts):
+            return False
+        for group, count in enumerate(counts):
+            lease.pages[group] += self.pool.allocate(group, count)
+            if count and group in self._recurrent:
+                plan.loads.append(PageCopy(group, lease.resumed.get(group), lease.pages[group][0]))
+        lease.capacity = pages_for(length) * PAGE
+        lease.changed = True
+        return True
+
+    def snapshot(self, lease: Lease, length: int, plan: StepPlan) -> None:
+        """Has the step that ends at `length` save the recurrent state, if that is wanted and memory allows."""
+        counts = [int(group in self._recurrent) for group in range(len(lease.pages))]
+        if self._recurrent and length in lease.keep and self._make_room(counts):
+            taken = lease.snapshots[length] = {group: self.pool.allocate(group, 1)[0] for group in self._recurrent}
+            plan.saves += [PageCopy(group, lease.pages[group][0], page) for group, page in taken.items()]
+
+    def sync(self, lease: Lease, row: int, plan: StepPlan) -> None:
+        """Has the step bring the row's page tables up to date."""
+        for group, pages in enumerate(lease.pages):
+            if (start := lease.stale[group]) < len(pages):
+                plan.pages.append(PageWrite(group, row, start, pages[start:]))
+                lease.stale[group] = len(pages)
+        lease.changed = False
+
+    def advance(self, lease: Lease, confirmed: int) -> None:
+        """Shares the full pages among the first `confirmed` tokens, and frees what lies behind the windows."""
+        self._drop_all(lease.resumed)
+        while lease.namespace is not None and len(lease.path) < confirmed // PAGE:
+            node = self._tree.extend(lease.path, lease.namespace, lease.tokens)
+            for group in self._paged:
+                self._share(lease, node, group)
+        while lease.keep and lease.keep[0] <= confirmed:
+            self._keep(lease, lease.keep.pop(0))
+        for group in self._windows:
+            start = self._window_start(group, confirmed)
+            for page in lease.pages[group][lease.first[group] : start]:
+                self.pool.drop(group, page)
+            lease.first[group] = start
+
+    def close(self, lease: Lease) -> None:
+        """Ends a lease. No step that uses it may still be running."""
+        self._keep(lease, len(lease.path) * PAGE)
+        self._drop_all(lease.resumed)
+        for group, pages in enumerate(lease.pages):
+            for page in pages[lease.first[group] :]:
+                self.pool.drop(group, page)
+        self._tree.unpin(lease.path)
+
+    def flush(self) -> None:
+        while self._tree.evict():
+            pass
+
+    def _window_start(self, group: int, length: int) -> int:
+        """The first page to hold at this length: a whole window before its last page boundary, to resume from."""
+        return max(0, length // PAGE * PAGE - self._windows[group]) // PAGE
+
+    def _make_room(self, counts: list[int]) -> bool:
+        while not self.pool.can_allocate(counts):
+            if not self._tree.evict():
+                return False
+        return True
+
+    def _share(self, lease: Lease, node: Node, group: int) -> None:
+        index = len(lease.path) - 1
+        own, stored = lease.pages[group][index], node.pages[group]
+        if stored == NULL_PAGE:
+            self._tree.store(node, group, own)
+            return
+        # Another sequence computed these tokens too. A step under way may still read the page given up here,
+        # but its next owner writes in a later step.
+        self.pool.hold(group, stored)
+        self.pool.drop(group, own)
+        lease.pages[group][index] = stored
+        lease.stale[group] = min(lease.stale[group], index)
+        lease.changed = True
+
+    def _keep(self, lease: Lease, length: int) -> None:
+        """Lets later requests resume at this page boundary."""
+        snapshot = lease.snapshots.pop(length, {})
+        if length == 0 or len(snapshot) < len(self._recurrent):
+            return
+        depth = length // PAGE
+        extras = [(depth - 1, group, page) for group, page in snapshot.items()]
+        for group in self._windows:
+            indices = reversed(range(self._window_start(group, length), depth))
+            extras += [(index, group, lease.pages[group][index]) for index in indices]
+        for index, group, page in extras:
+            if lease.path[index].pages[group] == NULL_PAGE:
+                self._tree.store(lease.path[index], group, page)
+            self._tree.refresh(lease.path[index], group)
+        self._drop_all(snapshot)
+
+    def _drop_all(self, pages: dict[int, int]) -> None:
+        while pages:
+            self.pool.drop(*pages.popitem())

@@ -1,0 +1,1 @@
+"""Finding, checking and streaming weights."""

@@ -1,0 +1,63 @@
+"""Which safetensors files make up a checkpoint, and what they hold."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from plait.config.fields import read_fields
+from plait.config.source import ModelSource
+from plait.protocol.errors import ConfigError, shown
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "pytorch_model.bin.index.json")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+
+
+def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
+    tensors = {}
+    for path in _weight_files(source):
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                    stored = file.get_slice(name)
+                    tensors[name] = StoredTensor(path, tuple(stored.get_shape()), stored.get_dtype())
+        except FileNotFoundError:
+            raise ConfigError(f"{path} is missing from the checkpoint; download it again.") from None
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"{path} is truncated or damaged ({error}); download it again.") from None
+    return tensors
+
+
+def _weight_files(source: ModelSource) -> list[Path]:
+    folder = source.folder
+    source.fetch([_INDEX, _SINGLE])
+    if (folder / _SINGLE).exists():
+        return [folder / _SINGLE]
+    if (folder / _INDEX).exists():
+        names = sorted(set(read_fields(folder / _INDEX).read(dict[str, str], "weight_map").values()))
+        if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+            raise ConfigError(f"{folder / _INDEX} names {shown(outside[0])}, outside its folder; repair the index.")
+        source.fetch([glob.escape(name) for name in names])
+        return [folder / name for name in names]
+    source.fetch(["*.safetensors"])
+    if paths := sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(".")):
+        return paths
+    if any(folder.glob("*.gguf")):
+        raise ConfigError(f"{source.name} has only GGUF weights, which plait does not read; use a safetensors release.")
+    if any(path for pattern in _PICKLED for path in folder.glob(pattern)):
+        raise ConfigError(
+            f"{source.name} has only pickled weights, which can run code when loaded; convert them to safetensors."
+        )
+    raise ConfigError(
+        f"{source.name} has no safetensors weights (pickled and GGUF ones are not read); "
+        'download or convert them, or use load_format="dummy" for random ones.'
+    )

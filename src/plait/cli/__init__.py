@@ -1,0 +1,1 @@
+"""The plait command: argument parsing and printing only."""

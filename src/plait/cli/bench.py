@@ -1,0 +1,47 @@
+"""plait bench"""
+
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from plait.cli.options import ENGINE_FLAGS, with_flags
+from plait.config.families import all_families
+from plait.protocol.errors import ConfigError
+
+_PRESETS = ", ".join(preset for family in all_families().values() for preset in family.presets)
+
+
+@with_flags(engine=ENGINE_FLAGS)
+def bench(
+    engine: dict[str, Any],
+    preset: Annotated[str | None, typer.Option(help=f"Random weights in a known shape: {_PRESETS}.")] = None,
+    workload: Annotated[list[str] | None, typer.Option(help="decode, offline or prefill. Default: all.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after one to warm up.")] = 3,
+    requests: Annotated[int | None, typer.Option(min=1, help="Resize offline (256) and prefill (8).")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON and not a table.")] = False,
+) -> None:
+    """Measure tokens/s, beside the hardware's limit."""
+    if (preset is None) == (engine["model_path"] is None):
+        raise ConfigError(f"Give either --model-path or --preset ({_PRESETS}).")
+    from plait.bench.run import preset_folder, run_benchmark
+
+    name = preset or engine["model_path"]
+    with ExitStack() as stack:
+        if preset is not None:
+            engine |= {"model_path": stack.enter_context(preset_folder(preset)), "load_format": "dummy"}
+        report = run_benchmark(engine, workload or [], repeats, requests)
+    if as_json:
+        print(json.dumps({"model": name, **asdict(report)}))
+        return
+    hardware = report.hardware
+    print(
+        f"{name} in {report.dtype} on {hardware.name} "
+        f"({hardware.bytes_per_second / 1e9:,.0f} GB/s, {hardware.flops_per_second / 1e12:,.2f} TFLOP/s)"
+    )
+    print(f"{'workload':<10}{'tokens/s':>12}{'limit':>12}{'of limit':>10}")
+    for row in report.measurements:
+        share = row.tokens_per_second / row.limit
+        print(f"{row.workload:<10}{row.tokens_per_second:>12,.1f}{row.limit:>12,.1f}{share:>10.0%}")

@@ -1,0 +1,58 @@
+"""Groups of flags that several commands share. A command receives each group as one dictionary."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+Flags = Mapping[str, tuple[Any, str, *tuple[str, ...]]]  # name -> its type, its help, other spellings
+
+ENGINE_FLAGS: Flags = {
+    "model_path": (str, "A folder or a Hugging Face hub id.", "--model"),
+    "dtype": (str, "auto, bfloat16, float16 or float32."),
+    "device": (str, "auto, cpu, cuda or cuda:N."),
+    "load_format": (str, "auto, or dummy for random weights."),
+    "json_model_override_args": (str, "A JSON object that overrides config.json."),
+    "context_length": (int, "The longest request, in tokens. Default: the model's."),
+    "max_total_tokens": (int, "Size the cache for this many tokens. Default: from free memory."),
+    "mem_fraction_static": (float, "The share of free memory for weights and cache."),
+    "max_running_requests": (int, "Requests in a batch. Default: 256 on a GPU, 64 on a CPU."),
+    "chunked_prefill_size": (int, "Tokens in a step, or -1 for no limit. Default: 8192 on a GPU, 512 on a CPU."),
+    "disable_radix_cache": (bool, "Do not reuse prefixes."),
+}
+SAMPLING_FLAGS: Flags = {
+    "max_new_tokens": (int, "Default: until the model stops or the context ends.", "--max-tokens"),
+    "temperature": (float, "0 is greedy. Default: the model's for chat, else 1."),
+    "top_p": (float, "Sample from the likeliest tokens that hold this much probability."),
+    "top_k": (int, "Sample from this many tokens."),
+    "min_p": (float, "Drop tokens less likely than this share of the best."),
+    "repetition_penalty": (float, "Above 1 discourages tokens already seen."),
+    "seed": (int, "Makes sampling repeatable."),
+    "stop": (list[str], "Stop at this text. May be repeated."),
+}
+
+
+def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replaces each named parameter of a command by its group's flags. Flags not given are None."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def run(**given: Any) -> None:
+            grouped = {group: {name: given.pop(name) for name in flags} for group, flags in groups.items()}
+            command(**given, **grouped)
+
+        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name not in groups]
+        added = [_parameter(name, group, *flag) for group, flags in groups.items() for name, flag in flags.items()]
+        run.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return run
+
+    return decorate
+
+
+def _parameter(name: str, group: str, kind: Any, help_text: str, *spellings: str) -> inspect.Parameter:
+    option = typer.Option("--" + name.replace("_", "-"), *spellings, help=help_text, rich_help_panel=group.title())
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,1 @@
+"""Everything known about a model and an engine before any tensor exists."""

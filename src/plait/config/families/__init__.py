@@ -1,0 +1,29 @@
+"""One module a family, holding its `FAMILY`. The module of the same name in `plait.models` builds it."""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from plait.protocol.errors import ConfigError, shown
+
+
+@dataclass(frozen=True)
+class Family:
+    architectures: tuple[str, ...]
+    defaults: Mapping[str, Any]  # for keys that a config leaves out; null does not take the default
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # shapes to benchmark without a download
+
+
+def all_families() -> dict[str, Family]:
+    return {module.name: import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)}
+
+
+def find_family(architecture: str) -> tuple[str, Family]:
+    families = all_families()
+    for name, family in families.items():
+        if architecture in family.architectures:
+            return name, family
+    served = ", ".join(known for family in families.values() for known in family.architectures)
+    raise ConfigError(f"The architecture {shown(architecture)} is not supported; use a model that is one of {served}.")

@@ -1,0 +1,6 @@
+from plait.config.families import Family
+
+FAMILY = Family(
+    ("Qwen2ForCausalLM",),
+    {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768},
+)

@@ -1,0 +1,122 @@
+"""How one arena holds every kind of state.
+
+Layers with the same declaration form a group. A page holds all of its group's layers: for `PAGE` tokens, or for
+one sequence if the group is recurrent. The arena is cut into equal slabs, which groups cut into their own pages.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, State, Stored, Windowed
+
+PAGE = 16  # tokens
+ALIGNMENT = 256  # bytes
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_TOLERATED_PADDING = 0.02
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def buffers_of(state: Stored) -> tuple[Buffer, ...]:
+    """What one layer keeps in one page."""
+    if isinstance(state, Recurrent):
+        return state.buffers
+    return (Buffer((state.planes, state.heads, PAGE, state.head_dim)),)
+
+
+def buffer_bytes(buffer: Buffer, dtype: str) -> int:
+    return round_up(math.prod(buffer.shape) * ITEM_BYTES[buffer.dtype or dtype], ALIGNMENT)
+
+
+@dataclass(frozen=True)
+class Group:
+    state: Stored
+    layer_bytes: int
+    page_bytes: int  # with padding, so that page p begins at p * page_bytes
+    pages_per_slab: int
+
+
+@dataclass(frozen=True)
+class Place:
+    group: int
+    index: int  # among the group's layers
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    dtype: str
+    groups: tuple[Group, ...]
+    places: tuple[tuple[Place, ...], ...]  # of each state of each layer
+    slab_bytes: int
+
+    def pages_needed(self, tokens: int, chunk: int) -> list[int]:
+        """The most pages of each group that a sequence of this length holds, computed `chunk` tokens at a time."""
+        needs = []
+        for group in self.groups:
+            match group.state:
+                case Paged():
+                    needs.append(pages_for(tokens))
+                case Windowed(window=window):
+                    needs.append(min(pages_for(tokens), pages_for(window) + pages_for(PAGE - 1 + chunk)))
+                case Recurrent():
+                    needs.append(1)
+        return needs
+
+    def slabs_needed(self, tokens: int, chunk: int) -> int:
+        needs = self.pages_needed(tokens, chunk)
+        return sum(-(-pages // group.pages_per_slab) for pages, group in zip(needs, self.groups, strict=True))
+
+    def slabs_to_hold(self, tokens: int, chunk: int) -> int:
+        """An arena for `tokens` tokens in all, in which one request of that length fits."""
+        # Where every layer slides, no group would otherwise grow with the number asked for.
+        slides_only = not any(isinstance(group.state, Paged) for group in self.groups)
+        return self.slabs_needed(tokens, tokens if slides_only else chunk)
+
+    def tokens_held(self, slabs: int, chunk: int) -> int:
+        """The inverse of `slabs_to_hold`."""
+        return bisect_right(range(1, 1 << 40), slabs, key=lambda tokens: self.slabs_to_hold(tokens, chunk))
+
+    def longest_request(self, slabs: int, chunk: int, limit: int) -> int:
+        return bisect_right(range(1, limit + 1), slabs, key=lambda tokens: self.slabs_needed(tokens, chunk))
+
+
+def plan_memory(layers: Sequence[Sequence[State]], dtype: str) -> MemoryPlan:
+    members: dict[Stored, int] = {}
+    places: list[tuple[Place, ...]] = []
+    for states in layers:
+        placed: list[Place] = []
+        for state in states:
+            if isinstance(state, SharedFrom):
+                placed.append(places[state.layer][len(placed)])
+            else:
+                index = members.setdefault(state, 0)
+                placed.append(Place(list(members).index(state), index))
+                members[state] += 1
+        places.append(tuple(placed))
+    layer_bytes = {state: sum(buffer_bytes(buffer, dtype) for buffer in buffers_of(state)) for state in members}
+    slab, counts = _cut_slab([layer_bytes[state] * count for state, count in members.items()])
+    groups = tuple(Group(s, layer_bytes[s], slab // count, count) for s, count in zip(members, counts, strict=True))
+    return MemoryPlan(dtype, groups, tuple(places), slab)
+
+
+def _cut_slab(page_sizes: list[int]) -> tuple[int, list[int]]:
+    """The smallest slab that wastes little for every page size, and how many pages of each it holds."""
+    options = []
+    for multiple in range(1, 17):
+        target = multiple * max(page_sizes)
+        counts = [target // size for size in page_sizes]
+        for fewer in range(4):  # a slightly smaller count may have far more factors in common with the others
+            rounded = [max(1, count - count % (1 << fewer)) if count >= 64 else count for count in counts]
+            slab = round_up(target, math.lcm(*rounded) * ALIGNMENT)
+            padding = max(1 - count * size / slab for count, size in zip(rounded, page_sizes, strict=True))
+            options.append((max(padding, _TOLERATED_PADDING), slab, rounded))
+    _, slab, counts = min(options)
+    return slab, counts

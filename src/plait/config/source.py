@@ -1,0 +1,72 @@
+"""Where a model's files are: in a folder, or on the Hugging Face hub."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from plait.protocol.errors import ConfigError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_GGUF = "{} is in the GGUF format, which plait does not read; give the model's safetensors release instead."
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # as the user gave it
+    folder: Path
+    on_hub: bool
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        """Makes sure that the folder holds the model's files that match."""
+        if self.on_hub:
+            _download(self.name, patterns, revision=self.folder.name)  # the commit that the config came from
+
+
+def find_model(name: str) -> ModelSource:
+    path = Path(name).expanduser()
+    if "://" in name:
+        scheme = name.split("://")[0]
+        raise ConfigError(f"plait cannot read {scheme}:// addresses; give a hub id, or copy the model to a folder.")
+    if name.lower().endswith(".gguf"):
+        raise ConfigError(_GGUF.format(name))
+    if path.is_file():
+        raise ConfigError(f"{name} is a file; give the folder that holds config.json and the safetensors weights.")
+    if name and path.is_dir():
+        source = ModelSource(name, path, on_hub=False)
+    elif _HUB_ID.fullmatch(name):
+        source = ModelSource(name, _download(name, ["config.json", "generation_config.json"]), on_hub=True)
+    else:
+        raise ConfigError(f"There is no folder {name!r}; give a model's folder, or a hub id such as Qwen/Qwen3-0.6B.")
+    if not (source.folder / "config.json").is_file():
+        if any(source.folder.glob("*.gguf")) or "gguf" in path.name.lower():
+            raise ConfigError(_GGUF.format(name))
+        raise ConfigError(f"{name} has no config.json; give a model in the Hugging Face format.")
+    return source
+
+
+def _download(repository: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from tqdm.auto import tqdm
+
+    class OnlyIfSlow(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "delay": 2, "disable": None})
+
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            if not self.disable and self.format_dict["elapsed"] >= self.delay:
+                super().refresh(*arguments, **options)
+
+    try:
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), tqdm_class=OnlyIfSlow)
+        )
+    except errors.GatedRepoError:
+        raise ConfigError(f"{repository} is gated; accept its terms on the hub, then run `hf auth login`.") from None
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise ConfigError(
+            f"{repository} is not a folder and could not be fetched from the hub ({cause}); "
+            "check the name, the connection and `hf auth login`."
+        ) from None

@@ -1,0 +1,128 @@
+"""A model, described from its config files before anything is built."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from plait.config.engine import DTYPES, EngineConfig
+from plait.config.families import find_family
+from plait.config.fields import Fields, read_fields
+from plait.config.kinds import layer_states
+from plait.config.rope import Rope, derived_length, read_rope
+from plait.config.states import Paged, State
+from plait.protocol.errors import ConfigError, RequestError, shown
+from plait.protocol.params import SamplingParams
+
+_LONGER_CONTEXT = ("PLAIT_ALLOW_LONGER_CONTEXT", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: str
+    family: str
+    dtype: str
+    context_length: int
+    vocab_size: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    layers: tuple[tuple[State, ...], ...]
+    eos_ids: frozenset[int]
+    sampling_defaults: Mapping[str, Any]
+    fields: Fields  # the config itself, for the keys that only this family reads
+
+
+def describe(folder: Path, config: EngineConfig) -> ModelSpec:
+    published = _overridden(read_fields(folder / "config.json"), config.overrides)
+    generation = read_fields(folder / "generation_config.json")
+    architecture = next(iter(published.read(list[str], "architectures")), "")
+    name, family = find_family(architecture)
+    text = Fields({**family.defaults, **published.values}, published.origin)
+    _refuse_quantized(text)
+
+    width = text.size("hidden_size", "n_embd", "d_model")
+    heads = text.size("num_attention_heads", "n_head", "n_heads")
+    kv_heads = text.size("num_key_value_heads", default=heads)
+    if heads % kv_heads:
+        raise ConfigError(f"{text.origin} has {heads} query heads, which its {kv_heads} KV heads must divide.")
+    head_dim = text.size("head_dim", default=width // heads)
+    layers = text.size("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+    derived = derived_length(text)
+    length = _context_length(derived, config.context_length)
+    vocab_size = text.size("vocab_size", "padded_vocab_size")
+    return ModelSpec(
+        architecture=architecture,
+        family=name,
+        dtype=_dtype(text, config.dtype),
+        context_length=length,
+        vocab_size=vocab_size,
+        hidden_size=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rope=read_rope(text, head_dim),
+        layers=layer_states(text, layers, Paged(kv_heads, head_dim), max(derived, length)),
+        eos_ids=frozenset(token for token in _eos_ids(text) + _eos_ids(generation) if 0 <= token < vocab_size),
+        sampling_defaults=_sampling_defaults(generation),
+        fields=text,
+    )
+
+
+def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
+    values = dict(fields.values)
+    for key, value in overrides.items():
+        names = _ROPE_KEYS if key in _ROPE_KEYS else (key,)  # one thing with two names
+        old = next((values[name] for name in names if values.get(name) is not None), None)
+        if isinstance(old, dict) and isinstance(value, dict):
+            value = {**old, **value}
+            if key in _ROPE_KEYS and "type" in overrides[key]:
+                value["rope_type"] = value["type"]  # the older spelling must not lose to the file's newer one
+        values.update(dict.fromkeys(names, value))
+    return Fields(values, fields.origin)
+
+
+def _refuse_quantized(text: Fields) -> None:
+    quantization = text.section("quantization_config", "compression_config")
+    if quantization.values:
+        method = quantization.read(str, "quant_method", default="an unnamed method")
+        raise ConfigError(
+            f"This checkpoint is quantized with {shown(method)}, which is not supported; use its 16-bit release."
+        )
+
+
+def _dtype(text: Fields, wanted: str) -> str:
+    if wanted.lower() != "auto":
+        return DTYPES[wanted.lower()]
+    return "float16" if text.read(str, "dtype", "torch_dtype", default="") == "float16" else "bfloat16"
+
+
+def _context_length(derived: int, wanted: int | None) -> int:
+    if wanted is not None and wanted > derived:
+        problem = f"context_length {wanted} is more than the {derived} tokens that this model was made for"
+        if not any(os.environ.get(name, "").lower() in ("1", "true") for name in _LONGER_CONTEXT):
+            raise ConfigError(f"{problem}; lower it, or set {_LONGER_CONTEXT[0]}=1 to accept worse output.")
+        logging.getLogger(__name__).warning("%s, so output may be worse.", problem)
+    return wanted or derived
+
+
+def _eos_ids(fields: Fields) -> list[int]:
+    ids = fields.read(int | list[int], "eos_token_id", default=[])
+    return [ids] if isinstance(ids, int) else ids
+
+
+def _sampling_defaults(generation: Fields) -> dict[str, Any]:
+    given = {
+        key: generation.read(int if key == "top_k" else float, key) for key in _SAMPLING_KEYS if generation.has(key)
+    }
+    try:
+        SamplingParams.parse(given)
+    except RequestError as error:
+        raise ConfigError(f"In {generation.origin}, {error}") from None
+    return given

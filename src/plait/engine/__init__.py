@@ -1,0 +1,1 @@
+"""The step loop, and the callers' side of it."""

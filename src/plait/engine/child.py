@@ -1,0 +1,53 @@
+"""The engine's process, started by `ProcessLink`."""
+
+import gc
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+from queue import SimpleQueue
+
+import msgspec
+import zmq
+
+from plait.config.source import ModelSource
+from plait.config.spec import describe
+from plait.engine.process import Launch, open_socket
+from plait.protocol.messages import Command, Event, Ready
+
+
+def main() -> None:
+    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    context, inbox = zmq.Context(), SimpleQueue[Command]()
+
+    def exit_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        shutil.rmtree(launch.socket_folder, ignore_errors=True)
+        os._exit(0)  # at once, whatever the step loop is in the middle of
+
+    def receive() -> None:
+        socket, decoder = open_socket(context, zmq.PULL), msgspec.msgpack.Decoder(Command)
+        socket.bind(f"ipc://{launch.socket_folder}/commands")
+        while True:
+            inbox.put(decoder.decode(socket.recv()))
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    threading.Thread(target=receive, daemon=True).start()
+    from plait.engine.loop import run_engine  # slow, so only now that the parent is watched
+
+    events = open_socket(context, zmq.PUSH)
+    events.connect(f"ipc://{launch.socket_folder}/events")
+
+    def send(event: Event) -> None:
+        if isinstance(event, Ready):
+            gc.freeze()  # or a full collection would walk all of torch in the middle of a step
+        events.send(msgspec.msgpack.encode(event))
+
+    source = ModelSource(launch.config.model_path, Path(launch.model_folder), launch.on_hub)
+    run_engine(launch.config, source, describe(source.folder, launch.config), inbox, send)
+    threading.Event().wait()  # the parent ends this process once it has read why the loop did
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The callers' side of a link: sends requests, and routes each output to whoever waits for it."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from itertools import count
+from queue import SimpleQueue
+
+from plait.engine.link import Link
+from plait.protocol.errors import ConfigError, EngineError
+from plait.protocol.messages import Abort, Event, Failed, Flush, Flushed, Load, Progress, Ready, Submit
+from plait.protocol.request import Output, Request
+
+Sink = Callable[[Output | Failed], None]
+
+
+class Client:
+    """Takes no lock, because a stream that is garbage collected aborts its requests from anywhere."""
+
+    def __init__(self, link: Link) -> None:
+        self.keys = count()
+        self.ready: Future[Ready] = Future()
+        self.load = Load()
+        self.failure: Failed | None = None
+        self._link = link
+        self._sinks: dict[int, Sink] = {}
+        self._flushes: dict[int, Callable[[Flushed | Failed], None]] = {}
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise EngineError(self.failure.message)
+
+    def submit(self, requests: list[Request], sink: Sink) -> None:
+        self._sinks.update((request.key, sink) for request in requests)
+        self.check()  # only now, so that a failure is either seen here or sent to the sink
+        self._link.send(Submit(requests))
+
+    def abort(self, keys: Iterable[int]) -> None:
+        if running := [key for key in keys if self._sinks.pop(key, None)]:
+            self._link.send(Abort(running))
+
+    def flush_cache(self) -> bool:
+        key, answers = next(self.keys), SimpleQueue[Flushed | Failed]()
+        self._flushes[key] = answers.put
+        self.check()
+        self._link.send(Flush(key))
+        if isinstance(answer := answers.get(), Failed):
+            raise EngineError(answer.message)
+        return answer.done
+
+    def deliver(self, event: Event) -> None:
+        if self.failure is not None:
+            return
+        match event:
+            case Progress(outputs, load):
+                self.load = load
+                for output in outputs:
+                    if sink := (self._sinks.pop if output.finish else self._sinks.get)(output.key, None):
+                        sink(output)
+            case Ready():
+                self.ready.set_result(event)
+            case Flushed(key):
+                self._flushes.pop(key)(event)
+            case Failed(message, refused):
+                self.failure = event
+                if not self.ready.done():
+                    self.ready.set_exception((ConfigError if refused else EngineError)(message))
+                for waiting in {*self._sinks.copy().values(), *self._flushes.copy().values()}:
+                    waiting(event)
+
+    def close(self) -> None:
+        self.deliver(Failed("The engine has been shut down; make a new one."))
+        self._link.close()

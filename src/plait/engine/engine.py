@@ -1,0 +1,122 @@
+"""plait as a library."""
+
+import asyncio
+import os
+import sys
+import weakref
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Self
+
+from plait.config.engine import EngineConfig
+from plait.engine.calls import Call, chat_call, generate_call
+from plait.engine.frontend import Frontend
+from plait.engine.link import ThreadLink
+from plait.engine.reply import Update
+from plait.engine.results import Result
+
+Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+Ids = Sequence[int] | Sequence[Sequence[int]] | None
+Message = Mapping[str, Any]
+
+
+class Engine:
+    """A model, loaded in the calling process. Calls from several threads or coroutines share batches.
+
+    The options, the keywords of each call and the results are described in docs/library.md.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._frontend = Frontend(EngineConfig.parse({"model_path": model_path, **options}), ThreadLink())
+        self._close = weakref.finalize(self, self._frontend.client.close)
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Params = None,
+        input_ids: Ids = None,
+        *,
+        stream: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """One prompt gives a result and a list gives a list; with `stream`, an iterator of results as they grow."""
+        call = generate_call(self._frontend.intake, prompt, input_ids, sampling_params, keywords, stream)
+        return self._stream(call) if stream else self._finish(call)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        stream: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """`generate` for one conversation or a list of them, with the model's template and sampling defaults."""
+        call = chat_call(self._frontend.intake, messages, sampling_params, {**keywords, "tools": tools}, stream)
+        return self._stream(call) if stream else self._finish(call)
+
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Params = None,
+        input_ids: Ids = None,
+        *,
+        stream: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """`generate` for coroutines; with `stream`, the awaited value is an asynchronous iterator."""
+        intake = self._frontend.intake
+        call = await asyncio.to_thread(generate_call, intake, prompt, input_ids, sampling_params, keywords, stream)
+        if stream:
+            return self._async_stream(call)
+        await self._frontend.finish(call.replies)
+        return call.results()
+
+    def flush_cache(self) -> bool:
+        """Empties the prefix cache. While requests run it does nothing and returns False."""
+        return self._frontend.client.flush_cache()
+
+    def get_server_info(self) -> dict[str, Any]:
+        """The settings in force, with every default resolved."""
+        return self._frontend.info()
+
+    def shutdown(self) -> None:
+        """Ends all requests with an error and frees the device's memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _finish(self, call: Call) -> Result | list[Result]:
+        with closing(self._frontend.stream(call.replies)) as updates:
+            finished = (update for update in updates if update.reply.finish)
+            for _ in _with_progress_bar(finished, len(call.replies)):
+                pass
+        return call.results()
+
+    def _stream(self, call: Call) -> Iterator[Result]:
+        with closing(self._frontend.stream(call.replies)) as updates:
+            for update in updates:
+                yield call.streamed(update, self._frontend.config.incremental_streaming_output)
+
+    async def _async_stream(self, call: Call) -> AsyncIterator[Result]:
+        """Holds on to the engine, which shuts down once nothing refers to it."""
+        async with aclosing(self._frontend.async_results(call)) as results:
+            async for result in results:
+                yield result
+
+
+def _with_progress_bar(finished: Iterator[Update], total: int) -> Iterator[Update]:
+    if total < 2 or sys.stderr is None or not sys.stderr.isatty():
+        yield from finished
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=2) as progress:
+        yield from progress.track(finished, total, description="Generating", update_period=0.5)

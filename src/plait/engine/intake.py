@@ -1,0 +1,161 @@
+"""Checks what users ask for and turns it into requests. Nothing unchecked reaches the scheduler."""
+
+import secrets
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from plait.config.spec import ModelSpec
+from plait.engine.reply import Reply
+from plait.protocol.errors import RequestError, shown
+from plait.protocol.limits import Limits
+from plait.protocol.params import SamplingParams
+from plait.protocol.request import LogprobOptions, Request
+from plait.text.chat import ChatOptions, Prompt, render_chat
+from plait.text.stops import compile_stop
+from plait.text.tokenizer import Tokenizer
+
+MAX_LOGPROBS = 1024  # alternatives at one position
+_SEED_STEP = 0x9E3779B97F4A7C15  # between a request's samples; far from any seed that a user would pick next
+
+Options = TypeVar("Options", bound=msgspec.Struct)
+
+
+class CallOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The keywords of `generate`, for one prompt."""
+
+    return_logprob: bool = False
+    logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
+    top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
+    token_ids_logprob: Annotated[tuple[int, ...], Meta(max_length=MAX_LOGPROBS)] = ()
+    return_text_in_logprobs: bool = False
+    rid: Annotated[str, Meta(max_length=1024)] | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+
+def parse_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
+    """The keys that `kind` knows, checked. None means the default."""
+    values = {name: given[name] for name in kind.__struct_fields__ if given.get(name) is not None}
+    try:
+        options = msgspec.convert(values, kind)
+        "".join(value for value in values.values() if isinstance(value, str)).encode()
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise RequestError(f"A field of the request is not valid: {error}.") from None
+    return options
+
+
+@dataclass(frozen=True)
+class Intake:
+    spec: ModelSpec
+    limits: Limits
+    optional_tokenizer: Tokenizer | None
+    keys: Iterator[int]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.optional_tokenizer is None:
+            raise RequestError("This engine was started with skip_tokenizer_init; send and ask for token ids only.")
+        return self.optional_tokenizer
+
+    def text_prompt(self, text: Any) -> Prompt:
+        if not isinstance(text, str):
+            raise RequestError(f"A prompt must be text, not {shown(text)}; token ids go in input_ids.")
+        return Prompt(self.tokenizer.encode_raw(text))
+
+    def ids_prompt(self, ids: Any) -> Prompt:
+        try:
+            return Prompt(msgspec.convert(ids, list[int]))
+        except msgspec.ValidationError as error:
+            raise RequestError(f"A prompt of token ids must be a list of integers: {error}.") from None
+
+    def chat_prompt(self, messages: Any, options: ChatOptions) -> Prompt:
+        return render_chat(self.tokenizer, messages, options)
+
+    def replies(self, prompt: Prompt, params: SamplingParams, options: CallOptions, stream: bool) -> list[Reply]:
+        """One for each of the prompt's samples, with its request not yet submitted."""
+        max_tokens = self._max_tokens(len(prompt.ids), params)
+        self._check_ids("The prompt", prompt.ids)
+        self._check_ids("logit_bias", list(params.logit_bias))
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        patterns = [compile_stop(pattern) for pattern in params.stop_regex]
+        searched = bool(params.stop or patterns)
+        tokenizer = self.tokenizer if searched or options.return_text_in_logprobs else self.optional_tokenizer
+        template = Request(
+            key=0,
+            prompt=prompt.ids,
+            # What the step loop has no use for stays here, also because it may not survive serialization.
+            params=msgspec.structs.replace(
+                params,
+                stop=(),
+                stop_regex=(),
+                max_new_tokens=max_tokens,
+                top_k=min(params.top_k, self.spec.vocab_size),
+            ),
+            max_tokens=max_tokens,
+            stop_ids=self._stop_ids(params),
+            logprobs=self._logprob_options(len(prompt.ids), options),
+            namespace=options.cache_salt,
+            reusable=prompt.reusable,
+            priority=options.priority,
+            incremental=stream or searched,
+        )
+        seed = secrets.randbits(64) if params.sampling_seed is None else params.sampling_seed
+        rid, replies = options.rid or uuid.uuid4().hex, []
+        for sample in range(params.n):
+            request = msgspec.structs.replace(template, key=next(self.keys), seed=(seed + sample * _SEED_STEP) % 2**64)
+            name = rid if params.n == 1 else f"{rid}_{sample}"
+            replies.append(Reply(request, name, tokenizer, params.stop, patterns, options.return_text_in_logprobs))
+        return replies
+
+    def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
+        if prompt == 0:
+            raise RequestError("The prompt has no tokens; give at least one.")
+        wanted = params.max_new_tokens
+        output = max(params.min_new_tokens, 1) if wanted is None else wanted
+        if params.min_new_tokens > output:
+            raise RequestError(f"min_new_tokens ({params.min_new_tokens}) must not exceed max_new_tokens ({wanted}).")
+        asked = f"the request needs {prompt + output} ({prompt} in the prompt and {output} for the output)"
+        if prompt + output > self.spec.context_length:
+            raise RequestError(
+                f"This model's maximum context length is {self.spec.context_length} tokens, but {asked}; "
+                "shorten the prompt or ask for fewer tokens."
+            )
+        if prompt + output > self.limits.request_tokens:
+            raise RequestError(
+                f"With this engine's memory the maximum context length is {self.limits.request_tokens} tokens, but "
+                f"{asked}; shorten it, or raise max_total_tokens or mem_fraction_static."
+            )
+        return self.limits.request_tokens - prompt if wanted is None else wanted
+
+    def _check_ids(self, what: str, ids: Sequence[int]) -> None:
+        size = self.spec.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            outside = min(ids) if min(ids) < 0 else max(ids)
+            raise RequestError(
+                f"{what} holds the token id {shown(outside)}, outside the vocabulary; use ids from 0 to {size - 1}."
+            )
+
+    def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        ids = set(params.stop_token_ids)
+        if not params.ignore_eos:
+            ids |= self.spec.eos_ids
+            eos = self.optional_tokenizer.eos_id if self.optional_tokenizer else None
+            if eos is not None and eos < self.spec.vocab_size:
+                ids.add(eos)
+        return frozenset(ids)
+
+    def _logprob_options(self, prompt: int, options: CallOptions) -> LogprobOptions | None:
+        if not options.return_logprob:
+            return None
+        start, top = options.logprob_start_len, options.top_logprobs_num
+        self._check_ids("token_ids_logprob", options.token_ids_logprob)
+        if top > self.spec.vocab_size:
+            raise RequestError(f"top_logprobs_num cannot be {top}; the vocabulary has {self.spec.vocab_size} tokens.")
+        if start > prompt:
+            raise RequestError(f"logprob_start_len cannot be {shown(start)}; the prompt has {prompt} tokens.")
+        return LogprobOptions(top, options.token_ids_logprob, start if 0 <= start < prompt else None)

@@ -1,0 +1,58 @@
+"""How callers reach the step loop; and the library's way, a thread of their own process."""
+
+import gc
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Protocol
+
+from plait.config.engine import EngineConfig
+from plait.config.source import ModelSource
+from plait.config.spec import ModelSpec
+from plait.protocol.messages import Command, Event, Stop
+
+
+class Link(Protocol):
+    def start(
+        self, config: EngineConfig, source: ModelSource, spec: ModelSpec, deliver: Callable[[Event], None]
+    ) -> None:
+        """Begins loading, and returns at once. `deliver` is called from another thread."""
+        ...
+
+    def send(self, command: Command) -> None:
+        """Never blocks, and may be called from any thread or finalizer."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class ThreadLink:
+    """With the loop in its own thread, callers share batches, and an interrupt never lands inside a step."""
+
+    def __init__(self) -> None:
+        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def start(
+        self, config: EngineConfig, source: ModelSource, spec: ModelSpec, deliver: Callable[[Event], None]
+    ) -> None:
+        import torch
+
+        from plait.engine.loop import run_engine
+
+        def run() -> None:
+            run_engine(config, source, spec, self._inbox, deliver)
+            if torch.cuda.is_initialized():
+                gc.collect()
+                torch.cuda.empty_cache()
+
+        self._thread = threading.Thread(target=run, name="plait-engine", daemon=True)
+        self._thread.start()
+
+    def send(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def close(self) -> None:
+        self.send(Stop())
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()

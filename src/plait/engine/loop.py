@@ -1,0 +1,75 @@
+"""The engine's side of a link: loads the model, then obeys commands and steps until told to stop."""
+
+import logging
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+
+import torch
+
+from plait.cache.manager import CacheManager
+from plait.config.engine import EngineConfig
+from plait.config.source import ModelSource
+from plait.config.spec import ModelSpec
+from plait.engine.core import Core
+from plait.protocol.errors import ConfigError
+from plait.protocol.messages import Abort, Command, Event, Failed, Flush, Flushed, Load, Progress, Ready, Stop, Submit
+from plait.protocol.request import Output
+from plait.runner.load import load_runner
+from plait.scheduler.scheduler import Scheduler
+
+_IDLE_SECONDS = 0.25
+
+
+def run_engine(
+    config: EngineConfig,
+    source: ModelSource,
+    spec: ModelSpec,
+    inbox: SimpleQueue[Command],
+    send: Callable[[Event], None],
+) -> None:
+    try:
+        runner = load_runner(config, source, spec)
+        cache = CacheManager(runner.arena.plan, runner.limits.slabs)
+        core = Core(Scheduler(cache, runner.limits, not config.disable_radix_cache), runner)
+        send(Ready(runner.limits, str(runner.device)))
+        with torch.inference_mode():
+            _serve(core, inbox, send)
+    except ConfigError as error:
+        send(Failed(str(error), refused=True))
+    except Exception as error:
+        logging.getLogger(__name__).exception("The engine failed.")
+        send(Failed(f"The engine failed with {type(error).__name__}: {error}"))
+
+
+def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
+    scheduler = core.scheduler
+
+    def report(outputs: list[Output]) -> None:
+        send(Progress(outputs, Load(len(scheduler.running), len(scheduler.waiting), scheduler.cache.pool.held_bytes)))
+
+    while True:
+        for command in _commands(inbox, wait=not scheduler.busy):
+            match command:
+                case Submit(requests):
+                    for request in requests:
+                        scheduler.add(request)
+                case Abort(keys):
+                    scheduler.abort(keys)
+                case Flush(key):
+                    report(core.drain())
+                    if not scheduler.busy:
+                        scheduler.cache.flush()
+                    send(Flushed(key, not scheduler.busy))
+                case Stop():
+                    core.drain()
+                    return
+        report(core.step())
+
+
+def _commands(inbox: SimpleQueue[Command], wait: bool) -> Iterator[Command]:
+    try:
+        yield inbox.get(block=wait, timeout=_IDLE_SECONDS)
+        while True:
+            yield inbox.get_nowait()
+    except Empty:
+        return

@@ -1,0 +1,111 @@
+"""The server's link: the step loop in a child process, behind sockets in a private folder."""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from tempfile import TemporaryDirectory
+
+import msgspec
+import zmq
+
+from plait.config.engine import EngineConfig
+from plait.config.source import ModelSource
+from plait.config.spec import ModelSpec
+from plait.protocol.messages import Command, Event, Failed, Stop
+
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 5
+
+
+class Launch(msgspec.Struct, frozen=True):
+    """The first line of the child's standard input. The child exits when that input closes."""
+
+    config: EngineConfig
+    model_folder: str
+    on_hub: bool
+    socket_folder: str
+
+
+def open_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
+    socket = context.socket(kind)
+    socket.set_hwm(0)  # never block and never drop
+    return socket
+
+
+class ProcessLink:
+    def __init__(self, watchdog_seconds: float) -> None:
+        self.child: subprocess.Popen[bytes] | None = None
+        self._watchdog_seconds = watchdog_seconds
+        self._outbox: SimpleQueue[Command] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._folder = TemporaryDirectory(prefix="plait-")
+        self._context = zmq.Context()
+
+    def start(
+        self, config: EngineConfig, source: ModelSource, spec: ModelSpec, deliver: Callable[[Event], None]
+    ) -> None:
+        # -P keeps the working folder off the import path. In its own session, Ctrl-C reaches only the parent.
+        command = [sys.executable, "-P", "-m", "plait.engine.child"]
+        child = self.child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        assert child.stdin is not None
+        child.stdin.write(msgspec.json.encode(Launch(config, str(source.folder), source.on_hub, self._folder.name)))
+        child.stdin.write(b"\n")
+        child.stdin.flush()
+        self._threads = [
+            threading.Thread(target=self._forward, name="plait-commands", daemon=True),
+            threading.Thread(target=self._listen, args=(child, deliver), name="plait-events", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, command: Command) -> None:
+        self._outbox.put(command)
+
+    def close(self) -> None:
+        self.send(Stop())
+        if self.child is not None and self.child.stdin is not None:
+            with suppress(OSError, subprocess.TimeoutExpired):
+                self.child.stdin.close()
+                self.child.wait(_EXIT_SECONDS)
+            self.child.kill()
+        for thread in self._threads:
+            thread.join()
+        self._context.destroy(linger=0)
+        self._folder.cleanup()
+
+    def _forward(self) -> None:
+        with open_socket(self._context, zmq.PUSH) as socket:
+            socket.linger = 0
+            socket.connect(f"ipc://{self._folder.name}/commands")
+            while not isinstance(command := self._outbox.get(), Stop):
+                socket.send(msgspec.msgpack.encode(command))
+
+    def _listen(self, child: subprocess.Popen[bytes], deliver: Callable[[Event], None]) -> None:
+        with open_socket(self._context, zmq.PULL) as socket:
+            socket.bind(f"ipc://{self._folder.name}/events")
+            deliver(self._relay(socket, child, deliver))
+        child.kill()
+        child.wait()
+
+    def _relay(
+        self, socket: zmq.Socket[bytes], child: subprocess.Popen[bytes], deliver: Callable[[Event], None]
+    ) -> Failed:
+        """Passes events on until the engine fails, dies or falls silent."""
+        decoder = msgspec.msgpack.Decoder(Event)
+        # Counted in polls and not by the clock, so that a suspended machine does not look like a stuck engine.
+        silence = -float("inf")  # loading may take any time
+        while silence < self._watchdog_seconds:
+            if socket.poll(int(_POLL_SECONDS * 1000)):
+                event = decoder.decode(socket.recv())
+                if isinstance(event, Failed):
+                    return event
+                deliver(event)
+                silence = 0.0
+            elif child.poll() is not None:
+                return Failed(f"The engine's process ended with status {child.returncode}; restart the server.")
+            else:
+                silence += _POLL_SECONDS
+        return Failed(f"The engine made no progress for {self._watchdog_seconds:g} seconds; restart the server.")

@@ -1,0 +1,94 @@
+"""One request's answer as it grows: text, ids and log-probabilities, all cut at the same stop."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import regex
+
+from plait.protocol.request import FinishReason, Logprob, Output, Request
+from plait.text.detokenizer import Detokenizer
+from plait.text.stops import StopFinder
+from plait.text.tokenizer import Tokenizer
+
+
+class Reply:
+    def __init__(
+        self,
+        request: Request,
+        name: str,
+        tokenizer: Tokenizer | None,
+        stops: Sequence[str],
+        patterns: Sequence[regex.Pattern],
+        names_tokens: bool,
+    ) -> None:
+        self.request, self.name = request, name
+        self.token_namer = tokenizer if names_tokens else None  # for log-probabilities
+        self.text = ""
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprob] = []
+        self.offsets: list[int] = []  # where each token's text begins; kept only beside log-probabilities
+        self.prompt_logprobs: list[Logprob] = []
+        self.cached_tokens = self.preemptions = 0
+        self.finish: FinishReason | None = None
+        self.matched: int | str | None = None
+        self.latency = 0.0
+        self._started = time.monotonic()
+        self._decoded = 0
+        params = request.params
+        self._detokenizer = Detokenizer(tokenizer, request.prompt, params.skip_special_tokens) if tokenizer else None
+        self._stops = StopFinder(stops, patterns, params.no_stop_trim) if stops or patterns else None
+
+    def update(self, output: Output) -> str:
+        """Takes the request's next output; returns the text that it releases."""
+        self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
+        self.prompt_logprobs += output.prompt_logprobs
+        stop_token = output.tokens[-1:] if output.finish == "stop" else []
+        tokens = output.tokens[: len(output.tokens) - len(stop_token)]
+        runs = [[token] for token in tokens] if self._stops or self.request.logprobs else [tokens]
+        text = ""
+        for run in runs:
+            text += self._search(self._append(run, shown=True))
+            if self.finish:
+                break
+        else:
+            if output.finish:
+                text += self._end(output.finish, stop_token)
+        self.logprobs += output.logprobs[: len(self.tokens) - len(self.logprobs)]
+        self.text += text
+        self.latency = time.monotonic() - self._started
+        return text
+
+    def _append(self, tokens: list[int], shown: bool) -> str:
+        self.tokens += tokens
+        if self.request.logprobs:
+            self.offsets += [self._decoded] * len(tokens)
+        text = self._detokenizer.push(tokens) if self._detokenizer and shown else ""
+        self._decoded += len(text)
+        return text
+
+    def _search(self, text: str) -> str:
+        if self._stops is None:
+            return text
+        if len(self.tokens) < self.request.params.min_new_tokens:
+            return self._stops.flush(text)
+        text = self._stops.push(text)
+        if self._stops.matched is not None:
+            self.finish, self.matched = "stop", self._stops.matched
+        return text
+
+    def _end(self, reason: FinishReason, stop_token: list[int]) -> str:
+        self.finish, self.matched = reason, next(iter(stop_token), None)
+        text = self._append(stop_token, shown=self.request.params.no_stop_trim)
+        text += self._detokenizer.flush() if self._detokenizer else ""
+        return self._stops.flush(text) if self._stops else text
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one of a call's replies has just gained."""
+
+    index: int
+    reply: Reply
+    text: str
+    first_token: int  # the new tokens begin here

@@ -1,0 +1,57 @@
+"""Replies in the shape that SGLang's Engine and native routes give them."""
+
+from typing import Any
+
+from plait.engine.reply import Reply
+from plait.protocol.request import Logprob
+
+Result = dict[str, Any]
+
+
+def whole_result(reply: Reply) -> Result:
+    return partial_result(reply, reply.text, 0)
+
+
+def partial_result(reply: Reply, text: str, first_token: int) -> Result:
+    meta: dict[str, Any] = {
+        "id": reply.name,
+        "finish_reason": _finish_reason(reply),
+        "prompt_tokens": len(reply.request.prompt),
+        "completion_tokens": len(reply.tokens),
+        "cached_tokens": reply.cached_tokens,
+        "reasoning_tokens": 0,
+        "num_retractions": reply.preemptions,
+        "weight_version": "default",
+    }
+    if reply.finish:
+        meta["e2e_latency"] = reply.latency
+    if options := reply.request.logprobs:
+        start = options.prompt_start
+        if start is None or first_token:
+            meta |= _logprob_fields("input", reply, [], [])
+        else:
+            meta |= _logprob_fields("input", reply, reply.request.prompt[start : start + 1], reply.prompt_logprobs)
+        meta |= _logprob_fields("output", reply, [], reply.logprobs[first_token:])
+    return {"text": text, "output_ids": reply.tokens[first_token:], "meta_info": meta}
+
+
+def _finish_reason(reply: Reply) -> dict[str, Any] | None:
+    if reply.finish == "length":
+        return {"type": "length", "length": len(reply.tokens)}
+    return {"type": "stop", "matched": reply.matched} if reply.finish else None
+
+
+def _logprob_fields(side: str, reply: Reply, unscored: list[int], entries: list[Logprob]) -> dict[str, Any]:
+    options, namer = reply.request.logprobs, reply.token_namer
+    assert options is not None
+
+    def triples(pairs: list[Any]) -> list[Any]:
+        return [(value, token, namer.token_text(token) if namer else None) for value, token in pairs]
+
+    own = [(None, token) for token in unscored] + [(entry.value, entry.token) for entry in entries]
+    fields, blanks = {f"{side}_token_logprobs": triples(own)}, [None] * len(unscored)
+    if options.top:
+        fields[f"{side}_top_logprobs"] = blanks + [triples(entry.top) for entry in entries]
+    if options.token_ids:
+        fields[f"{side}_token_ids_logprobs"] = blanks + [triples(entry.chosen) for entry in entries]
+    return fields

@@ -1,0 +1,10 @@
+"""Llama 2 and 3, and the many models that reuse their architecture."""
+
+from plait.layers.attention import AttentionArgs
+from plait.layers.decoder import DenseDecoder
+from plait.layers.kit import Kit
+
+
+def build(kit: Kit) -> DenseDecoder:
+    bias = kit.spec.fields.flag("attention_bias")
+    return DenseDecoder(kit, AttentionArgs(qkv_bias=bias, output_bias=bias), mlp_bias=kit.spec.fields.flag("mlp_bias"))

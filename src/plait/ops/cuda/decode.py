@@ -1,0 +1,105 @@
+"""Attention for the tokens of decode and verify rows. Several programs may split one sequence's keys."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from plait.ops.cuda.card import Pointer, Scalar, let_next_start, prefetch, wait_for_previous
+from plait.ops.cuda.rotate import PAGE, address, project, turn_factors
+from plait.ops.cuda.softmax import LOWEST, absorb, load_keys
+
+
+@triton.jit
+def decode(
+    qkv: Pointer, out: Pointer, parts: Pointer, totals: Pointer, keys: Pointer, values: Pointer, table: Pointer,
+    page_stride: Scalar, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer, rotary: Pointer,
+    q_norm: Pointer, k_norm: Pointer, eps: Scalar, sizes: Pointer, starts: Pointer, ancestors: Pointer, scale: Scalar,
+    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr, FUSED: constexpr,
+    TREE: constexpr, ROWS: constexpr, KEYS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """If FUSED, it rotates and stores the token itself; otherwise the queries are in `out` and the cache is whole."""
+    let_next_start(PDL)
+    head, token, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if not FUSED:  # noqa: SIM102 (the outer test is decided when compiling)
+        if token >= tl.load(sizes + 2):
+            wait_for_previous(PDL)
+            return
+    pages = table + tl.load(rows + token) * table_stride
+    slot, position = tl.load(slots + token), tl.load(positions + token)
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(position - WINDOW + 1, 0)
+    if TREE:
+        start, seen = tl.load(starts + token), tl.load(ancestors + token)
+        for _ in range(start, oldest):  # ancestors behind the window
+            seen &= seen - 1
+    base, stop = oldest // PAGE * PAGE, slot + (0 if FUSED else 1)
+    share = tl.cdiv(tl.cdiv(stop - base, splits), KEYS) * KEYS
+    begin = base + split * share
+    end = tl.minimum(begin + share, stop)
+    if parts is not None:  # few programs, so latency counts
+        ahead = tl.minimum(begin + tl.arange(0, KEYS), slot)
+        lines = address(tl.load(pages + ahead // PAGE), ahead, head, page_stride, DIM)[:, None]
+        lines += tl.minimum(tl.arange(0, (WIDTH + 63) // 64) * 64, DIM - 1)[None, :]
+        prefetch(keys + lines, PDL)
+        prefetch(values + lines, PDL)
+
+    dims, members = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)
+    heads = (token.to(tl.int64) * KV_HEADS + head) * GROUP + members
+    inside = (members < GROUP)[:, None] & (dims < DIM)
+    mixed = tl.zeros([ROWS, WIDTH], tl.float32)
+    peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    if FUSED:
+        target = address(tl.load(pages + slot // PAGE), slot, head, page_stride, DIM) + dims
+        q_cos, q_sin = turn_factors(rotary, position, q_norm, DIM, WIDTH)
+        k_cos, k_sin = turn_factors(rotary, position, k_norm, DIM, WIDTH)
+        wait_for_previous(PDL)
+        q, own_k, own_v = project(
+            qkv, token, head, q_cos, q_sin, k_cos, k_sin, q_norm, k_norm, eps, KV_HEADS, GROUP, DIM, WIDTH, ROWS
+        )
+        if split == splits - 1:  # the split with the fewest keys also takes the token's own
+            tl.store(keys + target, own_k, mask=dims < DIM)
+            tl.store(values + target, own_v, mask=dims < DIM)
+            peak = tl.sum(q.to(tl.float32) * own_k.to(tl.float32), 1) * scale
+            mixed += own_v.to(tl.float32)
+            total += 1
+    else:
+        wait_for_previous(PDL)
+        q = tl.load(out + heads[:, None] * DIM + dims, mask=inside, other=0)
+
+    for first in range(begin, end, KEYS):
+        here = first + tl.arange(0, KEYS)
+        visible = (here >= oldest) & (here < end)
+        if TREE:
+            nodes = tl.minimum(tl.maximum(here - start, 0), 62).to(tl.int64)
+            visible &= (here < start) | ((seen >> nodes & 1) == 1)
+        k, v = load_keys(keys, values, pages, page_stride, head, here, visible, DIM, WIDTH)
+        mixed, peak, total = absorb(mixed, peak, total, q, k, v, visible[None, :], scale)
+
+    total = tl.maximum(total, 1e-30)
+    mixed /= total[:, None]
+    if parts is None:
+        tl.store(out + heads[:, None] * DIM + dims, mixed, mask=inside)
+    else:
+        tl.store(parts + (heads * splits + split)[:, None] * DIM + dims, mixed, mask=inside)
+        tl.store(totals + heads * splits + split, peak + tl.log2(total), mask=members < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(
+    parts: Pointer, totals: Pointer, out: Pointer, sizes: Pointer, splits: Scalar,
+    DIM: constexpr, WIDTH: constexpr, SPLITS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    let_next_start(PDL)
+    token = tl.program_id(1)
+    head = token * tl.num_programs(0) + tl.program_id(0)
+    index, dims = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    wait_for_previous(PDL)
+    if sizes is not None:  # noqa: SIM102 (the outer test is decided when compiling)
+        if token >= tl.load(sizes + 2):
+            return
+    inside = (index < splits)[:, None] & (dims < DIM)[None, :]
+    mixed = tl.load(parts + (head * splits + index)[:, None] * DIM + dims[None, :], mask=inside, other=0)
+    logs = tl.load(totals + head * splits + index, mask=index < splits, other=float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    tl.store(out + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), mask=dims < DIM)

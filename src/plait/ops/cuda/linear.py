@@ -1,0 +1,183 @@
+"""Matrix products, chosen by the number of rows: one, a few, or enough for cuBLAS."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from plait.ops.cuda import rowwise, tiles
+from plait.ops.cuda.card import (
+    Block,
+    Pointer,
+    Scalar,
+    card,
+    ceil_div,
+    let_next_start,
+    power_of_two,
+    prefetch,
+    wait_for_previous,
+)
+from plait.ops.cuda.rowwise import gated as apply_gate
+from plait.ops.types import Norm
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    rows, inputs = x.shape
+    outputs = weight.shape[0] // (2 if gated else 1)
+    if rows > 1 and norm is not None:
+        x = rowwise.rms_norm(x, norm)
+    # cuBLAS may round float32 products to TF32, by a setting that belongs to the whole process.
+    if rows > tiles.FEW_ROWS and (x.dtype != torch.float32 or not _tf32_allowed()):
+        return _many_rows(x, weight, bias, gated, residual)
+
+    out, gpu = x.new_empty(rows, outputs), card(x.device)
+    if rows == 1:
+        tile = tiles.one_row(outputs, inputs, gated)
+        _one_row[(ceil_div(outputs, tile.rows),)](
+            x, weight, bias, residual, out, norm.weight if norm else None, norm.eps if norm else 0.0,
+            OUTPUTS=outputs, INPUTS=inputs, GATED=gated, TILE=tile.rows, DEPTH=tile.depth,
+            num_warps=tile.warps, **gpu.overlap,
+        )  # fmt: skip
+        return out
+
+    block = min(max(power_of_two(rows), 16), tiles.FEW_ROWS)
+    tile = tiles.few_rows(gpu, block, outputs, inputs, gated, x.element_size())
+    splits = tile.splits if rows <= block else 1
+    parts = x.new_empty(splits, rows, outputs, dtype=torch.float32) if splits > 1 else None
+    _few_rows[(ceil_div(outputs, tile.rows), splits, ceil_div(rows, block))](
+        x, weight, bias, residual, out, parts, _arrivals(x.device), rows, x.stride(0),
+        OUTPUTS=outputs, INPUTS=inputs, GATED=gated, ROWS=block, TILE=tile.rows, DEPTH=tile.depth, SPLITS=splits,
+        num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+    )  # fmt: skip
+    return out
+
+
+def _tf32_allowed() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, residual: Tensor | None) -> Tensor:
+    if residual is not None and bias is None and not gated:
+        return residual.addmm_(x, weight.T)
+    y = torch.nn.functional.linear(x, weight, bias)
+    if gated:
+        y = rowwise.gate(y)
+    return y if residual is None else y.add_(residual)
+
+
+@cache
+def _arrivals(device: torch.device) -> Tensor:
+    """For each tile of a split product, how many of its programs have finished. Zero between launches."""
+    return torch.zeros(4096, dtype=torch.int32, device=device)
+
+
+@triton.jit
+def _finish(
+    first: Block, second: Block, bias: Pointer, residual: Pointer, out: Pointer, columns: Block, places: Block,
+    mask: Block,
+    OUTPUTS: constexpr, GATED: constexpr,
+) -> None:  # fmt: skip
+    if bias is not None:
+        first += tl.load(bias + columns, mask=columns < OUTPUTS).to(tl.float32)
+        if GATED:
+            second += tl.load(bias + OUTPUTS + columns, mask=columns < OUTPUTS).to(tl.float32)
+    if GATED:
+        first = apply_gate(first, second)
+    if residual is not None:
+        first += tl.load(residual + places, mask=mask).to(tl.float32)
+    tl.store(out + places, first, mask=mask)
+
+
+@triton.jit
+def _one_row(
+    x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer, norm: Pointer, eps: Scalar,
+    OUTPUTS: constexpr, INPUTS: constexpr, GATED: constexpr, TILE: constexpr, DEPTH: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    let_next_start(PDL)
+    columns = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    weights = weight + tl.minimum(columns, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
+    first, second = tl.zeros([TILE, DEPTH], tl.float32), tl.zeros([TILE, DEPTH], tl.float32)
+    squares = tl.zeros([1, DEPTH], tl.float32)
+    for begin in tl.static_range(0, INPUTS, DEPTH):
+        inputs = begin + tl.arange(0, DEPTH)[None, :]
+        inside = inputs < INPUTS
+        first_weights = tl.load(weights + inputs, mask=inside, other=0, eviction_policy="evict_first")
+        if GATED:
+            second_weights = tl.load(
+                weights + OUTPUTS * INPUTS + inputs, mask=inside, other=0, eviction_policy="evict_first"
+            )
+        if norm is not None:
+            scale = tl.load(norm + inputs, mask=inside, other=0)
+        if begin == 0:
+            wait_for_previous(PDL)
+        values = tl.load(x + inputs, mask=inside, other=0).to(tl.float32)
+        if norm is not None:
+            squares += values * values
+            values *= scale.to(tl.float32)
+        first += first_weights.to(tl.float32) * values
+        if GATED:
+            second += second_weights.to(tl.float32) * values
+    factor = 1.0
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
+    _finish(
+        tl.sum(first, 1) * factor, tl.sum(second, 1) * factor,
+        bias, residual, out, columns, columns, columns < OUTPUTS, OUTPUTS, GATED,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["count"])
+def _few_rows(
+    x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer, parts: Pointer, arrivals: Pointer,
+    count: Scalar, stride: Scalar,
+    OUTPUTS: constexpr, INPUTS: constexpr, GATED: constexpr, ROWS: constexpr, TILE: constexpr, DEPTH: constexpr,
+    SPLITS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    let_next_start(PDL)
+    SHARE: tl.constexpr = (INPUTS + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
+    tile, split = tl.program_id(0), tl.program_id(1)
+    columns = (tile * TILE + tl.arange(0, TILE))[:, None]
+    rows = (tl.program_id(2) * ROWS + tl.arange(0, ROWS))[None, :].to(tl.int64)
+    weights = weight + tl.minimum(columns, OUTPUTS - 1).to(tl.int64) * INPUTS
+    lines = tl.minimum(split * SHARE + tl.minimum(tl.arange(0, 8) * 64, SHARE - 1), INPUTS - 1)[None, :]
+    prefetch(weights + lines, PDL)
+    if GATED:
+        prefetch(weights + OUTPUTS * INPUTS + lines, PDL)
+    wait_for_previous(PDL)
+
+    # The weights are the product's left side, which the tensor cores want to be the tall one.
+    first, second = tl.zeros([TILE, ROWS], tl.float32), tl.zeros([TILE, ROWS], tl.float32)
+    for begin in range(0, SHARE, DEPTH):
+        inputs = split * SHARE + begin + tl.arange(0, DEPTH)
+        inside = inputs < INPUTS
+        values = tl.load(x + rows * stride + inputs[:, None], mask=inside[:, None] & (rows < count), other=0)
+        block = tl.load(weights + inputs[None, :], mask=inside[None, :], other=0)
+        first = tl.dot(block, values, first, input_precision="ieee")
+        if GATED:
+            block = tl.load(weights + OUTPUTS * INPUTS + inputs[None, :], mask=inside[None, :], other=0)
+            second = tl.dot(block, values, second, input_precision="ieee")
+
+    places, mask = rows * OUTPUTS + columns, (rows < count) & (columns < OUTPUTS)
+    if SPLITS == 1:
+        _finish(first, second, bias, residual, out, columns, places, mask, OUTPUTS, GATED)
+    else:
+        # The last program to arrive adds the parts, in a fixed order so that the result is always the same.
+        tl.store(parts + split * count * OUTPUTS + places, first, mask=mask)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tile, 1) == SPLITS - 1:
+            tl.store(arrivals + tile, 0)
+            total = tl.zeros([TILE, ROWS], tl.float32)
+            for part in tl.static_range(SPLITS):
+                total += tl.load(parts + part * count * OUTPUTS + places, mask=mask, cache_modifier=".cg")
+            _finish(total, total, bias, residual, out, columns, places, mask, OUTPUTS, False)

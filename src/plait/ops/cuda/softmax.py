@@ -1,0 +1,39 @@
+"""One pass of the running softmax that both attention kernels keep. Scores are in base 2."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from plait.ops.cuda.card import Block, Pointer, Scalar
+from plait.ops.cuda.rotate import PAGE, address
+
+LOWEST = tl.constexpr(-1e30)  # a finite first maximum, so that a pass with no visible key gives zeros and not NaN
+
+
+@triton.jit
+def load_keys(
+    keys: Pointer, values: Pointer, pages: Pointer, page_stride: Scalar, head: Scalar, slots: Block, stored: Block,
+    DIM: constexpr, WIDTH: constexpr,
+) -> tuple[Block, Block]:  # fmt: skip
+    """K and V at these slots. Where `stored` is given and false, nothing is read: free memory may hold NaN."""
+    dims = tl.arange(0, WIDTH)[None, :]
+    if stored is None:
+        page, mask = tl.load(pages + slots // PAGE), dims < DIM
+    else:
+        page, mask = tl.load(pages + slots // PAGE, mask=stored, other=0), stored[:, None] & (dims < DIM)
+    places = address(page, slots, head, page_stride, DIM)[:, None] + dims
+    return tl.load(keys + places, mask=mask, other=0), tl.load(values + places, mask=mask, other=0)
+
+
+@triton.jit
+def absorb(
+    mixed: Block, peak: Block, total: Block, q: Block, k: Block, v: Block, visible: Block, scale: Scalar,
+) -> tuple[Block, Block, Block]:  # fmt: skip
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+    return mixed, new_peak, total * decay + tl.sum(weights, 1)

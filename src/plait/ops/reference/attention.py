@@ -1,0 +1,127 @@
+"""Paged attention. What every layer of a step shares (addresses, masks, angles) is worked out once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from plait.config.memory import PAGE
+from plait.ops.reference.linear import rms_norm
+from plait.ops.types import Attend, Batch, PagedKV
+
+_QUERIES = 256  # of a prompt at a time, which bounds the mask and skips most hidden keys
+_KEYS = 1 << 15  # gathered for decode rows at a time
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Sequences that attend together, each with the same number of queries."""
+
+    tokens: Tensor | slice  # of the step, sequence by sequence
+    addresses: Tensor  # [sequences * kv_heads * keys]
+    mask: Tensor  # [sequences, 1, queries, keys]; 0 or -inf
+
+
+@dataclass(frozen=True)
+class _Shared:
+    cos: Tensor  # [tokens, 1, head_dim]
+    sin: Tensor  # negated in the first half
+    pages: Tensor  # [tokens]; where the new K and V go
+    offsets: Tensor
+    blocks: list[_Block]
+
+
+_steps: WeakKeyDictionary[Batch, dict[tuple[object, ...], _Shared]] = WeakKeyDictionary()
+
+
+def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
+    """Norms and rotates Q and K, stores K and V, and attends: [tokens, heads * head_dim].
+
+    `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim].
+    """
+    _, kv_heads, _, dim = cache.keys.shape
+    heads, shared = attend.heads, _shared(batch, cache, attend)
+    qk, v = qkv.view(len(qkv), -1, dim).split_with_sizes([heads + kv_heads, kv_heads], dim=1)
+    if attend.q_norm and attend.k_norm:
+        qk = torch.cat([rms_norm(qk[:, :heads], attend.q_norm), rms_norm(qk[:, heads:], attend.k_norm)], dim=1)
+    qk = qk.float()
+    q, k = torch.addcmul(qk * shared.cos, qk.roll(dim // 2, -1), shared.sin).split_with_sizes([heads, kv_heads], dim=1)
+    cache.keys[shared.pages, :, shared.offsets] = k.to(qkv.dtype)
+    cache.values[shared.pages, :, shared.offsets] = v
+
+    out = qkv.new_zeros(len(qkv), heads, dim)
+    for block in shared.blocks:
+        sequences, _, queries, _ = block.mask.shape
+        keys, values = (
+            _read(x, block.addresses).view(sequences, kv_heads, -1, dim) for x in (cache.keys, cache.values)
+        )
+        if queries == 1:  # the heads that share K and V act as its queries
+            grouped = q[block.tokens].view(sequences, kv_heads, -1, dim)
+            mixed = scaled_dot_product_attention(grouped, keys, values, block.mask, scale=attend.scale)
+        else:
+            chunk = q[None, block.tokens].transpose(1, 2)
+            mixed = scaled_dot_product_attention(chunk, keys, values, block.mask, scale=attend.scale, enable_gqa=True)
+            mixed = mixed.transpose(1, 2)
+        out[block.tokens] = mixed.reshape(-1, heads, dim).to(out.dtype)
+    return out.flatten(1)
+
+
+def _read(store: Tensor, addresses: Tensor) -> Tensor:
+    """The vectors that begin at these element offsets, as float32. Selecting rows is far quicker than indexing."""
+    pages, heads, _, dim = store.shape
+    last = (pages - 1) * store.stride(0) + (heads * PAGE - 1) * dim
+    return store.as_strided((last + 1, dim), (1, 1)).index_select(0, addresses).float()
+
+
+def _shared(batch: Batch, cache: PagedKV, attend: Attend) -> _Shared:
+    known = _steps.setdefault(batch, {})
+    key = (id(cache.table), id(attend.rotary), attend.window, attend.causal)
+    if key not in known:
+        rows, positions = batch.places
+        cos, sin = attend.rotary[positions, None].chunk(2, dim=-1)
+        blocks = [*_decode_blocks(batch, cache, attend), *_prompt_blocks(batch, cache, attend)]
+        pages, offsets = cache.table[rows, batch.slots // PAGE].long(), batch.slots.long() % PAGE
+        known[key] = _Shared(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), pages, offsets, blocks)
+    return known[key]
+
+
+def _decode_blocks(batch: Batch, cache: PagedKV, attend: Attend) -> Iterator[_Block]:
+    """Each token of a decode or verify row is a sequence of one query. Those of like length go together."""
+    rows, positions = batch.places[:, : int(batch.layout.sizes[2])]
+    oldest = (positions - attend.window + 1).clamp(min=0) if attend.window else torch.zeros_like(positions)
+    lengths = batch.slots[: len(rows)] + 1 - oldest
+    classes = lengths.clamp(min=256).float().log2().ceil()
+    for size in classes.unique().tolist():
+        for tokens in (classes == size).nonzero()[:, 0].split(max(1, _KEYS >> int(size))):
+            own, ancestors = batch.slots[tokens, None], batch.ancestors[tokens, None]
+            slots = oldest[tokens, None] + torch.arange(int(lengths[tokens].max()), device=rows.device)
+            nodes = slots - batch.starts[tokens, None]
+            visible = (slots <= own) & ((nodes < 0) | (ancestors >> nodes.clamp(0, 62) & 1).bool())
+            if attend.window:  # in a tree, distance is counted in ancestors and not in slots
+                visible &= visible.flip(1).cumsum(1).flip(1) <= attend.window
+            # A hidden key is replaced by the token's own, since even a masked NaN would spread.
+            yield _block(tokens, rows[tokens], torch.where(visible, slots, own), visible[:, None], cache)
+
+
+def _prompt_blocks(batch: Batch, cache: PagedKV, attend: Attend) -> Iterator[_Block]:
+    sequences, decodes, _ = batch.layout.sizes.tolist()
+    offsets = batch.layout.offsets[: sequences + 1].tolist()
+    for begin, end in zip(offsets[decodes:], offsets[decodes + 1 :], strict=False):
+        for first in range(begin, end, _QUERIES):
+            tokens = slice(first, min(first + _QUERIES, end))
+            own = batch.slots[tokens, None]
+            window = attend.window or 1 << 30
+            newest = own[-1] if attend.causal else batch.slots[end - 1]
+            slots = torch.arange(max(0, int(own[0]) - window + 1), int(newest) + 1, device=own.device)
+            visible = (slots > own - window) & (slots <= (own if attend.causal else newest))
+            yield _block(tokens, batch.places[0, first : first + 1], slots[None], visible[None], cache)
+
+
+def _block(tokens: Tensor | slice, rows: Tensor, slots: Tensor, visible: Tensor, cache: PagedKV) -> _Block:
+    page_stride, head_stride, slot_stride, _ = cache.keys.stride()
+    starts = cache.table[rows[:, None], slots // PAGE].long() * page_stride + slots % PAGE * slot_stride
+    heads = torch.arange(cache.keys.shape[1], device=rows.device)[:, None] * head_stride
+    return _Block(tokens, (starts[:, None] + heads).flatten(), torch.where(visible[:, None], 0.0, -torch.inf))

@@ -1,0 +1,58 @@
+"""Lookups, norms and matrix products."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from plait.ops.types import Norm
+
+_WIDEN_FROM_ROWS = 4
+_WIDENED_ELEMENTS = 1 << 19  # a slice of weights that stays in the processor's cache as float32
+
+
+def gather(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+
+
+def linear(
+    x: Tensor,  # [rows, inputs]
+    weight: Tensor,  # [outputs, inputs]; if gated, the gate's rows and then as many more
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """norm(x) @ weight.T + bias; if gated, silu(first half) * second half; plus `residual`, which it may overwrite."""
+    y = _product(x if norm is None else rms_norm(x, norm), weight)
+    if bias is not None:
+        y += bias
+    if gated:
+        gate, up = y.chunk(2, dim=1)
+        y = functional.silu(gate).mul_(up)
+    return y if residual is None else y.add_(residual)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    if len(x) < _WIDEN_FROM_ROWS or not x.is_cpu or _cpu_multiplies(x.dtype):
+        return functional.linear(x, weight)
+    # Without 16-bit instructions torch multiplies row by row, several times slower than this.
+    columns = x.float().T
+    y = torch.cat([part.float() @ columns for part in weight.split(max(64, _WIDENED_ELEMENTS // x.shape[1]))])
+    return y.T.to(x.dtype, memory_format=torch.contiguous_format)
+
+
+@cache
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    if dtype == torch.float32:
+        return True
+    if not torch.backends.mkldnn.is_available():
+        return False
+    mkldnn = torch.ops.mkldnn
+    return bool(mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported())

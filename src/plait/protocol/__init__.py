@@ -1,0 +1,1 @@
+"""Plain data that passes between the parts of the engine, and between processes."""

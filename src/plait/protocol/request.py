@@ -1,0 +1,54 @@
+"""One sequence to generate, in token ids, and what comes back for it."""
+
+from typing import Literal
+
+import msgspec
+
+from plait.protocol.params import SamplingParams
+
+
+class LogprobOptions(msgspec.Struct, frozen=True):
+    top: int = 0  # alternatives to report at each position
+    token_ids: tuple[int, ...] = ()  # tokens to report at each position
+    prompt_start: int | None = None  # the prompt's tokens after this position are scored too
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """Already checked: the scheduler trusts every field."""
+
+    key: int  # unique within the engine
+    prompt: list[int]
+    params: SamplingParams
+    max_tokens: int
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    logprobs: LogprobOptions | None = None
+    namespace: str = ""  # requests share cached prefixes only within a namespace
+    reusable: int | None = None  # how much of the prompt a next turn would repeat, if not all of it
+    whole: bool = False  # never cut into chunks and never cached, as attention that looks ahead needs
+    priority: int = 0  # higher goes first
+    incremental: bool = False  # report after every step, not only at the end
+
+
+class Logprob(msgspec.Struct, frozen=True, array_like=True):
+    """The model's distribution at one position, before any penalty or filter."""
+
+    token: int
+    value: float
+    top: list[tuple[float, int]]
+    chosen: list[tuple[float, int]]  # of LogprobOptions.token_ids
+
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Output(msgspec.Struct, frozen=True, array_like=True):
+    """What a request has gained since its previous output."""
+
+    key: int
+    tokens: list[int]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]
+    cached_tokens: int
+    preemptions: int
+    finish: FinishReason | None

@@ -1,0 +1,1 @@
+"""Running a step plan on the device."""

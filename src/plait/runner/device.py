@@ -1,0 +1,43 @@
+"""Choosing the device, and measuring its free memory."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from plait.protocol.errors import ConfigError
+
+_CGROUP_FILES = (
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
+)
+
+
+def choose_device(name: str) -> torch.device:
+    """Also makes a GPU the calling thread's current one."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= (count := torch.cuda.device_count()):
+        raise ConfigError(
+            f"The device {name} was asked for, but torch {torch.__version__} sees {count} GPUs; "
+            "choose another device, or install a CUDA build of torch."
+        )
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise ConfigError(f"{torch.cuda.get_device_name(index)} is older than the kernels allow; use the device cpu.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = int(psutil.virtual_memory().available)
+    for limit, statistics, used in _CGROUP_FILES:  # a container may have far less than its machine
+        try:
+            usage = dict(line.split() for line in Path(statistics).read_text().splitlines())
+            free = min(free, int(Path(limit).read_text()) - int(usage[used]))
+        except (OSError, KeyError, ValueError):
+            continue
+    return free

@@ -1,0 +1,62 @@
+"""Divides the device's memory between weights, a step's working space and the arena."""
+
+from plait.config.engine import EngineConfig
+from plait.config.memory import ITEM_BYTES, PAGE, MemoryPlan
+from plait.config.spec import ModelSpec
+from plait.protocol.errors import ConfigError
+from plait.protocol.limits import Limits
+from plait.runner.runner import SCORED_AT_ONCE
+
+_MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
+_ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
+_STEP_TOKENS = {True: 8192, False: 512}
+_FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
+_DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
+
+
+def choose_limits(
+    config: EngineConfig, spec: ModelSpec, memory: MemoryPlan, *, gpu: bool, free: int, weights: int, widest: int
+) -> Limits:
+    """`free` is measured before loading `weights` bytes. `widest` is the most outputs of any layer's product."""
+    chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu]
+    if chunk < 0:
+        chunk = min(spec.context_length, config.max_total_tokens or spec.context_length)
+    rows = min(config.max_running_requests or _ROWS[gpu], chunk)
+    activations = chunk * (3 * widest + 6 * spec.hidden_size) * ITEM_BYTES[spec.dtype]
+    sampling = (rows + SCORED_AT_ONCE) * spec.vocab_size * 16
+    tables = spec.context_length * 4 * (rows + spec.head_dim)
+    working = activations + sampling + tables + _FIXED_BYTES[gpu]
+
+    room = free - weights - working
+    needs = f"{_size(weights)} of {spec.dtype} weights and {_size(working)} of working space"
+    if memory.longest_request(room // memory.slab_bytes - 1, chunk, PAGE) < min(PAGE, spec.context_length):
+        raise ConfigError(
+            f"The model does not fit: {needs} leave no room for a cache in the {_size(free)} that is free; "
+            "use a smaller model, free some memory, or lower chunked_prefill_size and context_length."
+        )
+    if config.mem_fraction_static is not None:
+        room = min(room, int(config.mem_fraction_static * free) - weights)
+    slabs = room // memory.slab_bytes - 1
+
+    if config.max_total_tokens is not None:
+        wanted = memory.slabs_to_hold(config.max_total_tokens, chunk)
+        if wanted > slabs:
+            raise ConfigError(
+                f"max_total_tokens={config.max_total_tokens} needs {_size(wanted * memory.slab_bytes)}, "
+                f"but {_size(max(room, 0))} is left beside {needs}; lower it or leave it out."
+            )
+        slabs = wanted
+    elif config.mem_fraction_static is None:
+        whole_context = memory.slabs_needed(spec.context_length, chunk)
+        slabs = min(slabs, max(int(slabs * _DEFAULT_SHARE[gpu]), 0 if gpu else whole_context, 1), _MOST_SLABS)
+    longest = memory.longest_request(slabs, chunk, spec.context_length)
+    if longest < 1:
+        raise ConfigError(
+            f"mem_fraction_static={config.mem_fraction_static} of {_size(free)} leaves no cache beside "
+            f"{_size(weights)} of weights; raise it or leave it out."
+        )
+    return Limits(slabs=slabs, rows=rows, step_tokens=chunk, request_tokens=longest)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,1 @@
+"""Deciding what each step computes. Integers only."""

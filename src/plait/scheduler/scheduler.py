@@ -1,0 +1,205 @@
+"""Admission, the token budget and preemption."""
+
+from bisect import insort
+from collections import deque
+from itertools import count
+
+from plait.cache.manager import CacheManager
+from plait.config.memory import PAGE
+from plait.protocol.limits import Limits
+from plait.protocol.request import Output, Request
+from plait.protocol.step import Join, Score, StepPlan, StepResult
+from plait.scheduler.sequence import Run, Sequence
+
+
+class Scheduler:
+    """Call `schedule` for a plan and `record` with its result. A plan may be made before the last is recorded."""
+
+    def __init__(self, cache: CacheManager, limits: Limits, share_prefixes: bool = True) -> None:
+        self.cache = cache
+        self.waiting: list[Sequence] = []
+        self.running: list[Run] = []
+        self._limits = limits
+        self._share_prefixes = share_prefixes
+        self._sequences: dict[int, Sequence] = {}
+        self._arrivals = count()
+        self._free_rows = list(range(limits.rows, 0, -1))  # row 0 is for padding
+        self._unseen: deque[tuple[StepPlan, list[Run]]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, request: Request) -> None:
+        sequence = self._sequences[request.key] = Sequence(request, next(self._arrivals))
+        sequence.cacheable &= self._share_prefixes
+        self._enqueue(sequence)
+
+    def abort(self, keys: list[int]) -> None:
+        """Ends requests without a further output. Keys that have already ended are ignored."""
+        for key in keys:
+            if sequence := self._sequences.pop(key, None):
+                sequence.finish = "abort"
+        self.waiting = [sequence for sequence in self.waiting if not sequence.finish]
+        self._retire()
+
+    def schedule(self) -> StepPlan | None:
+        """The next step; None if nothing can run until the last one has been recorded."""
+        plan = StepPlan()
+        while (batch := self._continue_running(plan)) is None:
+            if self._unseen:
+                return None  # its result may free memory, and a victim must have no step under way
+            self._preempt()
+        self._admit(plan, batch)
+        if not batch:
+            return None
+        offset = 0
+        for index, (run, tokens) in enumerate(batch):
+            if run.bound < run.prefill:
+                self._plan_chunk(plan, run, tokens, offset)
+            run.bound += tokens
+            run.steps += 1
+            if run.bound >= run.prefill and run.sequence.request.max_tokens:
+                run.promised += 1
+                plan.samples.append(index)
+            if run.lease.changed:
+                self.cache.sync(run.lease, run.row, plan)
+            plan.rows.append(run.row)
+            plan.counts.append(tokens)
+            offset += tokens
+        plan.longest = max(run.bound for run, _ in batch) + 1
+        self._unseen.append((plan, [run for run, _ in batch]))
+        return plan
+
+    def record(self, result: StepResult) -> list[Output]:
+        """Takes the result of the oldest unseen step."""
+        plan, runs = self._unseen.popleft()
+        sampled = dict(zip(plan.samples, result.tokens, strict=True))
+        decodes = plan.decodes
+        outputs = []
+        for index, (run, planned) in enumerate(zip(runs, plan.counts, strict=True)):
+            sequence, tokens = run.sequence, sampled.get(index)
+            run.steps -= 1
+            if sequence.finish:
+                # Tokens past a stop are dropped, but a prompt chunk's pages and snapshot are still good.
+                if index >= decodes:
+                    self._confirm_chunk(run, planned)
+                continue
+            added = 0
+            if tokens:
+                run.promised -= 1
+                added = sequence.append(tokens)
+                if sequence.request.logprobs:
+                    sequence.logprobs += result.logprobs[run.row][:added]
+            if index < decodes:
+                assert tokens
+                run.bound -= planned - len(tokens)
+                run.confirmed += added
+                if run.confirmed % PAGE < added:
+                    self.cache.advance(run.lease, run.confirmed)
+            else:
+                self._confirm_chunk(run, planned)
+                sequence.prompt_logprobs += result.scores.get(run.row, ())
+                if run.confirmed == sequence.limit:  # it asked for no tokens
+                    sequence.finish = "length"
+            if sequence.finish:
+                del self._sequences[sequence.request.key]
+            if sequence.finish or (added and sequence.request.incremental):
+                outputs.append(sequence.report())
+        self._retire()
+        return outputs
+
+    def _continue_running(self, plan: StepPlan) -> list[tuple[Run, int]] | None:
+        """How many tokens each running sequence brings, decodes first; None if memory is short."""
+        budget, width = self._limits.step_tokens, 1 + self._limits.drafts
+        batch, prefilling = [], []
+        for run in self.running:
+            sequence = run.sequence
+            if sequence.finish:
+                continue
+            if run.bound < run.prefill:
+                prefilling.append(run)
+            elif budget and (room := sequence.limit - len(sequence.tokens) - run.promised) > 0:
+                tokens = min(width, room, budget)
+                if not self.cache.reserve(run.lease, run.bound + tokens, plan):
+                    return None
+                batch.append((run, tokens))
+                budget -= tokens
+        for run in prefilling:
+            if budget:
+                if not (tokens := self._reserve_chunk(plan, run, budget)):
+                    return None
+                batch.append((run, tokens))
+                budget -= tokens
+        return batch
+
+    def _admit(self, plan: StepPlan, batch: list[tuple[Run, int]]) -> None:
+        budget = self._limits.step_tokens - sum(tokens for _, tokens in batch)
+        while self.waiting and self._free_rows and budget:
+            sequence = self.waiting[0]
+            request, known = sequence.request, len(sequence.tokens)
+            if request.whole and known > budget:
+                return
+            namespace = request.namespace if sequence.cacheable else None
+            match = self.cache.match(namespace, sequence.tokens, sequence.hit_limit)
+            if self.running and not self.cache.has_room(match, known, budget, len(self.running)):
+                return
+            reusable = min(request.reusable or known, len(request.prompt) - 1)
+            lease = self.cache.open(match, namespace, sequence.tokens, reusable)
+            run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length)
+            if not (tokens := self._reserve_chunk(plan, run, budget)):
+                self.cache.close(lease)
+                if self.running:
+                    return
+                assert sequence.cacheable, "a request was accepted that does not fit an empty arena"
+                self._start_afresh(sequence)
+                continue
+            if not sequence.preemptions:
+                sequence.cached_tokens = match.length
+            self._free_rows.pop()
+            self.waiting.pop(0)
+            self.running.append(run)
+            plan.joins.append(Join(run.row, request, list(sequence.tokens)))
+            batch.append((run, tokens))
+            budget -= tokens
+
+    def _reserve_chunk(self, plan: StepPlan, run: Run, budget: int) -> int:
+        end = self.cache.chunk_end(run.lease, run.bound, min(run.prefill, run.bound + budget))
+        return end - run.bound if self.cache.reserve(run.lease, end, plan) else 0
+
+    def _plan_chunk(self, plan: StepPlan, run: Run, tokens: int, offset: int) -> None:
+        sequence, start, end = run.sequence, run.bound, run.bound + tokens
+        plan.starts.append(start)
+        self.cache.snapshot(run.lease, end, plan)
+        if targets := sequence.request.prompt[sequence.unscored + 1 : end + 1]:
+            plan.scores.append(Score(run.row, offset + sequence.unscored - start, targets))
+            sequence.unscored += len(targets)
+
+    def _confirm_chunk(self, run: Run, tokens: int) -> None:
+        run.confirmed += tokens
+        self.cache.advance(run.lease, run.confirmed)
+
+    def _preempt(self) -> None:
+        run = max(self.running, key=lambda run: run.sequence.rank)
+        self._release(run)
+        run.sequence.preemptions += 1
+        if not self.running:
+            self._start_afresh(run.sequence)
+        self._enqueue(run.sequence)
+
+    def _start_afresh(self, sequence: Sequence) -> None:
+        """A request that fits, but not even alone: its pages lie scattered over slabs that other groups need."""
+        self.cache.flush()
+        sequence.cacheable = False
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=lambda waiting: waiting.rank)
+
+    def _retire(self) -> None:
+        for run in [run for run in self.running if run.sequence.finish and not run.steps]:
+            self._release(run)
+
+    def _release(self, run: Run) -> None:
+        self.running.remove(run)
+        self._free_rows.append(run.row)
+        self.cache.close(run.lease)

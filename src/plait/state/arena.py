@@ -1,0 +1,44 @@
+"""The one block of memory that holds all state, and each layer's view of it."""
+
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+from plait.config.memory import MemoryPlan, Place, buffer_bytes, buffers_of
+from plait.protocol.step import PageCopy
+
+
+def reserve(size: int, device: torch.device) -> Tensor:
+    """Bytes of no particular value. On the CPU they cost nothing until they are written."""
+    if device.type == "cpu":
+        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+class Arena:
+    def __init__(self, plan: MemoryPlan, slabs: int, device: torch.device) -> None:
+        self.plan = plan
+        self.bytes = reserve((slabs + 1) * plan.slab_bytes, device)
+        self.bytes[: plan.slab_bytes] = 0  # the null pages
+        self._pages = [self.bytes.view(-1, group.page_bytes) for group in plan.groups]
+
+    def views(self, place: Place) -> list[Tensor]:
+        """Each of one layer's buffers, with a first axis for pages."""
+        group = self.plan.groups[place.group]
+        offset, views = place.index * group.layer_bytes, []
+        for buffer in buffers_of(group.state):
+            dtype = getattr(torch, buffer.dtype or self.plan.dtype)
+            flat = self._pages[place.group][:, offset : offset + math.prod(buffer.shape) * dtype.itemsize]
+            views.append(flat.view(dtype).unflatten(1, buffer.shape))
+            offset += buffer_bytes(buffer, self.plan.dtype)
+        return views
+
+    def copy(self, copies: list[PageCopy]) -> None:
+        for copy in copies:
+            pages = self._pages[copy.group]
+            if copy.source is None:
+                pages[copy.target].zero_()
+            else:
+                pages[copy.target].copy_(pages[copy.source])

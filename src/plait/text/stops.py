@@ -1,0 +1,82 @@
+"""Finds the first stop to complete in a growing text, and holds back only what could still begin one."""
+
+import math
+from collections.abc import Sequence
+
+import regex
+
+from plait.protocol.errors import RequestError, shown
+
+_MOST_REPEATS = 10_000  # compiling unrolls counted repeats
+_SEARCH_SECONDS = 0.1
+
+
+def compile_stop(pattern: str) -> regex.Pattern:
+    if math.prod(max(int(count), 1) for count in regex.findall(r"\{\s*(\d+)", pattern)) > _MOST_REPEATS:
+        raise RequestError(f"stop_regex {shown(pattern)} repeats more than {_MOST_REPEATS} times; use smaller counts.")
+    try:
+        compiled = regex.compile(pattern)
+    except (regex.error, ValueError, OverflowError, RecursionError) as error:
+        raise RequestError(f"stop_regex {shown(pattern)} is not a regular expression: {error}.") from None
+    if _search(compiled, "", 0):
+        raise RequestError(f"stop_regex {shown(pattern)} matches empty text; make it need at least one character.")
+    return compiled
+
+
+class StopFinder:
+    def __init__(self, strings: Sequence[str], patterns: Sequence[regex.Pattern], keep_stop: bool) -> None:
+        self.matched: str | None = None
+        self._strings, self._patterns, self._keep_stop = strings, patterns, keep_stop
+        self._text = ""  # all of it, since a pattern may look behind
+        self._released = 0
+
+    def push(self, piece: str) -> str:
+        """The text that can be released. Once `matched` is set, that was the last."""
+        searched, self._text = len(self._text), self._text + piece
+        if not (spans := self._spans(searched)):
+            return self._release(min(self._possible_starts()))
+        end, start = min(spans)
+        self.matched = self._text[start:end]
+        return self._release(end if self._keep_stop else start)
+
+    def flush(self, piece: str = "") -> str:
+        """Releases all that was held, and `piece` unsearched."""
+        self._text += piece
+        return self._release(len(self._text))
+
+    def _spans(self, searched: int) -> list[tuple[int, int]]:
+        """The (end, start) of each stop's first completion."""
+        text, spans = self._text, []
+        for string in self._strings:
+            if (start := text.find(string, self._released)) >= 0:
+                spans.append((start + len(string), start))
+        for pattern in self._patterns:
+            if whole := _search(pattern, text, self._released):
+                shorter = (_search(pattern, text[:end], self._released) for end in range(searched + 1, whole.end()))
+                first = next(filter(None, shorter), whole)
+                spans.append((first.end(), first.start()))
+        return spans
+
+    def _possible_starts(self) -> list[int]:
+        text, starts = self._text, [len(self._text)]
+        for string in self._strings:
+            start = text.find(string[0], max(self._released, len(text) - len(string) + 1))
+            while start >= 0 and not string.startswith(text[start:]):
+                start = text.find(string[0], start + 1)
+            if start >= 0:
+                starts.append(start)
+        for pattern in self._patterns:
+            if partial := _search(pattern, text, self._released, partial=True):
+                starts.append(partial.start())
+        return starts
+
+    def _release(self, end: int) -> str:
+        start, self._released = self._released, end
+        return self._text[start:end]
+
+
+def _search(pattern: regex.Pattern, text: str, start: int, partial: bool = False) -> regex.Match | None:
+    try:
+        return pattern.search(text, start, partial=partial, timeout=_SEARCH_SECONDS)
+    except TimeoutError:
+        raise RequestError(f"stop_regex {shown(pattern.pattern)} takes too long to match; simplify it.") from None

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # the GPU's kernels then run on the CPU; must be set before they are imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the tiny checkpoint of that name, written by transformers."""
+    from tests.support.checkpoints import Checkpoint
+
+    made = {}
+
+    def get(name="llama"):
+        if name not in made:
+            made[name] = Checkpoint(name, tmp_path_factory.mktemp(name))
+        return made[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def engine(tiny):
+    import plait
+
+    with plait.Engine(model_path=tiny().folder, dtype="float32", max_total_tokens=4096) as running:
+        yield running

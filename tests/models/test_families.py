@@ -1,0 +1,63 @@
+"""Every family against transformers. With a GPU, these run the tuned ops under graphs."""
+
+import pytest
+import torch
+
+import plait
+from tests.support.checkpoints import VARIANTS, greedy, random_ids
+from tests.support.cores import OpenEngine, meta
+from tests.support.kernels import GPU, tuned
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_equals_transformers(tiny, name):
+    checkpoint, prompts = tiny(name), [random_ids(length, seed=length) for length in (1, 17, 333)]
+    with plait.Engine(model_path=checkpoint.folder, dtype="float32", max_total_tokens=2048) as engine:
+        results = engine.generate(
+            input_ids=prompts, sampling_params=greedy(24), return_logprob=True, logprob_start_len=0
+        )
+    for prompt, result in zip(prompts, results, strict=True):
+        checkpoint.assert_greedy(prompt, result)
+        expected = checkpoint.logprobs(prompt)[range(len(prompt) - 1), prompt[1:]].tolist()
+        scored = result["meta_info"]["input_token_logprobs"]
+        assert [token for _, token, _ in scored] == prompt
+        assert [value for value, _, _ in scored] == [None, *(pytest.approx(value, abs=1e-3) for value in expected)]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed"])
+def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
+    checkpoint = tiny(name)
+    engine = OpenEngine(checkpoint.folder, max_total_tokens=512, chunked_prefill_size=16)
+
+    def run(prompts, tokens):
+        results = engine.generate(prompts, greedy(tokens), return_logprob=True)
+        for prompt, result in zip(prompts, results, strict=True):
+            checkpoint.assert_greedy(prompt, result)
+        return results
+
+    first = random_ids(340)
+    [reply] = run([first], 30)
+    assert meta(run([first + reply["output_ids"] + random_ids(9, seed=1)], 8), "cached_tokens") == [368]
+    assert sum(meta(run([random_ids(9 + seed, seed) for seed in range(14)], 90), "num_retractions")) > 0
+    assert engine.core.overlapped_steps > 100
+    if GPU:
+        assert engine.runner.ops is tuned() and engine.runner.graphs.replays > 100
+
+
+def test_the_tuned_ops_serve_a_whole_model(tiny):
+    checkpoint, prompts = tiny("qwen3"), [random_ids(19), random_ids(3, seed=1)]
+    engine = OpenEngine(checkpoint.folder, tuned(), chunked_prefill_size=16)
+    for prompt, result in zip(
+        prompts, engine.generate(prompts, [greedy(4), greedy(2)], return_logprob=True), strict=True
+    ):
+        checkpoint.assert_greedy(prompt, result)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_types_stay_close(tiny, dtype):
+    checkpoint, prompt = tiny("qwen2"), random_ids(50)
+    with plait.Engine(model_path=checkpoint.folder, dtype=dtype, max_total_tokens=512) as engine:
+        result = engine.generate(input_ids=prompt, sampling_params=greedy(20), return_logprob=True)
+    values = torch.tensor([value for value, _, _ in result["meta_info"]["output_token_logprobs"]])
+    expected = checkpoint.logprobs(prompt + result["output_ids"])[range(49, 69), result["output_ids"]]
+    assert (values - expected).abs().mean() < {"bfloat16": 0.05, "float16": 0.007}[dtype]

@@ -1,0 +1,56 @@
+"""Real weights, in float32, against transformers."""
+
+import pytest
+import torch
+import transformers
+
+import plait
+from tests.support.checkpoints import SMOL, Oracle, greedy
+from tests.support.cores import meta
+
+pytestmark = pytest.mark.hub
+
+TEXTS = ["The three primary colours are", "def fibonacci(n):\n", "Il était une fois, 从前有座山"]
+STORY = " ".join(f"On day {day} the keeper counted {day * 7} ships." for day in range(1, 28))
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return Oracle(transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture
+def check(oracle, tokenizer):
+    def run(engine, texts, tokens):
+        results = engine.generate(texts, greedy(tokens), return_logprob=True)
+        for text, result in zip(texts, results, strict=True):
+            oracle.assert_greedy(tokenizer.encode(text), result)
+            assert result["text"] == tokenizer.decode(result["output_ids"], skip_special_tokens=True)
+        return results
+
+    return run
+
+
+def test_alone_batched_and_in_chat(check, oracle, tokenizer):
+    with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=2048) as engine:
+        check(engine, TEXTS[:1], 16)
+        check(engine, TEXTS, 16)
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        result = engine.chat(messages, {"temperature": 0})
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    expected = oracle.model.generate(**prompt, do_sample=False, max_new_tokens=128)[0, prompt["input_ids"].shape[1] :]
+    assert result["output_ids"] == expected.tolist()
+    assert "Paris" in result["text"] and result["meta_info"]["finish_reason"] == {"type": "stop", "matched": 2}
+
+
+def test_chunked_on_a_cache_hit_and_under_preemption(check):
+    with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=512, chunked_prefill_size=16) as engine:
+        assert meta(check(engine, [STORY], 4), "cached_tokens") == [0]
+        assert meta(check(engine, [STORY + " The next day"], 8), "cached_tokens")[0] >= 320
+        crowd = [f"{number}. {TEXTS[number % 3]}" for number in range(10)]
+        assert sum(meta(check(engine, crowd, 52), "num_retractions")) > 0

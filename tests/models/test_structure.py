@@ -1,0 +1,100 @@
+"""What later back ends and ranks rely on."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from plait.checkpoint.files import list_tensors
+from plait.checkpoint.sources import FileWeights
+from plait.config.memory import plan_memory
+from plait.config.source import find_model
+from plait.layers.kit import Kit
+from plait.models import build_model
+from plait.ops.reference import REFERENCE
+from plait.protocol.limits import Limits
+from plait.protocol.params import SamplingParams
+from plait.protocol.request import Request
+from plait.protocol.step import Join, PageWrite, StepPlan
+from plait.runner.runner import Runner
+from plait.state.ranks import OneRank
+from tests.support.checkpoints import random_ids
+from tests.support.cores import spec_of
+
+PROMPT = random_ids(20)
+
+
+def prompt_step(checkpoint, ops, ranks):
+    spec = spec_of(checkpoint.folder, dtype="float32")
+    layers = [[replace(state, heads=max(1, state.heads // ranks.count)) for state in layer] for layer in spec.layers]
+    weights = FileWeights(list_tensors(find_model(str(checkpoint.folder))))
+    kit = Kit(spec, plan_memory(layers, spec.dtype), weights, ops, ranks, torch.device("cpu"))
+    runner = Runner(build_model(kit), kit, Limits(slabs=8, rows=1, step_tokens=32, request_tokens=32))
+    pages = [
+        PageWrite(
+            group, 1, 0, [slab * kit.memory.groups[group].pages_per_slab for slab in (1 + 2 * group, 2 + 2 * group)]
+        )
+        for group in range(len(kit.memory.groups))
+    ]
+    join = Join(1, Request(key=0, prompt=PROMPT, params=SamplingParams(), max_tokens=1), PROMPT)
+    return runner, StepPlan(rows=[1], counts=[len(PROMPT)], starts=[0], joins=[join], pages=pages)
+
+
+class Arithmetic(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function.is_view:
+            self.seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", ["llama-biased", "mistral", "qwen2", "qwen3"])
+def test_models_do_arithmetic_only_through_ops(tiny, name):
+    calls = []
+
+    def unwatched(op):
+        def run(*args, **kwargs):
+            calls.append(op)
+            with _disable_current_modes():
+                return op(*args, **kwargs)
+
+        return run
+
+    ops = replace(REFERENCE, **{f.name: unwatched(getattr(REFERENCE, f.name)) for f in fields(REFERENCE)[1:]})
+    runner, plan = prompt_step(tiny(name), ops, OneRank())
+    runner.tables.update(plan)
+    with Arithmetic() as arithmetic:
+        runner.model.logits(runner.hidden_states(StepPlan(rows=plan.rows, counts=plan.counts, starts=[0]))[0])
+    assert arithmetic.seen == [torch.ops.aten.copy_.default]  # the runner's, of the step's layout
+    assert calls.count(REFERENCE.attention) == 2
+
+
+class ThreadRank:
+    def __init__(self, index, parts, barrier):
+        self.index, self.count, self._parts, self._barrier = index, len(parts), parts, barrier
+
+    def reduce(self, part):
+        self._parts[self.index] = part
+        self._barrier.wait()
+        total = sum(self._parts)
+        self._barrier.wait()
+        return total
+
+
+@pytest.mark.parametrize(("name", "count"), [("llama-biased", 2), ("qwen2-mixed", 2), ("qwen3", 6)])
+def test_the_declared_splits_add_up_to_the_whole_model(tiny, name, count):
+    checkpoint, parts, barrier = tiny(name), [None] * count, threading.Barrier(count, timeout=60)
+
+    def logits(index):
+        runner, plan = prompt_step(checkpoint, REFERENCE, ThreadRank(index, parts, barrier))
+        return runner.model.logits(runner.hidden_states(plan)[0])
+
+    with ThreadPoolExecutor(count) as pool:
+        for result in pool.map(logits, range(count)):
+            torch.testing.assert_close(result.log_softmax(-1), checkpoint.logprobs(PROMPT), atol=1e-4, rtol=0)

@@ -1,0 +1,141 @@
+"""Tuned attention against the reference, and the reference against attention written out token by token."""
+
+import math
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+
+from plait.config.memory import PAGE, pages_for
+from plait.ops.reference import REFERENCE
+from plait.ops.types import Attend, Layout, Norm, PagedKV, Shape
+from tests.support.kernels import DEVICE, DTYPES, assert_near, ints, randn, token_table, tuned
+
+TREE = [0, 0, 0, 1, 1, 2, 3, 6, 7]  # the parent of each node
+STEPS = {  # (computed, new) of decode rows, the same of prompt rows, padding
+    "one decode": ([(200, 1)], [], 0),
+    "decodes": ([(0, 1), (15, 1), (16, 1), (131, 1), (47, 1)], [], 3),
+    "mixed": ([(70, 1), (3, 1)], [(0, 1), (0, 67), (48, 90), (32, 1)], 5),
+    "trees": ([(60, 9), (14, 4), (31, 1)], [(16, 5)], 2),
+}
+HEADS = {"odd": (6, 2, 24), "plain": (2, 2, 64)}
+
+
+class Step:
+    """A step over shuffled pages, in which everything that must not be read is NaN."""
+
+    def __init__(self, name, heads, dtype, window=None, causal=True, normed=False, page_gap=0):
+        torch.manual_seed(0)
+        decodes, prompts, padding = STEPS[name] if isinstance(name, str) else name
+        self.sequences, self.decodes = decodes + prompts, len(decodes)
+        query_heads, kv_heads, dim = heads
+        counts = [new for _, new in self.sequences]
+        self.live, longest = sum(counts), max(map(sum, self.sequences))
+        tables = token_table(len(counts), longest)
+        self.table, pages = tables.table, tables.pages[0]
+        self.table.parents[:, : len(TREE)] = ints(TREE)
+        self.table.tokens.copy_(torch.randint(1000, self.table.tokens.shape))
+        free = list(range(1, 1 + sum(pages_for(sum(pair)) for pair in self.sequences)))
+        random.Random(0).shuffle(free)
+        size = 2 * kv_heads * PAGE * dim
+        arena = torch.full((len(free) + 1, size + page_gap), math.nan, dtype=dtype, device=DEVICE)
+        self.planes = arena[:, :size].view(-1, 2, kv_heads, PAGE, dim)
+        self.rows = list(range(len(counts), 0, -1))
+        for row, (computed, new) in zip(self.rows, self.sequences, strict=True):
+            pages[row, : pages_for(computed + new)] = ints([free.pop() for _ in range(pages_for(computed + new))])
+            self.table.lengths[row] = computed + 1
+            slots = torch.arange(max(0, computed - (window or computed + 1) + 1), computed, device=DEVICE)
+            self.planes[pages[row, slots // PAGE], :, :, slots % PAGE] = randn(
+                len(slots), 2, kv_heads, dim, dtype=dtype
+            )
+        self.pages, offsets = pages, list(accumulate(counts, initial=0))
+        decode_tokens, tokens = offsets[self.decodes], self.live + padding
+        sizes, starts = [len(counts), self.decodes, decode_tokens], [computed for computed, _ in self.sequences]
+        self.layout = Layout(ints(sizes), ints(self.rows), ints(starts), ints(offsets))
+        self.shape = Shape(tokens, decode_tokens + padding, bool(prompts), decode_tokens > self.decodes)
+        self.qkv = randn(tokens, (query_heads + 2 * kv_heads) * dim, dtype=dtype)
+        angles = randn(longest + 1, dim // 2, scale=3)
+        norms = [Norm(1 + randn(dim, dtype=dtype, scale=0.2), 1e-6) if normed else None for _ in "qk"]
+        rotary = torch.cat([angles.cos(), angles.sin()], 1)
+        self.attend = Attend(query_heads, dim**-0.5, rotary, window, causal, *norms)
+
+    def run(self, ops, planes):
+        batch = ops.prepare(self.layout, self.table, self.shape)
+        out = ops.attention(self.qkv.clone(), batch, PagedKV(planes[:, 0], planes[:, 1], self.pages), self.attend)
+        assert out.isfinite().all()
+        return batch, out[: self.live]
+
+    def check_tuned(self):
+        before = self.planes.clone()
+        expected_batch, expected = self.run(REFERENCE, before)
+        batch, actual = self.run(tuned(), self.planes)
+        for field in ("ids", "places", "slots", "starts", "ancestors"):
+            assert torch.equal(getattr(batch, field), getattr(expected_batch, field)), field
+        assert_near(actual, expected)
+        assert torch.equal(self.planes[1:].isnan(), before[1:].isnan())
+        assert_near(self.planes[1:].nan_to_num(1), before[1:].nan_to_num(1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(("heads", "window", "normed"), [("odd", None, True), ("odd", 3, False), ("plain", 40, False)])
+def test_tuned_attention(dtype, name, heads, window, normed):
+    Step(name, HEADS[heads], dtype, window, normed=normed).check_tuned()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_that_looks_ahead(dtype):
+    Step(([], [(0, 70), (0, 3)], 0), HEADS["odd"], dtype, causal=False).check_tuned()
+
+
+def test_more_short_prompts_than_the_grid_has_programs():
+    Step(([], [(0, 2)] * 12, 0), (1, 1, 16), torch.float32).check_tuned()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "window"), [((32, 8, 128), None), ((28, 4, 80), 500), ((8, 1, 256), None)])
+def test_real_sizes(dtype, heads, window):
+    decodes = [(length, 1) for length in range(5, 3000, 41)]
+    for step in ((decodes, [], 7), ([(5000, 1)], [], 0), (decodes[::9], [(0, 1500), (1024, 700)], 0)):
+        Step(step, heads, dtype, window, normed=True).check_tuned()
+
+
+@pytest.mark.gpu
+def test_pages_past_four_billion_elements():
+    for name in ("decodes", "mixed"):
+        step = Step(name, HEADS["plain"], torch.bfloat16, page_gap=1 << 29)
+        assert len(step.planes) * step.planes.stride(0) > 1 << 32
+        step.check_tuned()
+        del step
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(
+    ("name", "window", "causal"),
+    [("mixed", None, True), ("mixed", 20, True), ("trees", None, True), ("trees", 3, True), ("mixed", None, False)],
+)
+def test_the_reference_is_attention(name, window, causal):
+    step = Step(name, HEADS["odd"], torch.float32, window, causal)
+    _, actual = step.run(REFERENCE, step.planes)
+    qkv, expected = iter(step.qkv.view(-1, 10, 24)), []
+
+    def turn(x, position):
+        (cos, sin), (first, second) = step.attend.rotary[position].chunk(2), x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    for index, (row, (computed, new)) in enumerate(zip(step.rows, step.sequences, strict=True)):
+        past = [step.planes[step.pages[row, slot // PAGE], :, :, slot % PAGE] for slot in range(computed)]
+        decoding, paths, queries = index < step.decodes, [], []
+        for node in range(new):
+            q, k, v = next(qkv).split([6, 2, 2])
+            before = paths[TREE[node] if decoding else node - 1] if node else past
+            paths.append([*before, torch.stack([turn(k, len(before)), v])])
+            queries.append(turn(q, len(before)))
+        for q, path in zip(queries, paths, strict=True):
+            seen = (path if causal or decoding else paths[-1])[-(window or 10**6) :]
+            keys, values = torch.stack(seen).repeat_interleave(3, dim=2).unbind(1)
+            weights = (torch.einsum("hd,nhd->hn", q, keys) * 24**-0.5).softmax(-1)
+            expected.append(torch.einsum("hn,nhd->hd", weights, values).flatten())
+    assert_near(actual, torch.stack(expected))

@@ -1,0 +1,20 @@
+"""The interpreter accepts code that the compiler refuses, and knows nothing of shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(90, 227 << 10), (89, 99 << 10)])
+def test_kernels_compile_within_shared_memory(capability, shared_bytes):
+    pytest.importorskip("triton")
+    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), str(shared_bytes)]
+    run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    kernels = json.loads(run.stdout)
+    assert {"_one_row", "_few_rows", "decode", "merge", "prefill", "_cutoff", "_race"} <= {name for name, _ in kernels}
+    assert [kernel for kernel in kernels if kernel[1] > shared_bytes] == []

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from plait.ops.reference import REFERENCE
+from plait.ops.types import Norm
+from tests.support.kernels import DTYPES, assert_near, randn, tuned
+
+FUSIONS = [set(), {"norm", "bias"}, {"norm", "gated"}, {"residual"}, {"norm", "bias", "gated", "residual"}]
+
+
+def check(ops, dtype, rows, inputs, outputs, fused):
+    torch.manual_seed(rows)
+    height = outputs * (2 if "gated" in fused else 1)
+    x, weight = randn(rows, inputs, dtype=dtype), randn(height, inputs, dtype=dtype, scale=inputs**-0.5)
+    bias, scale, residual = randn(height, dtype=dtype), randn(inputs, dtype=dtype), randn(rows, outputs, dtype=dtype)
+
+    def run(ops, kind):
+        return ops.linear(
+            x.to(kind),
+            weight.to(kind),
+            bias.to(kind) if "bias" in fused else None,
+            norm=Norm(scale.to(kind), 1e-5) if "norm" in fused else None,
+            gated="gated" in fused,
+            residual=residual.to(kind, copy=True) if "residual" in fused else None,
+        )
+
+    actual = run(ops, dtype)
+    assert actual.dtype == dtype
+    assert_near(actual, run(REFERENCE, torch.float64))
+    assert torch.equal(actual, run(ops, dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2101, 37), (3, 1101, 53), (33, 72, 131), (70, 50, 1031)])
+def test_products_of_odd_sizes(dtype, rows, inputs, outputs):
+    for fused in FUSIONS:
+        check(tuned(), dtype, rows, inputs, outputs, fused)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, 16, 64, 200])
+def test_products_of_real_sizes(dtype, rows):
+    check(tuned(), dtype, rows, 4096, 14336, {"norm", "gated"})
+    check(tuned(), dtype, rows, 3072, 1024, {"residual"})
+
+
+@pytest.mark.gpu
+def test_float32_stays_exact_when_the_process_allows_tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        check(tuned(), torch.float32, 200, 512, 512, {"residual"})
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [7, 576, 5000])
+def test_norm(dtype, width):
+    x, scale = randn(3, width, dtype=dtype, scale=300), randn(width, dtype=dtype)  # squares overflow float16
+    expected = x.double() / (x.double().square().mean(1, keepdim=True) + 1e-6).sqrt() * scale
+    for ops in (tuned(), REFERENCE):
+        assert_near(ops.norm(x, Norm(scale, 1e-6)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_reference_keeps_its_accuracy_in_16_bits(dtype):
+    check(REFERENCE, dtype, 9, 576, 2000, {"norm", "bias", "gated", "residual"})

@@ -1,0 +1,98 @@
+import msgspec
+import pytest
+import torch
+
+from plait.bench.run import preset_folder
+from plait.config.memory import plan_memory
+from plait.config.states import Buffer, Paged, Recurrent
+from plait.engine.calls import generate_call
+from plait.layers.kit import Kit
+from plait.ops.reference import REFERENCE
+from plait.protocol.step import PageCopy, StepPlan
+from plait.runner.runner import Runner
+from plait.state.arena import Arena
+from plait.state.ranks import OneRank
+from tests.support.checkpoints import VOCABULARY, greedy, random_ids
+from tests.support.cores import OpenEngine, meta
+from tests.support.kernels import DEVICE, ints
+
+
+def begin(engine, prompt, params):
+    for reply in generate_call(engine.intake, None, prompt, params, {}, stream=False).replies:
+        engine.core.scheduler.add(reply.request)
+    return engine.core.scheduler.schedule()
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_each_node_of_a_verify_row_sees_only_its_ancestors(tiny, name):
+    checkpoint, prompt = tiny(name), random_ids(66)
+    engine = OpenEngine(checkpoint.folder)
+    plain = engine.runner
+    kit = Kit(engine.intake.spec, plain.arena.plan, None, plain.ops, OneRank(), plain.device)
+    runner = Runner(plain.model, kit, msgspec.structs.replace(plain.limits, drafts=5))
+    plan = begin(engine, prompt, greedy(9))
+    runner.forward(plan)
+    [[root]], [row] = runner.sample().result().tokens, plan.rows
+
+    drafts, parents = [11, 12, 13, 14, 15], [0, 0, 1, 2, 3]
+    runner.tables.table.tokens[row, 67:72] = ints(drafts)
+    runner.tables.table.parents[row, 1:6] = ints(parents)
+    hidden, places = runner.hidden_states(StepPlan(rows=[row], counts=[6]))
+    paths = [[root]]
+    for draft, parent in zip(drafts, parents, strict=True):
+        paths.append([*paths[parent], draft])
+    assert places[1, :6].tolist() == [65 + len(path) for path in paths]
+    expected = torch.stack([checkpoint.logprobs(prompt + path)[-1] for path in paths])
+    torch.testing.assert_close(runner.model.logits(hidden[:6]).log_softmax(-1).cpu(), expected, atol=1e-3, rtol=0)
+
+
+def test_a_mask_given_between_forward_and_sample_limits_the_tokens(tiny):
+    engine = OpenEngine(tiny().folder)
+    engine.runner.forward(begin(engine, [[1, 2], [3]], [greedy(1), {"top_k": 3}]))
+    masks = torch.zeros(2, -(-VOCABULARY // 32), dtype=torch.int32, device=DEVICE)
+    masks[0, 2], masks[1, 9] = -(2**31), 1 << 3
+    assert engine.runner.sample(masks).result().tokens == [[95], [291]]
+
+
+def test_layers_and_recurrent_states_do_not_overlap_in_the_arena():
+    state = Recurrent((Buffer((3, 5, 7), "float32"), Buffer((2, 9))))
+    plan = plan_memory([[state], [Paged(1, 8)], [state]], "bfloat16")
+    arena = Arena(plan, 4, DEVICE)
+    pages = {0: plan.groups[0].pages_per_slab, 1: 2 * plan.groups[1].pages_per_slab}
+    views = [(view, pages[place.group]) for [place] in plan.places for view in arena.views(place)]
+    assert [tuple(view.shape[1:]) for view, _ in views] == [(3, 5, 7), (2, 9), (2, 1, 16, 8), (3, 5, 7), (2, 9)]
+    for number, (view, page) in enumerate(views, 1):
+        view[page] = number
+    snapshot = 3 * plan.groups[0].pages_per_slab
+    arena.copy([PageCopy(0, pages[0], snapshot), PageCopy(0, None, pages[0])])
+    assert [view[page].unique().tolist() for view, page in views] == [[0], [0], [3], [0], [0]]
+    assert [view[snapshot].unique().tolist() for view, page in views if page == pages[0]] == [[1], [2], [4], [5]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.02), ("bfloat16", 0.15)])
+def test_graphs_and_run_ahead_agree_with_the_reference_path_at_real_shapes(dtype, tolerance):
+    prompts = [random_ids(5 + 37 * (seed % 20), seed) for seed in range(70)]
+    params = [greedy(4 + seed // 2, temperature=seed % 2, top_p=0.9, seed=seed) for seed in range(70)]
+    with preset_folder("qwen3-0.6b") as folder:
+        options = {
+            "dtype": dtype,
+            "load_format": "dummy",
+            "json_model_override_args": {"num_hidden_layers": 4},
+            "max_total_tokens": 40_000,
+            "chunked_prefill_size": 2048,
+            "max_running_requests": 80,
+        }
+        fast, plain = OpenEngine(folder, **options), OpenEngine(folder, REFERENCE, **options)
+    results = fast.generate(prompts, params, return_logprob=True)
+    assert fast.runner.graphs.replays > 20 and fast.core.overlapped_steps > 20
+
+    texts = [prompt + result["output_ids"] for prompt, result in zip(prompts, results, strict=True)]
+    scored = plain.generate(texts, greedy(0), return_logprob=True, logprob_start_len=[len(p) - 1 for p in prompts])
+    assert plain.runner.graphs.replays == 0
+    for own, expected in zip(meta(results, "output_token_logprobs"), meta(scored, "input_token_logprobs"), strict=True):
+        assert [entry[0] for entry in own] == pytest.approx([entry[0] for entry in expected[1:]], abs=tolerance)
+    if dtype == "float32":
+        assert [result["output_ids"] for result in plain.generate(prompts, params)] == [
+            r["output_ids"] for r in results
+        ]

@@ -1,0 +1,233 @@
+import random
+from collections import Counter, defaultdict
+from itertools import count
+
+import pytest
+
+from plait.cache.manager import CacheManager
+from plait.config.memory import PAGE, plan_memory
+from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, Windowed
+from plait.engine.core import Core
+from plait.protocol.limits import Limits
+from plait.protocol.params import SamplingParams
+from plait.protocol.request import LogprobOptions, Request
+from plait.scheduler.scheduler import Scheduler
+from tests.scheduler.simulator import ALPHABET, SimulatedRunner, expected_output
+
+FULL, WINDOW, STATE = Paged(1, 8), Windowed(1, 24, 40), Recurrent((Buffer((900,), "float32"),))
+MODELS = {
+    "paged": [[FULL, FULL]],
+    "windowed": [[WINDOW]],
+    "recurrent": [[STATE]],
+    "paged and windowed": [[FULL], [WINDOW], [SharedFrom(1)], [Windowed(1, 8, 7)]],
+    "all three": [[STATE], [FULL], [WINDOW], [STATE]],
+}
+
+
+class World:
+    def __init__(self, model, tokens=4000, chunk=64, rows=8, drafts=0, runs_ahead=True, seed=0, share=True, spare=0):
+        self.draw, self.memory = random.Random(seed), plan_memory(MODELS[model], "bfloat16")
+        slabs = self.memory.slabs_to_hold(tokens, chunk) + spare
+        limits = Limits(slabs=slabs, rows=rows, step_tokens=chunk, request_tokens=tokens, drafts=drafts)
+        self.cache = CacheManager(self.memory, slabs)
+        self.runner = SimulatedRunner(self.memory, limits, self.draw, runs_ahead)
+        self.scheduler = Scheduler(self.cache, limits, share)
+        self.core, self.keys = Core(self.scheduler, self.runner), count()
+        self.requests, self.outputs = {}, defaultdict(list)
+
+    def text(self, length):
+        return [self.draw.randrange(ALPHABET) for _ in range(length)]
+
+    def add(self, prompt, max_tokens, **fields):
+        request = Request(key=next(self.keys), prompt=prompt, params=SamplingParams(), max_tokens=max_tokens, **fields)
+        self.requests[request.key] = request
+        self.scheduler.add(request)
+        return request.key
+
+    def step(self):
+        for output in self.core.step():
+            assert not any(earlier.finish for earlier in self.outputs[output.key][-1:])
+            self.outputs[output.key].append(output)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.scheduler.busy:
+                return
+            self.step()
+        pytest.fail("the scheduler makes no progress")
+
+    def run(self, prompt, max_tokens=4, **fields):
+        key = self.add(prompt, max_tokens, **fields)
+        self.finish()
+        assert self.tokens(key) == expected_output(self.requests[key])
+        return self.outputs[key][-1]
+
+    def tokens(self, key):
+        return [token for output in self.outputs[key] for token in output.tokens]
+
+    def assert_nothing_leaked(self):
+        assert self.cache.pool.held_bytes == 0 and not self.runner.queue
+        self.cache.flush()
+        assert self.cache.pool.free_slabs == self.cache.pool.slabs
+        assert not self.cache._tree._root.children
+
+
+def traffic(model, seed):
+    """Conversations, repeats, aborts and bursts, in an arena that is often too small."""
+    draw = random.Random(seed)
+    tokens, chunk = draw.choice([100, 150, 420, 700]), draw.choice([5, 16, 100, 800])
+    world = World(
+        model,
+        tokens,
+        chunk,
+        draw.choice([1, 3, 12]),
+        draw.choice([0, 4]),
+        seed % 4 > 0,
+        seed,
+        seed % 7 > 0,
+        draw.choice([0, 0, 2, 8]),
+    )
+    histories, aborted = [[], world.text(tokens * 2 // 3)], set()
+    for _ in range(14):
+        base = draw.choice([[], histories[1], draw.choice(histories)])
+        prompt = (base[: draw.choice([len(base), draw.randint(0, len(base))])] + world.text(draw.randint(0, 40)))[
+            : tokens - 1
+        ] or [1]
+        room = tokens - len(prompt)
+        key = world.add(
+            prompt,
+            min(room, draw.choice([0, 1, 20, 70, 70, min(room, 150)])),
+            stop_ids=frozenset(world.text(draw.randint(0, 1))),
+            namespace=draw.choice(["", "", "", "other"]),
+            logprobs=draw.choice([None, None, LogprobOptions(prompt_start=draw.randrange(len(prompt)))]),
+            reusable=draw.choice([None, draw.randint(1, len(prompt))]),
+            whole=tokens <= chunk and draw.random() < 0.2,
+            priority=draw.choice([0, 0, 1]),
+            incremental=draw.random() < 0.5,
+        )
+        histories.append(prompt + expected_output(world.requests[key]))
+        for _ in range(draw.choice([0, 0, 1, 5, 40])):
+            world.step()
+        if draw.random() < 0.2:
+            aborted.add(victim := draw.randint(0, key))
+            world.scheduler.abort([victim])
+    world.finish()
+    return world, aborted
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_random_traffic_gives_every_request_its_own_answer(model):
+    seen = Counter()
+    for seed in range(100):
+        world, aborted = traffic(model, seed)
+        for key, request in world.requests.items():
+            expected, tokens, outputs = expected_output(request), world.tokens(key), world.outputs[key]
+            if key in aborted:
+                assert tokens == expected[: len(tokens)], seed
+                continue
+            assert tokens == expected, seed
+            assert outputs[-1].finish == ("stop" if request.stop_ids & set(expected[-1:]) else "length")
+            if request.logprobs:
+                scored = [(entry.value + 1, entry.token) for output in outputs for entry in output.prompt_logprobs]
+                assert scored == list(enumerate(request.prompt))[request.logprobs.prompt_start + 1 :], seed
+                assert [entry.token for output in outputs for entry in output.logprobs] == tokens
+            assert outputs[-1].cached_tokens < len(request.prompt) and not (request.whole and outputs[-1].cached_tokens)
+            seen.update(hits=outputs[-1].cached_tokens > 0, preemptions=outputs[-1].preemptions)
+        world.assert_nothing_leaked()
+        runner = world.runner
+        seen.update(drafts=runner.accepted_drafts, mixed=runner.mixed_steps, ahead=world.core.overlapped_steps)
+    assert min(seen["hits"], seen["drafts"], seen["mixed"], seen["ahead"]) > 10
+    assert seen["preemptions"] > 10 or model == "recurrent"  # whose state never grows
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("chunk", [16, 300])
+def test_a_request_that_only_just_fits_finishes(model, chunk):
+    world = World(model, tokens=512, chunk=chunk, drafts=3)
+    for prompt in (511, 300, 1):
+        assert world.run(world.text(prompt), 512 - prompt).finish == "length"
+    world.assert_nothing_leaked()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_second_turn_resumes_at_the_end_of_the_first(model):
+    world = World(model, spare=20)
+    prompt = world.text(400)
+    reply = world.run(prompt, 50, reusable=390).tokens
+    recurrent = STATE in {group.state for group in world.memory.groups}
+    assert world.run(prompt + reply + world.text(20)).cached_tokens == (384 if recurrent else 448)
+    assert world.run(prompt[:390] + world.text(99)).cached_tokens == 384
+    assert world.run(prompt + reply, namespace="other").cached_tokens == 0
+    assert world.runner.restored_snapshots == 2 * recurrent
+
+
+@pytest.mark.parametrize("model", ["paged", "windowed", "paged and windowed", "all three"])
+def test_a_shared_beginning_is_a_hit_by_the_third_request(model):
+    world = World(model, chunk=100, spare=20)
+    shared = world.text(410)
+    hits = [world.run(shared + world.text(200)).cached_tokens for _ in range(3)]
+    assert hits == [0, 400 if model == "paged" else 0, 400]
+
+
+def test_short_prefixes_get_no_snapshot():
+    world = World("all three", spare=20)
+    prompt = world.text(250)
+    assert [world.run(prompt).cached_tokens for _ in range(3)] == [0, 0, 0]
+
+
+def test_memory_behind_a_window_is_freed():
+    world = World("windowed", chunk=32)
+    world.add(world.text(1000), 500)
+    most = 0
+    while world.scheduler.busy:
+        world.step()
+        most = max(most, world.cache.pool.held_bytes // world.memory.groups[0].page_bytes)
+    assert 0 < most * PAGE <= WINDOW.window + 2 * 32 + PAGE
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    world = World("paged", tokens=1024)
+    old, used, new = (world.text(400) for _ in range(3))
+    for prompt in (used, old, used, new):
+        world.run(prompt)
+    assert world.run(used).cached_tokens == 384
+    assert 0 < world.run(old).cached_tokens < 384  # its end was evicted before its beginning
+
+
+def test_samples_of_one_prompt_share_its_pages():
+    world = World("paged", chunk=2000)
+    prompt = world.text(320)
+    for _ in range(4):
+        world.add(prompt, 10)
+    for _ in range(4):
+        world.step()
+    assert world.cache.pool.held_bytes == (20 + 4) * world.memory.groups[0].page_bytes
+
+
+def test_a_long_prompt_does_not_stall_decodes():
+    world = World("paged", chunk=16, runs_ahead=False)
+    stream = world.add([1], 100, incremental=True)
+    world.add(world.text(600), 1)
+    for steps in range(1, 30):
+        world.step()
+        assert len(world.tokens(stream)) == steps
+
+
+def test_higher_priority_is_admitted_first():
+    world = World("paged", rows=1)
+    keys = [world.add([1, 2], 3, priority=priority) for priority in (0, 5, 0, 9)]
+    world.finish()
+    assert list(world.outputs) == [keys[3], keys[1], keys[0], keys[2]]
+
+
+@pytest.mark.parametrize("steps", [0, 2, 12], ids=["queued", "prefilling", "decoding"])
+def test_an_abort_frees_everything_within_a_step(steps):
+    world = World("all three", spare=5)
+    key = world.add(world.text(400), 1000)
+    for _ in range(steps):
+        world.step()
+    world.scheduler.abort([key, 12345])
+    assert (world.cache.pool.held_bytes > 0) == (steps > 0)  # a step that is under way keeps its pages
+    world.step()
+    assert not world.scheduler.busy and not world.outputs
+    world.assert_nothing_leaked()

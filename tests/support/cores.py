@@ -1,0 +1,47 @@
+"""The engine without its thread, for tests that look inside between steps."""
+
+from itertools import count
+
+from plait.cache.manager import CacheManager
+from plait.config.engine import EngineConfig
+from plait.config.source import find_model
+from plait.config.spec import describe
+from plait.engine.calls import generate_call
+from plait.engine.core import Core
+from plait.engine.intake import Intake
+from plait.runner.load import load_runner
+from plait.scheduler.scheduler import Scheduler
+
+
+def spec_of(folder, **options):
+    return describe(folder, EngineConfig.parse({"model_path": folder, **options}))
+
+
+class OpenEngine:
+    """Its arena starts as NaN, and on a CPU too it runs a step ahead."""
+
+    def __init__(self, folder, ops=None, **options):
+        config = EngineConfig.parse({"model_path": folder, "dtype": "float32", "max_total_tokens": 2048, **options})
+        source = find_model(config.model_path)
+        spec = describe(source.folder, config)
+        self.runner = load_runner(config, source, spec, ops)
+        self.runner.arena.bytes.fill_(0xFF)
+        self.runner.runs_ahead = True
+        self.cache = CacheManager(self.runner.arena.plan, self.runner.limits.slabs)
+        self.core = Core(Scheduler(self.cache, self.runner.limits), self.runner)
+        self.intake = Intake(spec, self.runner.limits, None, count())
+
+    def generate(self, prompts, params, **keywords):
+        call = generate_call(self.intake, None, prompts, params, keywords, stream=False)
+        replies = {reply.request.key: reply for reply in call.replies}
+        for reply in call.replies:
+            self.core.scheduler.add(reply.request)
+        while self.core.scheduler.busy:
+            for output in self.core.step():
+                replies[output.key].update(output)
+        assert self.cache.pool.held_bytes == 0
+        return call.results()
+
+
+def meta(results, key):
+    return [result["meta_info"][key] for result in results]
