@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from plait.protocol.errors import ConfigError
+
 Flags = Mapping[str, tuple[Any, str, *tuple[str, ...]]]  # name -> its type, its help, other spellings
 
 ENGINE_FLAGS: Flags = {
@@ -32,6 +34,12 @@ SAMPLING_FLAGS: Flags = {
     "seed": (int, "Makes sampling repeatable."),
     "stop": (list[str], "Stop at this text. May be repeated."),
 }
+
+
+def require_model(engine: dict[str, Any]) -> dict[str, Any]:
+    if engine["model_path"] is None:
+        raise ConfigError("No model was named; give --model-path, with a folder or a hub id.")
+    return engine
 
 
 def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from plait.cli.options import ENGINE_FLAGS, Flags, with_flags
+from plait.cli.options import ENGINE_FLAGS, Flags, require_model, with_flags
+from plait.cli.terminal import print_text
 from plait.config.engine import EngineConfig
 from plait.protocol.errors import ConfigError
 
@@ -21,25 +22,26 @@ _SERVING_FLAGS: Flags = {
 @with_flags(engine=_SERVING_FLAGS)
 def serve(
     engine: dict[str, Any],
-    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model-path.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model-path.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 30000,
     served_model_name: Annotated[str | None, typer.Option(help="The name in /v1/models.")] = None,
-    watchdog_timeout: Annotated[float, typer.Option(min=1, help="Seconds after which a step counts as stuck.")] = 300,
+    watchdog_timeout: Annotated[float, typer.Option(help="Seconds after which a step counts as stuck.")] = 300,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's routes and SGLang's."""
     if name is not None and engine["model_path"] not in (None, name):
         raise ConfigError("Two models were named; give MODEL or --model-path, and not both.")
-    config = EngineConfig.parse({**engine, "model_path": name or engine["model_path"]})
-    from plait.server import app
+    if not watchdog_timeout >= 1:  # written so that NaN fails too
+        raise ConfigError(f"--watchdog-timeout cannot be {watchdog_timeout:g}; give at least 1 second.")
+    config = EngineConfig.parse(require_model({**engine, "model_path": name or engine["model_path"]}))
+    from plait.server import lifecycle
 
-    app.serve(config, host, port, served_model_name, watchdog_timeout, _announce)
+    lifecycle.serve(config, host, port, served_model_name, watchdog_timeout, _announce)
 
 
 def _announce(frontend: "Frontend", url: str) -> None:
     info = frontend.info()
-    print(
+    print_text(
         f"Serving {info['model_path']} at {url} ({info['dtype']} on {info['device']}, "
-        f"context {info['context_length']:,}, cache {info['max_total_num_tokens']:,} tokens)",
-        flush=True,
+        f"context {info['context_length']:,}, cache {info['max_total_num_tokens']:,} tokens)\n"
     )

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+import traceback
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -18,7 +19,9 @@ from plait.protocol.messages import Command, Event, Ready
 
 
 def main() -> None:
-    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    if not (line := sys.stdin.buffer.readline()):
+        return  # the parent is already gone
+    launch = msgspec.json.decode(line, type=Launch)
     context, inbox = zmq.Context(), SimpleQueue[Command]()
 
     def exit_with_parent() -> None:
@@ -32,6 +35,7 @@ def main() -> None:
         while True:
             inbox.put(decoder.decode(socket.recv()))
 
+    threading.excepthook = _exit_with_thread
     threading.Thread(target=exit_with_parent, daemon=True).start()
     threading.Thread(target=receive, daemon=True).start()
     from plait.engine.loop import run_engine  # slow, so only now that the parent is watched
@@ -47,6 +51,12 @@ def main() -> None:
     source = ModelSource(launch.config.model_path, Path(launch.model_folder), launch.on_hub)
     run_engine(launch.config, source, describe(source.folder, launch.config), inbox, send)
     threading.Event().wait()  # the parent ends this process once it has read why the loop did
+
+
+def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """An engine that can no longer hear its parent would look healthy and answer nobody."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """The server's link: the step loop in a child process, behind sockets in a private folder."""
 
+import logging
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +17,8 @@ import zmq
 from plait.config.engine import EngineConfig
 from plait.config.source import ModelSource
 from plait.config.spec import ModelSpec
-from plait.protocol.messages import Command, Event, Failed, Stop
+from plait.protocol.errors import ConfigError
+from plait.protocol.messages import Command, Event, Failed
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5
@@ -39,7 +43,7 @@ class ProcessLink:
     def __init__(self, watchdog_seconds: float) -> None:
         self.child: subprocess.Popen[bytes] | None = None
         self._watchdog_seconds = watchdog_seconds
-        self._outbox: SimpleQueue[Command] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()  # None ends it
         self._threads: list[threading.Thread] = []
         self._folder = TemporaryDirectory(prefix="plait-")
         self._context = zmq.Context()
@@ -47,6 +51,8 @@ class ProcessLink:
     def start(
         self, config: EngineConfig, source: ModelSource, spec: ModelSpec, deliver: Callable[[Event], None]
     ) -> None:
+        if len(os.fsencode(self._folder.name)) + len("/commands") > zmq.IPC_PATH_MAX_LEN:
+            raise ConfigError("The temporary folder's path is too long for a socket; set TMPDIR to a shorter one.")
         # -P keeps the working folder off the import path. In its own session, Ctrl-C reaches only the parent.
         command = [sys.executable, "-P", "-m", "plait.engine.child"]
         child = self.child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
@@ -62,10 +68,10 @@ class ProcessLink:
             thread.start()
 
     def send(self, command: Command) -> None:
-        self._outbox.put(command)
+        self._outbox.put(msgspec.msgpack.encode(command))  # here, so that a failure is the sender's alone
 
     def close(self) -> None:
-        self.send(Stop())
+        self._outbox.put(None)
         if self.child is not None and self.child.stdin is not None:
             with suppress(OSError, subprocess.TimeoutExpired):
                 self.child.stdin.close()
@@ -80,13 +86,18 @@ class ProcessLink:
         with open_socket(self._context, zmq.PUSH) as socket:
             socket.linger = 0
             socket.connect(f"ipc://{self._folder.name}/commands")
-            while not isinstance(command := self._outbox.get(), Stop):
-                socket.send(msgspec.msgpack.encode(command))
+            while (command := self._outbox.get()) is not None:
+                socket.send(command)
 
     def _listen(self, child: subprocess.Popen[bytes], deliver: Callable[[Event], None]) -> None:
-        with open_socket(self._context, zmq.PULL) as socket:
-            socket.bind(f"ipc://{self._folder.name}/events")
-            deliver(self._relay(socket, child, deliver))
+        try:
+            with open_socket(self._context, zmq.PULL) as socket:
+                socket.bind(f"ipc://{self._folder.name}/events")
+                failure = self._relay(socket, child, deliver)
+        except Exception as error:  # or callers would wait for ever, with no watchdog
+            logging.getLogger(__name__).exception("The link to the engine failed.")
+            failure = Failed(f"The link to the engine failed with {type(error).__name__}; restart the server.")
+        deliver(failure)
         child.kill()
         child.wait()
 
@@ -105,7 +116,13 @@ class ProcessLink:
                 deliver(event)
                 silence = 0.0
             elif child.poll() is not None:
-                return Failed(f"The engine's process ended with status {child.returncode}; restart the server.")
+                return Failed(_describe_exit(child.returncode))
             else:
                 silence += _POLL_SECONDS
         return Failed(f"The engine made no progress for {self._watchdog_seconds:g} seconds; restart the server.")
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "The engine's process was killed, perhaps for lack of memory; free some and restart the server."
+    return f"The engine's process ended with status {status}; restart the server."

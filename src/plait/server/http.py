@@ -1,9 +1,9 @@
-"""What every protocol shares: reading bodies, errors, event streams, and noticing that a client has left."""
+"""What every protocol shares: reading bodies, event streams, and noticing that a client has left."""
 
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -11,26 +11,14 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from plait.protocol.errors import EngineError, RequestError
+from plait.protocol.errors import RequestError
+from plait.server.errors import describe_error
 
 MAX_BODY_BYTES = 32 << 20
 
 
 def json_response(body: Any, status: int = 200) -> Response:
     return Response(_encode(body), status, media_type="application/json")
-
-
-def error_body(message: str, status: int) -> dict[str, Any]:
-    kind = {404: "not_found_error", 500: "internal_error", 503: "service_unavailable"}.get(status)
-    return {"error": {"message": message, "type": kind or "invalid_request_error", "param": None, "code": status}}
-
-
-def describe_error(error: Exception) -> tuple[dict[str, Any], int]:
-    if isinstance(error, RequestError | EngineError):
-        status, message = 400 if isinstance(error, RequestError) else 503, str(error)
-    else:
-        status, message = 500, "The server failed on this request; its log has the cause."
-    return error_body(message, status), status
 
 
 async def read_body(request: Request) -> dict[str, Any]:
@@ -51,8 +39,15 @@ async def read_body(request: Request) -> dict[str, Any]:
     return body
 
 
-async def until_hang_up(receive: Receive, work: Awaitable[None]) -> None:
-    """Runs `work`, and cancels it if the client leaves first."""
+async def reply_when_done(request: Request, work: Awaitable[None], body: Callable[[], Any]) -> Response:
+    if not await _until_hang_up(request.receive, work):
+        return Response()  # which nobody reads
+    # In a thread, because the log-probabilities of a large batch take long enough to hold up other clients.
+    return await asyncio.to_thread(lambda: json_response(body()))
+
+
+async def _until_hang_up(receive: Receive, work: Awaitable[None]) -> bool:
+    """Runs `work`. If the client leaves first, cancels it and returns False."""
 
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -66,6 +61,7 @@ async def until_hang_up(receive: Receive, work: Awaitable[None]) -> None:
         working.cancel()
     if working.done():
         working.result()
+    return working.done()
 
 
 class EventStream(Response):
@@ -79,7 +75,7 @@ class EventStream(Response):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await until_hang_up(receive, self._send_all(send))
+        await _until_hang_up(receive, self._send_all(send))
 
     async def _send_all(self, send: Send) -> None:
         async def send_data(data: bytes, more: bool = True) -> None:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from plait.engine.calls import generate_call
 from plait.engine.frontend import Frontend
 from plait.engine.intake import parse_options
-from plait.server.http import EventStream, json_response, read_body, until_hang_up
+from plait.server.http import EventStream, read_body, reply_when_done
 
 
 class _Delivery(msgspec.Struct):
@@ -32,7 +32,6 @@ def native_routes(frontend: Frontend) -> APIRouter:
         frontend.client.check()
         if stream:
             return EventStream(frontend.async_results(call))
-        await until_hang_up(request.receive, frontend.finish(call.replies))
-        return json_response(call.results())
+        return await reply_when_done(request, frontend.finish(call.replies), call.results)
 
     return router

@@ -7,7 +7,9 @@ import msgspec
 from plait.engine.calls import chat_call
 from plait.engine.intake import MAX_LOGPROBS, Intake, parse_options
 from plait.engine.reply import Reply, Update
-from plait.server.openai.common import Delivery, Json, ending, request_keywords, sampling_params
+from plait.protocol.errors import RequestError
+from plait.server.openai.common import ending
+from plait.server.openai.fields import Delivery, Json, refuse_unsupported, request_keywords, sampling_params
 
 _TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs")
 
@@ -24,9 +26,11 @@ class ChatChoices:
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, intake: Intake, body: Json) -> None:
+        refuse_unsupported(body, {"echo": (), "add_special_tokens": ()})
         fields, self.delivery = parse_options(_Fields, body), parse_options(Delivery, body)
-        limit = body.get("max_completion_tokens")
-        params = sampling_params(body, body.get("max_tokens") if limit is None else limit)
+        if fields.top_logprobs and not fields.logprobs:
+            raise RequestError("top_logprobs needs logprobs; set logprobs to true, or leave top_logprobs out.")
+        params = sampling_params(body, default_limit=None)
         keywords = request_keywords(body) | {name: body.get(name) for name in _TEMPLATE_FIELDS}
         keywords |= {"return_logprob": fields.logprobs, "top_logprobs_num": fields.top_logprobs}
         self.replies = chat_call(intake, fields.messages, params, keywords, self.delivery.stream).replies

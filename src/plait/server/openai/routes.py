@@ -1,3 +1,5 @@
+"""The routes under /v1."""
+
 import asyncio
 import time
 
@@ -5,7 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from plait.engine.frontend import Frontend
 from plait.protocol.errors import shown
-from plait.server.http import error_body, json_response, read_body
+from plait.server.errors import error_body
+from plait.server.http import json_response, read_body
 from plait.server.openai.chat import ChatChoices
 from plait.server.openai.common import respond
 from plait.server.openai.completions import CompletionChoices
@@ -30,7 +33,8 @@ def openai_routes(frontend: Frontend, model_name: str) -> APIRouter:
     async def model(name: str) -> Response:
         if name == model_name:
             return json_response(card)
-        return json_response(error_body(f"The model {shown(name)} is not served here; see /v1/models.", 404), 404)
+        message = f"The model {shown(name)} is not served here; see /v1/models."
+        return json_response(error_body(message, 404, "model_not_found"), 404)
 
     # Templates and tokenizers run in a thread, so that a long prompt does not hold up other clients.
     @router.post("/completions")

@@ -1,0 +1,48 @@
+"""Text in and out of the standard streams, whatever their encoding."""
+
+import io
+import re
+import sys
+from collections.abc import Iterator
+
+from plait.protocol.errors import RequestError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+
+
+def print_text(text: str) -> None:
+    """A model's text, which must not be able to command a terminal. A pipe gets it unchanged."""
+    if sys.stdout.isatty():
+        text = _escaped(text.replace("\r", ""))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+def print_error(message: str) -> None:
+    print("error:", _escaped(" ".join(message.splitlines())), file=sys.stderr)
+
+
+def input_lines(prompt: str = "") -> Iterator[str]:
+    """Standard input, each line as soon as it is there, with its newline. `prompt` is shown only on a terminal."""
+    try:
+        yield from _typed_lines(prompt) if sys.stdin.isatty() else _piped_lines()
+    except UnicodeError:
+        raise RequestError("Standard input is not UTF-8 text; convert it first.") from None
+
+
+def _typed_lines(prompt: str) -> Iterator[str]:
+    try:
+        while True:
+            yield input(prompt) + "\n"
+    except EOFError:
+        print(file=sys.stderr)
+
+
+def _piped_lines() -> Iterator[str]:
+    with open(sys.stdin.fileno(), "rb", closefd=False) as data:
+        wide = data.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")  # as Windows tools write their files
+        yield from io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig")
+
+
+def _escaped(text: str) -> str:
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
