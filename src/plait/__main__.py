@@ -1,3 +1,4 @@
 from plait.cli.main import main
 
-main()
+if __name__ == "__main__":
+    main()

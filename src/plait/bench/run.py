@@ -59,6 +59,8 @@ def run_benchmark(options: Mapping[str, Any], names: Sequence[str], repeats: int
     config = EngineConfig.parse(options)
     spec = describe(find_model(config.model_path).folder, config)
     workloads = [WORKLOADS[name](requests) for name in names or WORKLOADS]
+    for workload in workloads:
+        _check_fit(workload, min(spec.context_length, config.max_total_tokens or spec.context_length))
     with Engine(**options) as engine:
         times = [_time(engine, workload, spec.vocab_size, repeats) for workload in workloads]
     hardware = measure_hardware(choose_device(config.device), spec.dtype)
@@ -67,6 +69,16 @@ def run_benchmark(options: Mapping[str, Any], names: Sequence[str], repeats: int
         for load, seconds in zip(workloads, times, strict=True)
     ]
     return Report(hardware, spec.dtype, measurements)
+
+
+def _check_fit(workload: Workload, room: int) -> None:
+    """Before anything runs, so that minutes of measuring are not lost to a later workload."""
+    longest = max(len(prompt) + output for prompt, output in zip(workload.prompts, workload.outputs, strict=True))
+    if longest > room:
+        raise ConfigError(
+            f"The {workload.name} workload needs {longest} tokens for one request, but the model and its options "
+            f"allow {room}; choose others with --workload."
+        )
 
 
 def _time(engine: Engine, workload: Workload, vocabulary: int, repeats: int) -> list[float]:

@@ -31,6 +31,8 @@ def bench(
     name = preset or engine["model_path"]
     with ExitStack() as stack:
         if preset is not None:
+            if engine["load_format"] not in (None, "dummy"):
+                raise ConfigError("A preset has no weights to load; leave out --load-format, or give --model-path.")
             engine |= {"model_path": stack.enter_context(preset_folder(preset)), "load_format": "dummy"}
         report = run_benchmark(engine, workload or [], repeats, requests)
     if as_json:

@@ -1,23 +1,50 @@
 """The entry point. An error meant for the user is one line, with no traceback."""
 
 import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
+from plait import __version__
 from plait.cli.bench import bench
 from plait.cli.serve import serve
+from plait.cli.terminal import print_error
 from plait.cli.text import chat, generate
 from plait.protocol.errors import PlaitError
 
-app = typer.Typer(
-    help="plait serves language models.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
-)
+_UsageError: Any = typer.BadParameter.__base__  # which typer does not export
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, generate, chat, bench):
     app.command()(command)
 
 
-def main() -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"plait {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _plait(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """plait serves language models."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
     try:
-        app(prog_name="plait")
+        return app(list(arguments) or ["--help"], prog_name="plait", standalone_mode=False) or 0
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "plait"
+        print_error(f"{error.format_message().rstrip('.')}; see `{command} --help`.")
+        return 2
     except PlaitError as error:
-        sys.exit(f"error: {error}")
+        print_error(str(error))
+        return 1
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import plait
-from plait.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, with_flags
+from plait.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, require_model, with_flags
+from plait.cli.terminal import input_lines, print_error, print_text
 from plait.protocol.errors import RequestError
 from plait.protocol.params import SamplingParams
 
@@ -28,8 +29,8 @@ def generate(
     if raw and system is not None:
         raise RequestError("A system message needs the chat template; leave out --system or --raw.")
     if prompt == "-":
-        prompt = _read_input()
-    with plait.Engine(**engine, incremental_streaming_output=True) as model:
+        prompt = "".join(input_lines())
+    with plait.Engine(**require_model(engine), incremental_streaming_output=True) as model:
         if raw:
             _print_reply(model.generate(prompt, sampling, stream=True), [])
         else:
@@ -40,9 +41,11 @@ def generate(
 def chat(engine: dict[str, Any], sampling: dict[str, Any], system: System = None) -> None:
     """Talk with a model. Ctrl-C cuts a reply short, /reset starts again, and /exit or Ctrl-D leaves."""
     SamplingParams.parse(sampling)
-    with plait.Engine(**engine, incremental_streaming_output=True) as model:
+    with plait.Engine(**require_model(engine), incremental_streaming_output=True) as model:
         messages = _opening(system)
-        while (line := _next_line()) not in (None, "/exit", "/quit"):
+        for line in map(str.strip, input_lines("> ")):
+            if line == "/exit":
+                break
             if line == "/reset":
                 messages = _opening(system)
             elif line:
@@ -50,9 +53,13 @@ def chat(engine: dict[str, Any], sampling: dict[str, Any], system: System = None
                 try:
                     _print_reply(model.chat(asked, sampling, stream=True), pieces)
                 except RequestError as error:
-                    print(f"error: {error}", file=sys.stderr)
+                    if not sys.stdin.isatty():  # a script's later turns would build on one that never happened
+                        raise
+                    print_error(str(error))
                     continue
                 except KeyboardInterrupt:
+                    if not sys.stdin.isatty():
+                        raise
                     print()
                 messages = [*asked, _said("assistant", "".join(pieces))]
 
@@ -61,24 +68,8 @@ def _print_reply(results: Generator[dict[str, Any], None, None], pieces: list[st
     with closing(results):
         for result in results:
             pieces.append(result["text"])
-            print(result["text"], end="", flush=True)
-    print()
-
-
-def _read_input() -> str:
-    data = sys.stdin.buffer.read()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise RequestError("Standard input is not UTF-8 text; convert it first.") from None
-    return text.replace("\r\n", "\n")
-
-
-def _next_line() -> str | None:
-    try:
-        return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
-    except EOFError:
-        return None
+            print_text(result["text"])
+    print_text("\n")
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:
