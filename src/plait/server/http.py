@@ -86,6 +86,7 @@ class EventStream(Response):
             async with aclosing(self._events):
                 async for event in self._events:
                     await send_data(_encode(event))
+                    await asyncio.sleep(0)  # or a stream that has fallen behind would hold the event loop
         except Exception as error:
             body, status = describe_error(error)
             if status == 500:
