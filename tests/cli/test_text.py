@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from plait import RequestError
 from plait.cli import terminal, text
 
 GREEDY = ["MODEL", "--temperature", "0", "--max-tokens", "8"]
@@ -93,3 +94,9 @@ def test_a_models_text_stays_text(monkeypatch, on_terminal, encoding, expected):
     monkeypatch.setattr(sys, "stdout", stream)
     terminal.print_text("é\x1b[2J\r\n\t")
     assert stream.buffer.getvalue().decode(encoding) == expected
+
+
+def test_a_closed_input_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(RequestError, match="closed"):
+        next(terminal.input_lines())

@@ -1,6 +1,7 @@
 """Bad requests. The server's fixture also checks that none of them leaves anything in the log."""
 
 import json
+from pathlib import Path
 
 import openai
 import pytest
@@ -156,3 +157,8 @@ def test_unknown_routes_and_methods(server):
     assert "Not Found" in refusal(server.http.post(f"{CHAT}/"), 404)
     response = server.http.get(CHAT)
     assert "Method Not Allowed" in refusal(response, 405) and response.headers["allow"] == "POST"
+
+
+def test_the_manual_names_every_refused_field():
+    manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+    assert [name for name in UNSUPPORTED if f"`{name}`" not in manual] == []

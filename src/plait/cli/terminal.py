@@ -24,6 +24,8 @@ def print_error(message: str) -> None:
 
 def input_lines(prompt: str = "") -> Iterator[str]:
     """Standard input, each line as soon as it is there, with its newline. `prompt` is shown only on a terminal."""
+    if sys.stdin is None:
+        raise RequestError("Standard input is closed; pipe some text in, or use a terminal.")
     try:
         yield from _typed_lines(prompt) if sys.stdin.isatty() else _piped_lines()
     except UnicodeError:
