@@ -31,7 +31,7 @@ def check(ops, dtype, rows, inputs, outputs, fused):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2101, 37), (3, 1101, 53), (33, 72, 131), (70, 50, 1031)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2101, 37), (3, 2069, 53), (33, 72, 131), (70, 50, 1031)])
 def test_products_of_odd_sizes(dtype, rows, inputs, outputs):
     for fused in FUSIONS:
         check(tuned(), dtype, rows, inputs, outputs, fused)

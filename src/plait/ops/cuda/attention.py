@@ -23,7 +23,7 @@ def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tens
     out = qkv.new_empty(shape.tokens, attend.heads * dim)
     fused = not (shape.prompts or shape.drafts)
 
-    common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": max(power_of_two(dim), 16), **gpu.overlap}
+    common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": max(power_of_two(dim), 16), **gpu.launch}
     store = (cache.keys, cache.values, cache.table, cache.keys.stride(0), cache.table.stride(0))
     tokens = (batch.places[0], batch.places[1], batch.slots)
     q_norm, k_norm = attend.q_norm, attend.k_norm
@@ -33,7 +33,8 @@ def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tens
     if not fused:
         rows = power_of_two(group)
         warps = min(max(rows * dim // 1024, 1), 4)
-        rotate[(shape.tokens, kv_heads)](
+        # With many tokens a program takes several heads, and looks up its page and angles once for them all.
+        rotate[(shape.tokens, min(kv_heads, ceil_div(32 * gpu.processors, shape.tokens)))](
             qkv, out, *store, *tokens, attend.rotary, *norms, ROWS=rows, num_warps=power_of_two(warps), **common
         )
     if shape.decodes:
@@ -51,7 +52,7 @@ def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tens
         if tile.splits > 1:
             merge[(attend.heads, shape.decodes)](
                 parts, totals, out, None if fused else layout.sizes, tile.splits,
-                DIM=dim, WIDTH=power_of_two(dim), SPLITS=tiles.MOST_SPLITS, **gpu.overlap,
+                DIM=dim, WIDTH=power_of_two(dim), SPLITS=tiles.MOST_SPLITS, **gpu.launch,
             )  # fmt: skip
     if shape.prompts:
         tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes)

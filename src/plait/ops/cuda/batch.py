@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from plait.ops.cuda.card import Pointer, Scalar, ceil_div, power_of_two
+from plait.ops.cuda.card import FUSE, Pointer, Scalar, ceil_div, power_of_two
 from plait.ops.types import Batch, Layout, Shape, Table
 
 _BLOCK = 16
@@ -18,7 +18,7 @@ def prepare(layout: Layout, table: Table, shape: Shape) -> Batch:
     _prepare[(fields.shape[1] // _BLOCK,)](
         fields, ancestors, layout.sizes, layout.rows, layout.starts, layout.offsets,
         table.tokens, table.parents, table.lengths, table.tokens.stride(0), table.parents.stride(0),
-        SEQUENCES=power_of_two(len(layout.rows)), BLOCK=_BLOCK, DRAFTS=shape.drafts,
+        SEQUENCES=power_of_two(len(layout.rows)), BLOCK=_BLOCK, DRAFTS=shape.drafts, **FUSE,
     )  # fmt: skip
     fields = fields[:, : shape.tokens]
     return Batch(shape, layout, fields[0], fields[1:3], fields[3], fields[4], ancestors[: shape.tokens])
@@ -26,7 +26,7 @@ def prepare(layout: Layout, table: Table, shape: Shape) -> Batch:
 
 def commit(tokens: Tensor, places: Tensor, table: Table) -> None:
     _commit[(len(tokens),)](
-        tokens, places, table.tokens, table.lengths, places.stride(0), table.tokens.stride(0), num_warps=1
+        tokens, places, table.tokens, table.lengths, places.stride(0), table.tokens.stride(0), num_warps=1, **FUSE
     )
 
 

@@ -20,6 +20,8 @@ Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
+FUSE = {"enable_fp_fusion": True}  # for every launch: Triton 3.9 warns unless it is told, and 3.10 stops fusing
+
 
 @dataclass(frozen=True)
 class Card:
@@ -28,9 +30,9 @@ class Card:
     pdl: bool
 
     @property
-    def overlap(self) -> dict[str, bool]:
+    def launch(self) -> dict[str, bool]:
         """Launch arguments for a kernel that has a `PDL` parameter."""
-        return {"PDL": True, "launch_pdl": True} if self.pdl else {"PDL": False}
+        return FUSE | ({"PDL": True, "launch_pdl": True} if self.pdl else {"PDL": False})
 
 
 @cache

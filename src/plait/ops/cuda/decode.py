@@ -12,7 +12,7 @@ from plait.ops.cuda.softmax import LOWEST, absorb, load_keys
 @triton.jit
 def decode(
     qkv: Pointer, out: Pointer, parts: Pointer, totals: Pointer, keys: Pointer, values: Pointer, table: Pointer,
-    page_stride: Scalar, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer, rotary: Pointer,
+    page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer, rotary: Pointer,
     q_norm: Pointer, k_norm: Pointer, eps: Scalar, sizes: Pointer, starts: Pointer, ancestors: Pointer, scale: Scalar,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr, FUSED: constexpr,
     TREE: constexpr, ROWS: constexpr, KEYS: constexpr, PDL: constexpr,
@@ -73,7 +73,7 @@ def decode(
         if TREE:
             nodes = tl.minimum(tl.maximum(here - start, 0), 62).to(tl.int64)
             visible &= (here < start) | ((seen >> nodes & 1) == 1)
-        k, v = load_keys(keys, values, pages, page_stride, head, here, visible, DIM, WIDTH)
+        k, v = load_keys(keys, values, pages, page_stride, head, first, visible, DIM, WIDTH, KEYS)
         mixed, peak, total = absorb(mixed, peak, total, q, k, v, visible[None, :], scale)
 
     total = tl.maximum(total, 1e-30)

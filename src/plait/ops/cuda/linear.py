@@ -47,7 +47,7 @@ def linear(
         _one_row[(ceil_div(outputs, tile.rows),)](
             x, weight, bias, residual, out, norm.weight if norm else None, norm.eps if norm else 0.0,
             OUTPUTS=outputs, INPUTS=inputs, GATED=gated, TILE=tile.rows, DEPTH=tile.depth,
-            num_warps=tile.warps, **gpu.overlap,
+            num_warps=tile.warps, **gpu.launch,
         )  # fmt: skip
         return out
 
@@ -58,7 +58,7 @@ def linear(
     _few_rows[(ceil_div(outputs, tile.rows), splits, ceil_div(rows, block))](
         x, weight, bias, residual, out, parts, _arrivals(x.device), rows, x.stride(0),
         OUTPUTS=outputs, INPUTS=inputs, GATED=gated, ROWS=block, TILE=tile.rows, DEPTH=tile.depth, SPLITS=splits,
-        num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+        num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip
     return out
 

@@ -11,7 +11,7 @@ from plait.ops.cuda.softmax import LOWEST, absorb, load_keys
 @triton.jit
 def _edge(
     mixed: Block, peak: Block, total: Block, q: Block, keys: Pointer, values: Pointer, pages: Pointer,
-    page_stride: Scalar, head: Scalar, own: Block, begin: Scalar, end: Scalar, oldest: Scalar, stop: Scalar,
+    page_stride: constexpr, head: Scalar, own: Block, begin: Scalar, end: Scalar, oldest: Scalar, stop: Scalar,
     scale: Scalar,
     DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr, CAUSAL: constexpr, KEYS: constexpr,
 ) -> tuple[Block, Block, Block]:  # fmt: skip
@@ -19,7 +19,7 @@ def _edge(
     for first in range(begin, end, KEYS):
         here = first + tl.arange(0, KEYS)
         stored = (here >= oldest) & (here < stop)
-        k, v = load_keys(keys, values, pages, page_stride, head, here, stored, DIM, WIDTH)
+        k, v = load_keys(keys, values, pages, page_stride, head, first, stored, DIM, WIDTH, KEYS)
         visible = here[None, :] <= (own[:, None] if CAUSAL else stop - 1)
         if WINDOW is not None:
             visible &= here[None, :] > own[:, None] - WINDOW
@@ -29,7 +29,7 @@ def _edge(
 
 @triton.jit
 def prefill(
-    out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: Scalar, table_stride: Scalar,
+    out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar,
     sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, scale: Scalar,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr, CAUSAL: constexpr,
     SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr, PDL: constexpr,
@@ -76,8 +76,7 @@ def prefill(
                 oldest // KEYS * KEYS, clear, oldest, stop, scale, DIM, WIDTH, WINDOW, CAUSAL, KEYS,
             )  # fmt: skip
         for first in range(clear, diagonal, KEYS):
-            here = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-            k, v = load_keys(keys, values, pages, page_stride, head, here, None, DIM, WIDTH)
+            k, v = load_keys(keys, values, pages, page_stride, head, first, None, DIM, WIDTH, KEYS)
             mixed, peak, total = absorb(mixed, peak, total, q, k, v, None, scale)
         mixed, peak, total = _edge(
             mixed, peak, total, q, keys, values, pages, page_stride, head, own,

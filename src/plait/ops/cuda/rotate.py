@@ -59,30 +59,31 @@ def project(
 
 
 @triton.jit
-def address(page: Block, slot: Block, head: Scalar, page_stride: Scalar, DIM: constexpr) -> Block:
+def address(page: Block, slot: Block, head: Scalar, page_stride: constexpr, DIM: constexpr) -> Block:
     return page.to(tl.int64) * page_stride + (head * PAGE + slot % PAGE) * DIM
 
 
 @triton.jit
 def rotate(
-    qkv: Pointer, out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: Scalar,
+    qkv: Pointer, out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: constexpr,
     table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer, rotary: Pointer, q_norm: Pointer,
     k_norm: Pointer, eps: Scalar,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, ROWS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
-    token, head = tl.program_id(0), tl.program_id(1)
+    token = tl.program_id(0)
     slot, position = tl.load(slots + token), tl.load(positions + token)
     page = tl.load(table + tl.load(rows + token) * table_stride + slot // PAGE)
     q_cos, q_sin = turn_factors(rotary, position, q_norm, DIM, WIDTH)
     k_cos, k_sin = turn_factors(rotary, position, k_norm, DIM, WIDTH)
-    wait_for_previous(PDL)
-    q, k, v = project(
-        qkv, token, head, q_cos, q_sin, k_cos, k_sin, q_norm, k_norm, eps, KV_HEADS, GROUP, DIM, WIDTH, ROWS
-    )
     dims, members = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)[:, None]
-    target = address(page, slot, head, page_stride, DIM) + dims
-    tl.store(keys + target, k, mask=dims < DIM)
-    tl.store(values + target, v, mask=dims < DIM)
-    heads = (token.to(tl.int64) * KV_HEADS + head) * GROUP + members
-    tl.store(out + heads * DIM + dims, q, mask=(members < GROUP) & (dims < DIM))
+    wait_for_previous(PDL)
+    for head in range(tl.program_id(1), KV_HEADS, tl.num_programs(1)):
+        q, k, v = project(
+            qkv, token, head, q_cos, q_sin, k_cos, k_sin, q_norm, k_norm, eps, KV_HEADS, GROUP, DIM, WIDTH, ROWS
+        )
+        target = address(page, slot, head, page_stride, DIM) + dims
+        tl.store(keys + target, k, mask=dims < DIM)
+        tl.store(values + target, v, mask=dims < DIM)
+        heads = (token.to(tl.int64) * KV_HEADS + head) * GROUP + members
+        tl.store(out + heads * DIM + dims, q, mask=(members < GROUP) & (dims < DIM))

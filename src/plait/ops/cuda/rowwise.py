@@ -25,7 +25,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     out, block = x.new_empty(rows, width), power_of_two(width)
     _rms_norm[(rows,)](
         x, norm.weight, out, x.stride(0), norm.eps, WIDTH=width, BLOCK=block,
-        num_warps=min(max(block // 512, 4), 16), **card(x.device).overlap,
+        num_warps=min(max(block // 512, 4), 16), **card(x.device).launch,
     )  # fmt: skip
     return out
 
@@ -33,7 +33,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 def gate(both: Tensor) -> Tensor:
     rows, width = both.shape[0], both.shape[1] // 2
     out = both.new_empty(rows, width)
-    _gate[(rows, ceil_div(width, _GATE_BLOCK))](both, out, WIDTH=width, BLOCK=_GATE_BLOCK, **card(both.device).overlap)
+    _gate[(rows, ceil_div(width, _GATE_BLOCK))](both, out, WIDTH=width, BLOCK=_GATE_BLOCK, **card(both.device).launch)
     return out
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from plait.ops.cuda.card import Block, Pointer, Scalar, ceil_div, power_of_two
+from plait.ops.cuda.card import FUSE, Block, Pointer, Scalar, ceil_div, power_of_two
 from plait.ops.reference import sampling as reference
 from plait.ops.types import Table
 
@@ -21,7 +21,8 @@ def cutoff(scores: Tensor, places: Tensor, table: Table) -> Tensor:
     floors = scores.new_empty(samples, dtype=torch.float32)
     _cutoff[(samples,)](
         scores, places, floors, table.temperature, table.top_k, table.top_p, table.min_p,
-        VOCABULARY=vocabulary, BITS=_KEY_BITS[scores.dtype], BLOCK=min(power_of_two(vocabulary), 8192), num_warps=32,
+        VOCABULARY=vocabulary, BITS=_KEY_BITS[scores.dtype], BLOCK=min(power_of_two(vocabulary), 8192),
+        num_warps=32, **FUSE,
     )  # fmt: skip
     return floors
 
@@ -33,9 +34,9 @@ def sample(scores: Tensor, places: Tensor, table: Table, floors: Tensor | None) 
     tokens = places.new_empty(samples)
     _race[(samples, blocks)](
         scores, places, floors, bests, winners, table.temperature, table.seed_low, table.seed_high,
-        table.prompt_lengths, places.stride(0), VOCABULARY=vocabulary, BLOCK=_RACE_BLOCK,
+        table.prompt_lengths, places.stride(0), VOCABULARY=vocabulary, BLOCK=_RACE_BLOCK, **FUSE,
     )  # fmt: skip
-    _final[(samples,)](bests, winners, tokens, BLOCKS=blocks, WIDTH=power_of_two(blocks), num_warps=1)
+    _final[(samples,)](bests, winners, tokens, BLOCKS=blocks, WIDTH=power_of_two(blocks), num_warps=1, **FUSE)
     return tokens
 
 

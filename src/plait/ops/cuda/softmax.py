@@ -5,24 +5,26 @@ import triton.language as tl
 from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar
-from plait.ops.cuda.rotate import PAGE, address
+from plait.ops.cuda.rotate import PAGE
 
 LOWEST = tl.constexpr(-1e30)  # a finite first maximum, so that a pass with no visible key gives zeros and not NaN
 
 
 @triton.jit
 def load_keys(
-    keys: Pointer, values: Pointer, pages: Pointer, page_stride: Scalar, head: Scalar, slots: Block, stored: Block,
-    DIM: constexpr, WIDTH: constexpr,
+    keys: Pointer, values: Pointer, pages: Pointer, page_stride: constexpr, head: Scalar, first: Scalar, stored: Block,
+    DIM: constexpr, WIDTH: constexpr, KEYS: constexpr,
 ) -> tuple[Block, Block]:  # fmt: skip
-    """K and V at these slots. Where `stored` is given and false, nothing is read: free memory may hold NaN."""
-    dims = tl.arange(0, WIDTH)[None, :]
+    """K and V from a page's first slot on. Where `stored` is false, nothing is read: free memory may hold NaN."""
+    dims, index = tl.arange(0, WIDTH)[None, :], tl.arange(0, KEYS)
+    entries = pages + first // PAGE + index // PAGE
     if stored is None:
-        page, mask = tl.load(pages + slots // PAGE), dims < DIM
+        page, mask = tl.load(entries), dims < DIM
     else:
-        page, mask = tl.load(pages + slots // PAGE, mask=stored, other=0), stored[:, None] & (dims < DIM)
-    places = address(page, slots, head, page_stride, DIM)[:, None] + dims
-    return tl.load(keys + places, mask=mask, other=0), tl.load(values + places, mask=mask, other=0)
+        page, mask = tl.load(entries, mask=stored, other=0), stored[:, None] & (dims < DIM)
+    origins = (page.to(tl.int64) * page_stride + head * PAGE * DIM)[:, None]
+    within = (index % PAGE * DIM)[:, None] + dims  # apart from the origins, it stays in 32 bits and spares registers
+    return tl.load(keys + origins + within, mask=mask, other=0), tl.load(values + origins + within, mask=mask, other=0)
 
 
 @triton.jit

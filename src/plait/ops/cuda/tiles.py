@@ -1,4 +1,4 @@
-"""Tile sizes, measured on an H100 in bfloat16 and shrunk where the type or the card needs it."""
+"""Tile sizes, measured on Hopper in bfloat16 and shrunk where the type or the card needs it."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,6 +7,7 @@ from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
 MOST_SPLITS = 16  # of one sequence's keys
+_LARGE_SHARED = 200 << 10
 
 
 @dataclass(frozen=True)
@@ -20,34 +21,37 @@ class Tile:
 
 @cache
 def one_row(outputs: int, inputs: int, gated: bool) -> Tile:
-    return Tile(rows=2 if gated or outputs <= 4096 else 4, depth=min(power_of_two(inputs), 2048), warps=4)
+    if inputs <= 1024:
+        return Tile(rows=2 if gated else 4, depth=min(power_of_two(inputs), 512), warps=2)
+    return Tile(rows=2, depth=2048, warps=4 if 1024 < outputs <= 4096 and not gated else 8)
 
 
 @cache
 def few_rows(card: Card, rows: int, outputs: int, inputs: int, gated: bool, item_bytes: int) -> Tile:
-    weight_rows, depth = (32 if gated else 64), 256 // item_bytes
-    programs = ceil_div(outputs, weight_rows)
-    splits = 1
-    while not gated and splits < 8 and 2 * splits * programs <= card.processors and inputs >= 4 * splits * depth:
+    """Hopper's fast products need 64 rows of weights, even where that leaves processors idle."""
+    programs, splits, large = ceil_div(outputs, 64), 1, card.shared_bytes > _LARGE_SHARED
+    while not gated and splits < 8 and 2 * splits * programs <= card.processors and inputs >= 1024 * max(splits, 2):
         splits *= 2
-    return Tile(weight_rows, depth, warps=4, stages=4 if card.shared_bytes > 200 << 10 else 3, splits=splits)
+    if large and rows <= 16 and not gated and programs <= card.processors:
+        return Tile(64, 512 // item_bytes, warps=4, stages=3, splits=splits)
+    stages = 4 if large and (rows <= 16 or programs <= 4 * card.processors) else 3
+    return Tile(64, (256 if large or not gated else 128) // item_bytes, warps=4, stages=stages, splits=splits)
 
 
 @cache
 def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int) -> Tile:
-    """For `programs` pairs of a token and a KV head."""
-    rows = max(power_of_two(group), 16)
-    most_keys = _keys_that_fit(card, head_dim, item_bytes)
-    splits = min(max(2 * card.processors // programs, 1), MOST_SPLITS)
-    if splits > 1:
-        return Tile(rows, min(most_keys, 64), warps=4, stages=3, splits=splits)
-    return Tile(rows, min(most_keys, 128), warps=4, stages=3)
+    """For `programs` pairs of a token and a KV head. Page numbers take up stages: five buffer the keys twice."""
+    splits = min(max(card.processors // programs, 1), MOST_SPLITS)
+    stages = 5 if programs <= 2 * card.processors else 3  # with more, a processor's programs cover each other's waits
+    return Tile(max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes), 4, stages, splits)
 
 
 @cache
 def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
     most_keys = _keys_that_fit(card, head_dim, item_bytes)
-    return Tile(min(most_keys, 128 if tokens > 512 else 64), min(most_keys, 64), warps=4, stages=2)
+    if tokens > 2048 and head_dim > 64 and most_keys == 128 and card.shared_bytes > _LARGE_SHARED:
+        return Tile(128, 128, warps=8, stages=3)
+    return Tile(min(most_keys, 64), min(most_keys, 64), warps=4, stages=3)
 
 
 def _keys_that_fit(card: Card, head_dim: int, item_bytes: int) -> int:
