@@ -75,24 +75,15 @@ class World:
 def traffic(model, seed):
     """Conversations, repeats, aborts and bursts, in an arena that is often too small."""
     draw = random.Random(seed)
-    tokens, chunk = draw.choice([100, 150, 420, 700]), draw.choice([5, 16, 100, 800])
-    world = World(
-        model,
-        tokens,
-        chunk,
-        draw.choice([1, 3, 12]),
-        draw.choice([0, 4]),
-        seed % 4 > 0,
-        seed,
-        seed % 7 > 0,
-        draw.choice([0, 0, 2, 8]),
-    )
+    long = seed % 3 == 0  # enough for snapshots, and room to keep some
+    tokens, chunk = draw.choice([420, 700] if long else [100, 150, 420]), draw.choice([5, 16, 100, 800])
+    rows, drafts, spare = draw.choice([1, 3, 12, 12]), draw.choice([0, 4]), draw.choice([2, 8, 40] if long else [0, 1])
+    world = World(model, tokens, chunk, rows, drafts, seed % 4 > 0, seed, seed % 7 > 0, spare)
     histories, aborted = [[], world.text(tokens * 2 // 3)], set()
     for _ in range(14):
-        base = draw.choice([[], histories[1], draw.choice(histories)])
-        prompt = (base[: draw.choice([len(base), draw.randint(0, len(base))])] + world.text(draw.randint(0, 40)))[
-            : tokens - 1
-        ] or [1]
+        base = draw.choice([histories[1] if long else [], histories[1], draw.choice(histories)])
+        kept = draw.choice([len(base), draw.randint(0, len(base))])
+        prompt = (base[:kept] + world.text(draw.randint(0, 40)))[: tokens - 1] or [1]
         room = tokens - len(prompt)
         key = world.add(
             prompt,
@@ -211,6 +202,15 @@ def test_a_long_prompt_does_not_stall_decodes():
     for steps in range(1, 30):
         world.step()
         assert len(world.tokens(stream)) == steps
+
+
+def test_decodes_are_planned_longest_first():
+    world = World("paged", runs_ahead=False)
+    for length in (5, 30, 12):
+        world.add(world.text(length), 9)
+    world.step()
+    lengths = {run.row: run.bound for run in world.scheduler.running}
+    assert [lengths[row] for row in world.scheduler.schedule().rows] == [30, 12, 5]
 
 
 def test_higher_priority_is_admitted_first():

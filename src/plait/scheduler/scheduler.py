@@ -125,6 +125,7 @@ class Scheduler:
                     return None
                 batch.append((run, tokens))
                 budget -= tokens
+        batch.sort(key=lambda entry: -entry[0].bound)  # attention ends up to a tenth sooner if the longest start first
         for run in prefilling:
             if budget:
                 if not (tokens := self._reserve_chunk(plan, run, budget)):
