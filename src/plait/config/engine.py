@@ -1,32 +1,32 @@
 """The options of an engine, under SGLang's names."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
 
-from plait.protocol.errors import ConfigError, shown, unknown_name
+from plait.protocol.errors import ConfigError, checked, shown, unknown_name
 
 DTYPES = {"float16": "float16", "half": "float16", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 
-_Count = Annotated[int, Meta(ge=1)]
+_LOAD_FORMATS = ("auto", "safetensors", "dummy")
+_Count = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model_path: str
     dtype: str = "auto"
     device: str = "auto"
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: str = "auto"
     json_model_override_args: str | dict[str, Any] = "{}"
     context_length: _Count | None = None
     max_total_tokens: _Count | None = None
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = None
     max_running_requests: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    chunked_prefill_size: int | None = None  # -1: as long as the longest request
+    chunked_prefill_size: Annotated[int, Meta(lt=2**31)] | None = None  # -1: as long as the longest request
     disable_radix_cache: bool = False
     skip_tokenizer_init: bool = False
     incremental_streaming_output: bool = False
@@ -39,11 +39,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         for name, value in options.items():
             if name not in types:
                 raise ConfigError(unknown_name("option", name, types))
-            try:
-                if value is not None:
-                    values[name] = msgspec.convert(_plain(value), types[name])
-            except msgspec.ValidationError as error:
-                raise ConfigError(f"{name} cannot be {shown(value)}: {error}.") from None
+            if value is not None:
+                values[name] = checked(name, value, types[name], ConfigError)
         if "model_path" not in values:
             raise ConfigError("No model was named; give model_path, a folder or a hub id.")
         return cls(**values)
@@ -51,6 +48,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.dtype.lower() not in ("auto", *DTYPES):
             raise ConfigError(unknown_name("dtype", self.dtype, ["auto", *DTYPES]))
+        if self.load_format not in _LOAD_FORMATS:
+            raise ConfigError(unknown_name("load_format", self.load_format, _LOAD_FORMATS))
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
             raise ConfigError(f"Unknown device {shown(self.device)}; use auto, cpu, cuda or cuda:N.")
         chunk = self.chunked_prefill_size
@@ -62,9 +61,5 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         given = self.json_model_override_args
         try:
             return msgspec.convert(json.loads(given) if isinstance(given, str) else given, dict[str, Any])
-        except (ValueError, msgspec.ValidationError) as error:
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise ConfigError(f"json_model_override_args must be a JSON object ({error}).") from None
-
-
-def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

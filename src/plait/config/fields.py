@@ -8,9 +8,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from plait.protocol.errors import ConfigError, shown
+from plait.protocol.errors import ConfigError, checked
 
 _REQUIRED: Any = object()
+_LARGEST_SIZE = 1 << 28  # so that a tensor's size in bytes cannot overflow
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,14 @@ class Fields:
             if default is _REQUIRED:
                 raise ConfigError(f"{self.origin} has no {keys[0]!r}; add it, or restore the published file.")
             return default
-        try:
-            return msgspec.convert(self.values[key], kind, strict=False)  # numbers may be written as strings
-        except msgspec.ValidationError as error:
-            raise ConfigError(f"{key!r} in {self.origin} cannot be {shown(self.values[key])}: {error}.") from None
+        # Not strict: numbers may be written as strings.
+        return checked(f"{key!r} in {self.origin}", self.values[key], kind, ConfigError, strict=False)
 
-    def size(self, *keys: str, default: int = _REQUIRED) -> int:
-        return int(self.read(Annotated[int, msgspec.Meta(gt=0)], *keys, default=default))
+    def size(self, *keys: str, default: int = _REQUIRED, most: int = _LARGEST_SIZE) -> int:
+        return int(self.read(Annotated[int, msgspec.Meta(gt=0, le=most)], *keys, default=default))
 
     def positive(self, *keys: str, default: float = _REQUIRED) -> float:
-        return float(self.read(Annotated[float, msgspec.Meta(gt=0)], *keys, default=default))
+        return float(self.read(_Positive, *keys, default=default))
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.read(bool, key, default=default))
@@ -49,10 +49,10 @@ class Fields:
 
 def read_fields(path: Path) -> Fields:
     """The object in a JSON file; an empty one if there is no such file."""
-    if not path.exists():
-        return Fields({}, str(path))
     try:
         values = json.loads(path.read_bytes())  # from bytes, json takes a BOM and UTF-16
+    except FileNotFoundError:
+        values = {}
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not readable as JSON ({error}); repair it or download it again.") from None
     if not isinstance(values, dict):

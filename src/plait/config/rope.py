@@ -1,7 +1,9 @@
 """Rotary settings, and the context length that follows from them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from plait.config.fields import Fields
 from plait.protocol.errors import ConfigError, shown
@@ -15,6 +17,8 @@ _LENGTH_KEYS = (
     "n_positions",
 )
 _ORIGINAL = "original_max_position_embeddings"
+_LONGEST = 1 << 30  # positions are 32-bit
+ROPE_KEYS = ("rope_parameters", "rope_scaling")  # one thing with two names
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,8 @@ def derived_length(text: Fields) -> int:
         return base
     factor = settings.positive("factor")
     if not settings.has(_ORIGINAL):
-        return int(base * factor)
-    return max(base, int(settings.size(_ORIGINAL) * factor)) if kind == "yarn" else base
+        return min(max(int(base * factor), 1), _LONGEST)
+    return min(max(base, int(settings.size(_ORIGINAL) * factor)), _LONGEST) if kind == "yarn" else base
 
 
 def read_rope(text: Fields, head_dim: int) -> Rope:
@@ -41,6 +45,8 @@ def read_rope(text: Fields, head_dim: int) -> Rope:
     if head_dim % 2 or any(part.positive("partial_rotary_factor", default=1) != 1 for part in (settings, text)):
         raise ConfigError(f"{text.origin} rotates only part of each head, which is not supported; use another model.")
     theta = settings.positive("rope_theta", default=text.positive("rope_theta", default=10000.0))
+    if theta <= 1:
+        raise ConfigError(f"'rope_theta' in {text.origin} cannot be {theta:g}; it must be above 1.")
     plain = [theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
     if kind == "default":
         return Rope(tuple(plain))
@@ -61,9 +67,23 @@ def read_rope(text: Fields, head_dim: int) -> Rope:
     return Rope(frequencies, _yarn_scale(settings, factor) if kind == "yarn" else 1.0)
 
 
+def rope_settings(*configs: Fields) -> Mapping[str, Any]:
+    """Their settings as one, the later winning.
+
+    A file may have both keys: model cards say to add `rope_scaling`, and transformers writes `rope_parameters`.
+    """
+    merged: dict[str, Any] = {}
+    for part in (config.section(key) for config in configs for key in ROPE_KEYS):
+        merged |= part.values
+        merged["rope_type"] = part.read(str, "rope_type", "type", default=merged.get("rope_type", "default"))
+    return merged
+
+
 def _settings(text: Fields) -> tuple[Fields, str]:
-    settings = text.section("rope_parameters", "rope_scaling")
-    return settings, settings.read(str, "rope_type", "type", default="default")
+    settings = Fields(rope_settings(text), text.origin)
+    if any(isinstance(value, dict) for value in settings.values.values()):
+        raise ConfigError(f"{text.origin} has rope settings for each kind of layer; only one set is supported.")
+    return settings, settings.values["rope_type"]
 
 
 def _ramp(value: float, low: float, high: float) -> float:

@@ -1,14 +1,16 @@
 """Where a model's files are: in a folder, or on the Hugging Face hub."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plait.protocol.errors import ConfigError
+from plait.protocol.errors import ConfigError, cause_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CONFIGS = ("config.json", "generation_config.json", "hf_quant_config.json")
 _GGUF = "{} is in the GGUF format, which plait does not read; give the model's safetensors release instead."
 
 
@@ -25,21 +27,21 @@ class ModelSource:
 
 
 def find_model(name: str) -> ModelSource:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # os.path, unlike pathlib, raises nothing for a name that cannot be a path
     if "://" in name:
         scheme = name.split("://")[0]
         raise ConfigError(f"plait cannot read {scheme}:// addresses; give a hub id, or copy the model to a folder.")
     if name.lower().endswith(".gguf"):
         raise ConfigError(_GGUF.format(name))
-    if path.is_file():
+    if os.path.isfile(path):
         raise ConfigError(f"{name} is a file; give the folder that holds config.json and the safetensors weights.")
-    if name and path.is_dir():
+    if name and os.path.isdir(path):
         source = ModelSource(name, path, on_hub=False)
     elif _HUB_ID.fullmatch(name):
-        source = ModelSource(name, _download(name, ["config.json", "generation_config.json"]), on_hub=True)
+        source = ModelSource(name, _download(name, _CONFIGS), on_hub=True)
     else:
         raise ConfigError(f"There is no folder {name!r}; give a model's folder, or a hub id such as Qwen/Qwen3-0.6B.")
-    if not (source.folder / "config.json").is_file():
+    if not os.path.isfile(source.folder / "config.json"):
         if any(source.folder.glob("*.gguf")) or "gguf" in path.name.lower():
             raise ConfigError(_GGUF.format(name))
         raise ConfigError(f"{name} has no config.json; give a model in the Hugging Face format.")
@@ -65,8 +67,8 @@ def _download(repository: str, patterns: Sequence[str], revision: str | None = N
     except errors.GatedRepoError:
         raise ConfigError(f"{repository} is gated; accept its terms on the hub, then run `hf auth login`.") from None
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise ConfigError(
-            f"{repository} is not a folder and could not be fetched from the hub ({cause}); "
-            "check the name, the connection and `hf auth login`."
-        ) from None
+        if revision is None:
+            problem = f"{repository} is not a folder and could not be fetched from the hub ({cause_of(error)})"
+            raise ConfigError(f"{problem}; check the name, the connection and `hf auth login`.") from None
+        problem = f"Files of {repository} could not be downloaded ({cause_of(error)})"
+        raise ConfigError(f"{problem}; check the connection and the free disk space, then try again.") from None

@@ -11,13 +11,13 @@ from plait.config.engine import DTYPES, EngineConfig
 from plait.config.families import find_family
 from plait.config.fields import Fields, read_fields
 from plait.config.kinds import layer_states
-from plait.config.rope import Rope, derived_length, read_rope
+from plait.config.rope import ROPE_KEYS, Rope, derived_length, read_rope, rope_settings
 from plait.config.states import Paged, State
 from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.protocol.params import SamplingParams
 
 _LONGER_CONTEXT = ("PLAIT_ALLOW_LONGER_CONTEXT", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
-_ROPE_KEYS = ("rope_parameters", "rope_scaling")
+_OTHER_ATTENTION = ("alibi", "compress_ratios", "dual_chunk_attention_config", "sparse_attention_config")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -45,15 +45,19 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     architecture = next(iter(published.read(list[str], "architectures")), "")
     name, family = find_family(architecture)
     text = Fields({**family.defaults, **published.values}, published.origin)
-    _refuse_quantized(text)
+    _refuse_quantized(text, read_fields(folder / "hf_quant_config.json"))
+    if key := next(filter(text.values.get, _OTHER_ATTENTION), None):
+        raise ConfigError(f"{key!r} in {text.origin} asks for a kind of attention that plait lacks; use another model.")
 
     width = text.size("hidden_size", "n_embd", "d_model")
     heads = text.size("num_attention_heads", "n_head", "n_heads")
     kv_heads = text.size("num_key_value_heads", default=heads)
     if heads % kv_heads:
         raise ConfigError(f"{text.origin} has {heads} query heads, which its {kv_heads} KV heads must divide.")
-    head_dim = text.size("head_dim", default=width // heads)
-    layers = text.size("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+    if width % heads and not text.has("head_dim"):
+        raise ConfigError(f"{text.origin} has {heads} heads, which do not divide its width of {width}; add 'head_dim'.")
+    head_dim = text.size("head_dim", default=width // heads, most=4096)
+    layers = text.size("num_hidden_layers", "num_layers", "n_layer", "n_layers", most=4096)
     derived = derived_length(text)
     length = _context_length(derived, config.context_length)
     vocab_size = text.size("vocab_size", "padded_vocab_size")
@@ -78,20 +82,25 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
 def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
     values = dict(fields.values)
     for key, value in overrides.items():
-        names = _ROPE_KEYS if key in _ROPE_KEYS else (key,)  # one thing with two names
-        old = next((values[name] for name in names if values.get(name) is not None), None)
-        if isinstance(old, dict) and isinstance(value, dict):
-            value = {**old, **value}
-            if key in _ROPE_KEYS and "type" in overrides[key]:
-                value["rope_type"] = value["type"]  # the older spelling must not lose to the file's newer one
-        values.update(dict.fromkeys(names, value))
+        if key in ROPE_KEYS:
+            merged = rope_settings(Fields(values, fields.origin), Fields({key: value}, "json_model_override_args"))
+            if value is None:  # no scaling; newer files keep their base frequency among the settings
+                merged = {"rope_theta": merged.get("rope_theta")}
+            values |= dict.fromkeys(ROPE_KEYS, merged)
+        elif isinstance(values.get(key), dict) and isinstance(value, dict):
+            values[key] = values[key] | value
+        else:
+            values[key] = value
+    if "rope_theta" in overrides:  # which would lose to the one among the settings
+        merged = {**rope_settings(Fields(values, fields.origin)), "rope_theta": None}
+        values |= dict.fromkeys(ROPE_KEYS, merged)
     return Fields(values, fields.origin)
 
 
-def _refuse_quantized(text: Fields) -> None:
-    quantization = text.section("quantization_config", "compression_config")
-    if quantization.values:
-        method = quantization.read(str, "quant_method", default="an unnamed method")
+def _refuse_quantized(text: Fields, side_file: Fields) -> None:
+    sections = (text.section("quantization_config", "compression_config"), side_file.section("quantization"))
+    for quantization in (section for section in sections if section.values):
+        method = quantization.read(str, "quant_method", "quant_algo", default="an unnamed method")
         raise ConfigError(
             f"This checkpoint is quantized with {shown(method)}, which is not supported; use its 16-bit release."
         )

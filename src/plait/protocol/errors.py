@@ -1,8 +1,16 @@
 """Errors whose message is meant for the user: one sentence with the cause and the way out."""
 
 import difflib
+import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 100  # room for a whole name
+_BRIEF.maxlevel = 2
 
 
 class PlaitError(Exception):
@@ -23,7 +31,33 @@ class EngineError(PlaitError, RuntimeError):
 
 def shown(value: object) -> str:
     """A user's value as it may appear in a message: escaped, and cut if long."""
-    return reprlib.repr(value)
+    return _BRIEF.repr(value)
+
+
+def cause_of(error: BaseException) -> str:
+    """The first sentence of another library's error, to quote inside one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0].rstrip(".")[:300]
+
+
+def checked(name: str, value: Any, kind: Any, refusal: type[PlaitError], strict: bool = True) -> Any:
+    """A user's value as a `kind`. Arrays, NumPy's numbers, ranges and paths count as Python's plain values."""
+    try:
+        try:
+            return msgspec.convert(value, kind, strict=strict)
+        except msgspec.ValidationError:
+            return msgspec.convert(_plain(value), kind, strict=strict)
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+        raise refusal(f"{name} cannot be {shown(value)}: {error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key.item() if hasattr(key, "item") else key: _plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

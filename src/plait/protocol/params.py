@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
-from plait.protocol.errors import RequestError, shown, unknown_name
+from plait.protocol.errors import RequestError, checked, shown, unknown_name
 
 MAX_SAMPLES = 1024
 MAX_STOPS = 64
@@ -17,7 +17,7 @@ GREEDY_BELOW = 1e-6
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOPS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_ALIASES = {
+ALIASES = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
     "seed": "sampling_seed",
@@ -64,17 +64,22 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
         """Checks a user's dictionary. `defaults` fills what it leaves out or sets to None."""
         if not isinstance(given, Mapping | None):
             raise RequestError(f"sampling_params must be a dictionary, not {shown(given)}.")
-        values = dict(defaults or {})
+        values: dict[str, Any] = {}
         for key, value in (given or {}).items():
-            name = _ALIASES.get(key, key)
+            name = ALIASES.get(key, key)
             if name in _GRAMMARS:
-                if value:
+                if value not in (None, ""):
                     raise RequestError(f"Structured output is not supported; leave out {name}.")
             elif name not in _TYPES:
-                raise RequestError(unknown_name("sampling parameter", key, [*_TYPES, *_ALIASES]))
-            elif value is not None or name == "max_new_tokens":
-                values[name] = _checked(key, name, value)
-        return cls(**values)
+                raise RequestError(unknown_name("sampling parameter", key, [*_TYPES, *ALIASES]))
+            elif value is not None:
+                value = _checked(key, name, value)
+                if values.get(name) not in (None, value):
+                    raise RequestError(f"{name} was given under two names with different values; give it once.")
+                values[name] = value
+            elif name == "max_new_tokens":
+                values.setdefault(name, None)
+        return cls(**{**(defaults or {}), **values})
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
@@ -83,11 +88,8 @@ _TYPES = {field.name: field.type for field in msgspec.structs.fields(SamplingPar
 def _checked(key: str, name: str, value: Any) -> Any:
     if name in ("stop", "stop_regex") and isinstance(value, str):
         value = [value] if value else []
-    try:
-        # Not strict for logit_bias, whose keys are strings in JSON and integers in Python.
-        value = msgspec.convert(value, _TYPES[name], strict=name != "logit_bias")
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise RequestError(f"{key} cannot be {shown(value)}: {error}.") from None
+    # Not strict for logit_bias, whose keys are strings in JSON and integers in Python.
+    value = checked(key, value, _TYPES[name], RequestError, strict=name != "logit_bias")
     if name == "logit_bias" and any(math.isnan(bias) or bias == math.inf for bias in value.values()):
         raise RequestError("logit_bias holds NaN or infinity; use a large finite bias to force a token.")
     return value

@@ -1,0 +1,57 @@
+"""Finding a model. The hub's client is replaced, so that nothing here needs a network."""
+
+import huggingface_hub
+import pytest
+
+from plait import ConfigError
+from plait.config.source import find_model
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("./absent", "There is no folder './absent'"),
+        ("", "There is no folder ''"),
+        ("~nobody-at-all/model", "There is no folder"),
+        ("/" + "x" * 5000, "There is no folder"),
+        ("s3://bucket/model", "cannot read s3:// addresses"),
+        ("model.Q4_K_M.gguf", "GGUF format.*safetensors"),
+        ("./quantized", "GGUF format.*safetensors"),
+        ("./empty", "has no config.json"),
+        ("config.json", "is a file; give the folder"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_what_is_not_a_model_is_refused(tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("empty", "quantized"):
+        (tmp_path / folder).mkdir()
+    for file in ("config.json", "quantized/model.gguf"):
+        (tmp_path / file).touch()
+    with pytest.raises(ConfigError, match=message):
+        find_model(name)
+
+
+def test_later_files_come_from_the_commit_that_the_config_came_from(tmp_path, monkeypatch):
+    calls = []
+    (tmp_path / "config.json").touch()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: calls.append(options) or tmp_path)
+    find_model("someone/model").fetch(["tokenizer.json"])
+    assert [call["revision"] for call in calls] == [None, tmp_path.name]
+    assert calls[1]["allow_patterns"] == ["tokenizer.json"]
+
+
+def test_a_failed_download_gives_its_cause_and_the_way_out(tmp_path, monkeypatch):
+    def download(name, revision, **options):
+        if name == "someone/absent":
+            raise OSError("404 Client Error. More words.\n\nAnd more.")
+        if revision:
+            raise OSError("No space left on device")
+        return tmp_path
+
+    (tmp_path / "config.json").touch()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(ConfigError, match=r"someone/absent is not a folder .*\(404 Client Error\); check the name"):
+        find_model("someone/absent")
+    with pytest.raises(ConfigError, match=r"\(No space left on device\); check .* disk space"):
+        find_model("someone/model").fetch(["model.safetensors"])
