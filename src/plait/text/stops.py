@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import regex
 
@@ -76,7 +77,8 @@ class StopFinder:
 
 
 def _search(pattern: regex.Pattern, text: str, start: int, partial: bool = False) -> regex.Match | None:
-    try:
-        return pattern.search(text, start, partial=partial, timeout=_SEARCH_SECONDS)
-    except TimeoutError:
-        raise RequestError(f"stop_regex {shown(pattern.pattern)} takes too long to match; simplify it.") from None
+    # The limit counts the processor time of all threads, so a busy model can use up a quick search's first try.
+    for _ in range(3):
+        with suppress(TimeoutError):
+            return pattern.search(text, start, partial=partial, timeout=_SEARCH_SECONDS)
+    raise RequestError(f"stop_regex {shown(pattern.pattern)} takes too long to match; simplify it.")

@@ -2,20 +2,19 @@
 
 import codecs
 import re
-import shutil
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from plait.config.fields import read_fields
 from plait.config.source import ModelSource
-from plait.protocol.errors import ConfigError, RequestError
+from plait.protocol.errors import ConfigError, RequestError, cause_of
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _FILES = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "config.json")
+_CUT_TOKENS = 1024  # more than cutting a text in the middle of a token can add to its count
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies write printable bytes as themselves, and the others as the characters from U+0100 on.
@@ -26,7 +25,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, source: ModelSource, context_length: int) -> None:
-        source.fetch(_FILES)
         self.published = _load(source)
         self._backend = self.published.backend_tokenizer
         self._backend.no_truncation()
@@ -37,6 +35,8 @@ class Tokenizer:
         self.eos_id: int | None = self.published.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._anchor = self._encode("a", False)
+        self._bytes: dict[int, bytes] = {}
 
     def encode_raw(self, text: str) -> list[int]:
         """A prompt that no template has framed. It gets the BOS that its model needs, once."""
@@ -48,29 +48,36 @@ class Tokenizer:
         return [self._bos, *ids] if self._wants_bos and ids[:1] != [self._bos] else ids
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """A text far past the context is refused from its beginning alone, since tokenizing all of it is slow."""
         limit = self._context_length
-        if len(text) > 8 * limit and len(text) > self._longest_token * limit:
-            raise RequestError(
-                f"This model's maximum context length is {limit} tokens, but the prompt has {len(text)} characters, "
-                f"which make at least {len(text) // self._longest_token} tokens; shorten it."
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The prompt holds half of a surrogate pair; send valid Unicode.") from None
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
-        return list(encoding.ids)
+        end = 8 * (limit + _CUT_TOKENS)
+        while end < len(text):
+            if (count := len(self._encode(text[:end], False))) > limit + _CUT_TOKENS:
+                raise RequestError(
+                    f"This model's maximum context length is {limit} tokens, but the first {end} of the prompt's "
+                    f"{len(text)} characters already make {count}; shorten it."
+                )
+            end *= 2
+        return self._encode(text, add_special_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def token_text(self, token: int) -> str:
         """As it reads in the middle of a text, where a leading space is kept."""
-        return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
+        return self.token_bytes(token).decode(errors="replace")
 
-    def token_bytes(self, token: int) -> bytes:
-        """Exact, also for a token that is only part of a character."""
-        text, piece = self.token_text(token), self._backend.id_to_token(token) or ""
+    def token_bytes(self, token: int, opens_text: bool = False) -> bytes:
+        """Exact, also for a token that is only part of a character. Some tokenizers drop a text's first space."""
+        if opens_text:
+            return self._bytes_after([], token)
+        if token not in self._bytes:
+            self._bytes[token] = self._bytes_after(self._anchor, token)
+        return self._bytes[token]
+
+    def _bytes_after(self, context: list[int], token: int) -> bytes:
+        piece = self._backend.id_to_token(token) or ""
+        text = self.decode([*context, token])[len(self.decode(context)) :]
         if "\ufffd" in text:
             if match := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(match[1])
@@ -78,39 +85,57 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in piece)
         return text.encode()
 
-    @cached_property
-    def _anchor(self) -> list[int]:
-        return self.encode("a")
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The prompt holds half of a surrogate pair; send valid Unicode.") from None
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
+        return list(encoding.ids)
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
+
+def has_tokenizer(source: ModelSource) -> bool:
+    source.fetch(_FILES)
+    return any((source.folder / name).is_file() for name in _VOCABULARIES)
 
 
 def _load(source: ModelSource) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
     way_out = "restore its tokenizer files, or use skip_tokenizer_init and give token ids"
-    paths = [path for name in _FILES if (path := source.folder / name).is_file()]
-    if not any(path.name in _VOCABULARIES for path in paths):
+    if not has_tokenizer(source):
         raise ConfigError(f"{source.name} has no tokenizer; {way_out}.")
+    paths = [path for name in _FILES if (path := source.folder / name).is_file()]
+    # transformers picks the class by these three. It would refuse the whole config for keys that do not matter here.
+    fields = read_fields(source.folder / "config.json")
+    model_type = fields.read(str, "model_type", default="")
+    config = CONFIG_MAPPING[model_type]() if model_type in CONFIG_MAPPING else PreTrainedConfig()
+    config.name_or_path, config.tokenizer_class = source.name, fields.read(str, "tokenizer_class", default=None)
     with TemporaryDirectory() as clean:
         for path in paths:
-            _copy_without_bom(path, Path(clean, path.name))
+            Path(clean, path.name).write_bytes(_cleaned(path))
         try:
-            tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
             tokenizer.backend_tokenizer  # noqa: B018 (a tokenizer written in Python has none)
         except Exception as error:  # tokenizers raises plain exceptions
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0].replace(clean, source.name)
-            raise ConfigError(f"The tokenizer of {source.name} cannot be loaded ({cause[:300]}); {way_out}.") from None
+            for path in paths:
+                if path.suffix == ".json":
+                    read_fields(path)  # names the file, if that is where the fault is
+            cause = cause_of(error).replace(clean, source.name)
+            raise ConfigError(f"The tokenizer of {source.name} cannot be loaded ({cause}); {way_out}.") from None
     return tokenizer
 
 
-def _copy_without_bom(path: Path, target: Path) -> None:
-    """transformers refuses a byte order mark in JSON, and would put a template's into every prompt."""
-    if path.suffix == ".model":
-        shutil.copyfile(path, target)
-        return
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    target.write_bytes(data.decode(encoding, errors="replace").encode())
+def _cleaned(path: Path) -> bytes:
+    """Without what editors add: transformers refuses a BOM in JSON, and puts a template's into every prompt."""
+    try:
+        data = path.read_bytes()
+        if path.suffix == ".model":
+            return data
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"{path} is not readable as UTF-8 ({error}); save it so, or download it again.") from None
+    if path.suffix == ".jinja":  # blank lines outside the first and last tag would enter the prompt too
+        text = text.lstrip() if text.lstrip().startswith("{") else text
+        text = text.rstrip() if text.rstrip().endswith(("%}", "#}")) else text
+    return text.encode()

@@ -1,0 +1,62 @@
+import re
+from string import ascii_uppercase
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from plait import RequestError
+from plait.text.stops import StopFinder, compile_stop
+
+
+def released(pieces, strings=(), patterns=(), keep_stop=False):
+    """What each piece lets through, and the stop that matched."""
+    finder, sent = StopFinder(strings, [compile_stop(pattern) for pattern in patterns], keep_stop), []
+    for piece in pieces:
+        sent.append(finder.push(piece))
+        if finder.matched is not None:
+            return sent, finder.matched
+    return [*sent, finder.flush()], None
+
+
+@pytest.mark.parametrize("kind", ["strings", "patterns"])
+def test_only_what_could_begin_a_stop_is_held(kind):
+    stop = {kind: ["DEFGHIJ"]}
+    assert released(ascii_uppercase, **stop) == (["A", "B", "C", *[""] * 7], "DEFGHIJ")
+    assert released("CDEDX", **stop) == (["C", "", "", "DE", "DX", ""], None)
+    assert released("CDE", **stop) == (["C", "", "", "DE"], None)
+
+
+@pytest.mark.parametrize("stops", [["a", "is"], ["is", "a"], [" is a", "is"]])
+def test_the_stop_that_completes_first_wins(stops):
+    assert released([" is a"], stops) == released([" is a"], patterns=stops) == ([" "], "is")
+    assert released([" is a"], stops, keep_stop=True) == ([" is"], "is")
+
+
+def test_a_pattern_stops_at_its_shortest_match_and_may_look_behind():
+    assert released(["ab123"], patterns=[r"\d+"]) == (["ab"], "1")
+    assert released("y xy", patterns=["(?<=x)y"]) == (["y", " ", "x", ""], "y")
+
+
+@settings(max_examples=200, deadline=None, database=None)
+@given(st.lists(st.text("abc", max_size=4), max_size=8), st.lists(st.text("abc", min_size=1), min_size=1, max_size=3))
+def test_any_cutting_of_a_text_stops_at_the_same_place(pieces, stops):
+    text = "".join(pieces)
+    spans = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    expected = text[: min(spans)[1]] if spans else text
+    assert "".join(released(pieces, stops)[0]) == expected
+    assert "".join(released(pieces, patterns=map(re.escape, stops))[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("(", "not a regular expression"), ("a*", "matches empty text"), ("(a{999}){999}", "use smaller counts")],
+)
+def test_an_unusable_pattern_is_refused(pattern, message):
+    with pytest.raises(RequestError, match=message):
+        compile_stop(pattern)
+
+
+def test_a_pattern_that_backtracks_without_end_is_given_up():
+    with pytest.raises(RequestError, match="takes too long to match"):
+        released(["a" * 200 + "!"], patterns=[r"(a|aa)+\1\d"])

@@ -1,0 +1,91 @@
+import pytest
+import transformers
+from tokenizers import processors
+
+from plait import RequestError
+from plait.config.source import ModelSource, find_model
+from plait.text.chat import ChatOptions, render_chat
+from plait.text.tokenizer import Tokenizer
+from tests.support.checkpoints import BOS, SMOL, byte_tokenizer
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def rendered(tokenizer, messages, **options):
+    return tokenizer.decode(render_chat(tokenizer, messages, ChatOptions(**options)).ids)
+
+
+def test_raw_text_gets_one_bos(byte_level):
+    expected = byte_level.published.encode("Hi")
+    assert byte_level.encode_raw("Hi") == byte_level.encode_raw("<s>Hi") == expected
+    assert expected.count(BOS) == 1
+
+
+def test_a_bos_that_only_the_settings_ask_for_is_added_once(pieces):
+    assert [pieces.encode_raw(text).count(pieces.published.bos_token_id) for text in ("a", "<s>a")] == [1, 1]
+
+
+def test_a_model_that_wants_no_bos_gets_none(load):
+    published = byte_tokenizer()
+    published.backend_tokenizer.post_processor = processors.ByteLevel()
+    assert load(published).encode_raw("Hi") == published.encode("Hi", add_special_tokens=False)
+
+
+def test_a_huge_text_is_refused_from_its_beginning(byte_level, monkeypatch):
+    lengths, encode = [], byte_level._encode
+    monkeypatch.setattr(byte_level, "_encode", lambda text, *rest: lengths.append(len(text)) or encode(text, *rest))
+    with pytest.raises(RequestError, match=r"maximum context length is 1024 tokens.* 50000000 characters"):
+        byte_level.encode_raw("word " * 10_000_000)
+    assert sum(lengths) < 20_000
+
+
+def test_a_long_text_of_few_tokens_is_taken(load):
+    published = byte_tokenizer()
+    published.add_tokens(["=" * 100])
+    assert load(published).encode("=" * 100_000) == [len(published) - 1] * 1000
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes(byte_level, pieces):
+    for tokenizer in (byte_level, pieces):
+        assert [tokenizer.token_bytes(token) for token in tokenizer.encode("aé")[1:]] == [b"\xc3", b"\xa9"]
+    assert [pieces.token_text(token) for token in pieces.encode("ab")] == [" a", "b"]
+
+
+def test_transformers_chooses_the_class_by_the_models_own_name(tiny, monkeypatch):
+    seen, load = [], transformers.AutoTokenizer.from_pretrained
+    monkeypatch.setattr(
+        transformers.AutoTokenizer, "from_pretrained", lambda *a, **k: seen.append(k["config"]) or load(*a, **k)
+    )
+    Tokenizer(ModelSource("someone/model", tiny().folder, on_hub=False), 1024)
+    assert [(config.name_or_path, config.model_type) for config in seen] == [("someone/model", "llama")]
+
+
+def test_a_chat_has_transformers_ids_and_one_bos(byte_level):
+    tools = [{"type": "function", "function": {"name": "café"}}]
+    prompt = render_chat(byte_level, HELLO, ChatOptions(tools=tools))
+    apply = byte_level.published.apply_chat_template
+    assert prompt.ids == apply(HELLO, tools=tools, add_generation_prompt=True)["input_ids"]
+    assert prompt.ids.count(BOS) == 1
+    assert prompt.ids[: prompt.reusable] == apply(HELLO, tools=tools)["input_ids"]
+
+
+def test_chat_options_reach_the_template(byte_level):
+    history = "<s><|turn|>user\nHello"
+    assert rendered(byte_level, HELLO, add_generation_prompt=False) == history + "</s>"
+    assert rendered(byte_level, HELLO, continue_final_message=True) == history
+    assert rendered(byte_level, HELLO, chat_template_kwargs={"opening": "So"}).endswith("assistant\nSo")
+
+
+def test_parts_null_content_and_the_developer_role_become_plain_messages(byte_level):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "tool_calls": []}]
+    expected = "<s><|turn|>system\na\nb</s><|turn|>assistant\n</s>"
+    assert rendered(byte_level, messages, add_generation_prompt=False) == expected
+
+
+@pytest.mark.hub
+def test_a_published_tokenizer_encodes_and_decodes_as_in_transformers():
+    tokenizer, published = Tokenizer(find_model(SMOL), 8192), transformers.AutoTokenizer.from_pretrained(SMOL)
+    text = "Il était 12345 fois ,\n\n    从前有座山 🙂<|im_end|>"
+    assert tokenizer.encode_raw(text) == published.encode(text)
+    assert b"".join(map(tokenizer.token_bytes, published.encode(text))).decode() == text
