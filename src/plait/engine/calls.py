@@ -8,7 +8,7 @@ from plait.engine.intake import CallOptions, Intake, parse_options
 from plait.engine.reply import Reply, Update
 from plait.engine.results import Result, partial_result, whole_result
 from plait.protocol.errors import RequestError, unknown_name
-from plait.protocol.params import SamplingParams
+from plait.protocol.params import ALIASES, SamplingParams
 from plait.text.chat import ChatOptions, Prompt
 
 
@@ -32,12 +32,12 @@ def generate_call(intake: Intake, text: Any, ids: Any, params: Any, keywords: Ma
     if (text is None) == (ids is None):
         raise RequestError("Give either a prompt of text or input_ids, and not both.")
     if ids is None:
+        text = _plain(text)
         batch = _is_list(text)
         return _call(intake, intake.text_prompt, text if batch else [text], batch, params, {}, keywords, stream)
     ids = _plain(ids)
     batch = _is_list(ids) and bool(ids) and _is_list(_plain(ids[0]))
-    items = [_plain(item) for item in ids] if batch else [ids]
-    return _call(intake, intake.ids_prompt, items, batch, params, {}, keywords, stream)
+    return _call(intake, intake.ids_prompt, ids if batch else [ids], batch, params, {}, keywords, stream)
 
 
 def chat_call(intake: Intake, messages: Any, params: Any, keywords: Mapping[str, Any], stream: bool) -> Call:
@@ -76,7 +76,8 @@ def _call(
 
 
 def _for_each(name: str, value: Any, prompts: int) -> Sequence[Any]:
-    one_list = name == "token_ids_logprob" and _is_list(value) and all(isinstance(item, int) for item in value)
+    value = _plain(value)
+    one_list = name == "token_ids_logprob" and _is_list(value) and all(isinstance(_plain(x), int) for x in value)
     if one_list or not _is_list(value):
         return [value] * prompts
     if len(value) != prompts:
@@ -87,6 +88,8 @@ def _for_each(name: str, value: Any, prompts: int) -> Sequence[Any]:
 def _refuse_unknown(keywords: Mapping[str, Any], known: tuple[str, ...]) -> None:
     for name, value in keywords.items():
         if name not in known and value is not None:
+            if name in SamplingParams.__struct_fields__ or name in ALIASES:
+                raise RequestError(f"{name} is a sampling parameter; put it inside sampling_params.")
             raise RequestError(unknown_name("argument", name, known))
 
 
@@ -95,5 +98,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays and tensors as lists."""
+    """Arrays, tensors and ranges as lists."""
+    if isinstance(value, range):
+        return list(value)
     return value.tolist() if hasattr(value, "tolist") else value

@@ -1,5 +1,6 @@
 """The callers' side of a link: sends requests, and routes each output to whoever waits for it."""
 
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from itertools import count
@@ -21,11 +22,13 @@ class Client:
         self.ready: Future[Ready] = Future()
         self.load = Load()
         self.failure: Failed | None = None
-        self._link = link
+        self._link, self._process = link, os.getpid()
         self._sinks: dict[int, Sink] = {}
         self._flushes: dict[int, Callable[[Flushed | Failed], None]] = {}
 
     def check(self) -> None:
+        if os.getpid() != self._process:  # a fork has no step loop, so it would wait for ever
+            raise EngineError("An engine serves only the process that made it; make a new one after forking.")
         if self.failure is not None:
             raise EngineError(self.failure.message)
 

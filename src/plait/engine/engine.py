@@ -118,5 +118,6 @@ def _with_progress_bar(finished: Iterator[Update], total: int) -> Iterator[Updat
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=2) as progress:
+    untouched: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}  # other threads use them too
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2, **untouched) as progress:
         yield from progress.track(finished, total, description="Generating", update_period=0.5)

@@ -22,7 +22,7 @@ from plait.engine.results import Result
 from plait.protocol.errors import EngineError
 from plait.protocol.messages import Failed
 from plait.protocol.request import Output
-from plait.text.tokenizer import Tokenizer
+from plait.text.tokenizer import Tokenizer, has_tokenizer
 
 
 class Frontend:
@@ -34,7 +34,9 @@ class Frontend:
         try:
             source = find_model(config.model_path)
             self.spec = describe(source.folder, config)
-            tokenizer = None if config.skip_tokenizer_init else Tokenizer(source, self.spec.context_length)
+            # Random weights need only config.json.
+            ids_only = config.skip_tokenizer_init or (config.load_format == "dummy" and not has_tokenizer(source))
+            tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length)
             link.start(config, source, self.spec, self.client.deliver)
             self.ready = self.client.ready.result()
         except BaseException:

@@ -1,9 +1,11 @@
 """Checks what users ask for and turns it into requests. Nothing unchecked reaches the scheduler."""
 
+import re
 import secrets
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -11,7 +13,7 @@ from msgspec import Meta
 
 from plait.config.spec import ModelSpec
 from plait.engine.reply import Reply
-from plait.protocol.errors import RequestError, shown
+from plait.protocol.errors import RequestError, checked, shown
 from plait.protocol.limits import Limits
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import LogprobOptions, Request
@@ -21,6 +23,8 @@ from plait.text.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 1024  # alternatives at one position
 _SEED_STEP = 0x9E3779B97F4A7C15  # between a request's samples; far from any seed that a user would pick next
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_fields = cache(msgspec.structs.fields)
 
 Options = TypeVar("Options", bound=msgspec.Struct)
 
@@ -40,13 +44,15 @@ class CallOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 def parse_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
     """The keys that `kind` knows, checked. None means the default."""
-    values = {name: given[name] for name in kind.__struct_fields__ if given.get(name) is not None}
-    try:
-        options = msgspec.convert(values, kind)
-        "".join(value for value in values.values() if isinstance(value, str)).encode()
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise RequestError(f"A field of the request is not valid: {error}.") from None
-    return options
+    values = {}
+    for field in _fields(kind):
+        if (value := given.get(field.name)) is not None:
+            if isinstance(value, str) and _SURROGATE.search(value):
+                raise RequestError(f"{field.name} holds half of a surrogate pair; send valid Unicode.")
+            values[field.name] = checked(field.name, value, field.type, RequestError)
+        elif field.required:
+            raise RequestError(f"The request has no {field.name}; add it.")
+    return kind(**values)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,10 @@ class Intake:
     @property
     def tokenizer(self) -> Tokenizer:
         if self.optional_tokenizer is None:
-            raise RequestError("This engine was started with skip_tokenizer_init; send and ask for token ids only.")
+            raise RequestError(
+                "This engine has no tokenizer (skip_tokenizer_init is set, or the dummy model has none); "
+                "send and ask for token ids only."
+            )
         return self.optional_tokenizer
 
     def text_prompt(self, text: Any) -> Prompt:
@@ -68,10 +77,7 @@ class Intake:
         return Prompt(self.tokenizer.encode_raw(text))
 
     def ids_prompt(self, ids: Any) -> Prompt:
-        try:
-            return Prompt(msgspec.convert(ids, list[int]))
-        except msgspec.ValidationError as error:
-            raise RequestError(f"A prompt of token ids must be a list of integers: {error}.") from None
+        return Prompt(checked("A prompt of token ids", ids, list[int], RequestError))
 
     def chat_prompt(self, messages: Any, options: ChatOptions) -> Prompt:
         return render_chat(self.tokenizer, messages, options)

@@ -70,7 +70,7 @@ class Reply:
     def _search(self, text: str) -> str:
         if self._stops is None:
             return text
-        if len(self.tokens) < self.request.params.min_new_tokens:
+        if len(self.tokens) <= self.request.params.min_new_tokens:
             return self._stops.flush(text)
         text = self._stops.push(text)
         if self._stops.matched is not None:
