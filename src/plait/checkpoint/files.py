@@ -23,17 +23,23 @@ class StoredTensor:
 
 
 def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in _weight_files(source):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                    if name in tensors:
+                        raise ConfigError(
+                            f"{shown(name)} is in both {tensors[name].path} and {path.name}; "
+                            "remove the file that does not belong to this checkpoint."
+                        )
                     stored = file.get_slice(name)
                     tensors[name] = StoredTensor(path, tuple(stored.get_shape()), stored.get_dtype())
         except FileNotFoundError:
             raise ConfigError(f"{path} is missing from the checkpoint; download it again.") from None
         except (SafetensorError, OSError) as error:
-            raise ConfigError(f"{path} is truncated or damaged ({error}); download it again.") from None
+            way_out = "download it again (in a git clone, with `git lfs pull`)"
+            raise ConfigError(f"{path} is truncated or damaged ({error}); {way_out}.") from None
     return tensors
 
 

@@ -30,15 +30,23 @@ class Survey:
     def check(self, stored: Mapping[str, StoredTensor], unused: str) -> None:
         """A weight left unfilled or a tensor with no place would mean serving nonsense."""
         way_out = "check that config.json and the weights belong together and are complete"
+        if packed := next((name for name, tensor in stored.items() if tensor.dtype not in _FLOATS), None):
+            raise ConfigError(f"{packed} is quantized as {stored[packed].dtype}; use the model's 16-bit release.")
         if missing := [name for name in self.weights if name not in stored]:
             raise ConfigError(f"The checkpoint lacks {_some(missing)}; {way_out}.")
         if spare := [name for name in stored if name not in self.weights and not re.fullmatch(unused, name)]:
             raise ConfigError(f"The model has no place for the checkpoint's {_some(spare)}; {way_out}.")
         for name, weight in self.weights.items():
-            if stored[name].dtype not in _FLOATS:
-                raise ConfigError(f"{name} is quantized as {stored[name].dtype}; use the model's 16-bit release.")
             if stored[name].shape != weight.shape:
                 raise ConfigError(f"{name} is {stored[name].shape} where the config implies {weight.shape}; {way_out}.")
+
+    def overlooks_twin(self, stored: Mapping[str, StoredTensor]) -> bool:
+        """Whether a tensor that the model takes for a tied copy of a weight holds values of its own."""
+        for spare in stored.keys() - self.weights.keys():
+            twins = [name for name, weight in self.weights.items() if weight.shape == stored[spare].shape]
+            if len(stored[spare].shape) == 2 and twins and not any(_equal(stored, spare, twin) for twin in twins):
+                return True
+        return False
 
 
 class RandomWeights:
@@ -61,9 +69,21 @@ class FileWeights:
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         rows, step = share[0], max(1, _SLICE_ELEMENTS // math.prod(weight.shape[1:]))
         for first, part in zip(range(rows.start, rows.stop, step), target.split(step), strict=True):
-            # Opened for each slice, so that its pages are unmapped as soon as they are copied.
-            with safe_open(self._stored[weight.name].path, framework="pt") as file:
-                part.copy_(file.get_slice(weight.name)[(slice(first, first + len(part)), *share[1:])])
+            part.copy_(_read(self._stored, weight.name, (slice(first, first + len(part)), *share[1:])))
+
+
+def _read(stored: Mapping[str, StoredTensor], name: str, index: tuple[slice, ...]) -> Tensor:
+    """Opens the file for each slice, so that its pages are unmapped as soon as the slice is dropped."""
+    with safe_open(stored[name].path, framework="pt") as file:
+        part: Tensor = file.get_slice(name)[index]
+    return part
+
+
+def _equal(stored: Mapping[str, StoredTensor], first: str, second: str) -> bool:
+    height, width = stored[first].shape
+    step = max(1, _SLICE_ELEMENTS // width)
+    parts = ((slice(start, min(start + step, height)),) for start in range(0, height, step))
+    return all(torch.equal(_read(stored, first, part), _read(stored, second, part)) for part in parts)
 
 
 def _some(names: list[str]) -> str:

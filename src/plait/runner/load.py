@@ -1,5 +1,7 @@
 """From a description to a runner that is ready. All that can be refused is refused before weights are read."""
 
+from dataclasses import replace
+
 import torch
 
 from plait.checkpoint.files import list_tensors
@@ -41,6 +43,10 @@ def load_runner(config: EngineConfig, source: ModelSource, spec: ModelSpec, ops:
     else:
         stored = list_tensors(source)
         survey.check(stored, outline.unused_tensors)
+        if spec.fields.flag("tie_word_embeddings") and survey.overlooks_twin(stored):
+            # A fine-tune that trained its own output layer but kept the config; transformers unties it too.
+            fields = replace(spec.fields, values={**spec.fields.values, "tie_word_embeddings": False})
+            return load_runner(config, source, replace(spec, fields=fields), ops)
         weights = FileWeights(stored)
     kit = Kit(spec, memory, weights, ops or ops_for(device), OneRank(), device)
     try:

@@ -1,0 +1,199 @@
+"""Folders as users have them: resaved, incomplete, or in another format."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import plait
+from plait.checkpoint import sources
+from tests.support.checkpoints import Oracle, greedy, random_ids
+
+PROMPT = random_ids(12)
+NORM = "model.norm.weight"
+INDEX = "model.safetensors.index.json"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny().folder, tmp_path / "a model é")
+
+
+@pytest.fixture
+def sharded(tiny, tmp_path):
+    return shutil.copytree(tiny("qwen2").folder, tmp_path / "sharded")
+
+
+def start(folder, **options):
+    return plait.Engine(folder, **{"dtype": "float32", "max_total_tokens": 256, **options})
+
+
+def answer(folder, **options):
+    with start(folder, skip_tokenizer_init=True, **options) as engine:
+        return engine.generate(input_ids=PROMPT, sampling_params=greedy(6), return_logprob=True)
+
+
+def assert_refused(folder, message):
+    with pytest.raises(plait.ConfigError, match=message) as caught:
+        start(folder)
+    assert "\n" not in str(caught.value)
+
+
+def change_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2))
+
+
+def test_shards_load_in_slices_with_or_without_an_index(tiny, sharded, monkeypatch):
+    monkeypatch.setattr(sources, "_SLICE_ELEMENTS", 1000)
+    (sharded / "consolidated.safetensors").write_bytes(b"not in the index")
+    tiny("qwen2").assert_greedy(PROMPT, answer(sharded))
+    (sharded / "consolidated.safetensors").rename(sharded / "._model.safetensors")
+    (sharded / INDEX).unlink()
+    tiny("qwen2").assert_greedy(PROMPT, answer(sharded))
+
+
+@pytest.mark.parametrize("head", ["a copy", "its own"])
+def test_a_tied_model_that_also_stores_an_output_layer_equals_transformers(folder, head):
+    change_json(folder / "config.json", tie_word_embeddings=True)
+    if head == "a copy":
+        change_tensors(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
+    Oracle(transformers.AutoModelForCausalLM.from_pretrained(folder)).assert_greedy(PROMPT, answer(folder))
+
+
+def test_the_rotary_buffers_of_old_checkpoints_are_ignored(tiny, folder):
+    change_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(6)})
+    tiny().assert_greedy(PROMPT, answer(folder))
+
+
+def test_dummy_weights_need_only_a_config_and_are_the_same_each_time(tiny, tmp_path):
+    shutil.copy(tiny().folder / "config.json", tmp_path)
+    first, second = (answer(tmp_path, load_format="dummy") for _ in range(2))
+    assert first["output_ids"] == second["output_ids"] != answer(tiny().folder)["output_ids"]
+    assert all(-10 < value < 0 for value, _, _ in first["meta_info"]["output_token_logprobs"])
+    with start(tmp_path, load_format="dummy") as engine:
+        assert len(engine.generate(input_ids=PROMPT, sampling_params=greedy(6))["output_ids"]) == 6
+        with pytest.raises(plait.RequestError, match=r"no tokenizer.*token ids"):
+            engine.generate("Hello")
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: f"\n\n{text}\n\n\n\n".encode(),
+    ],
+    ids=["bom", "utf-16", "crlf", "blank-lines"],
+)
+def test_files_that_an_editor_resaved_read_like_the_clean_ones(tiny, sharded, resave):
+    change_json(sharded / "generation_config.json", top_k=1)
+    for path in [*sharded.glob("*.json"), sharded / "chat_template.jinja"]:
+        path.write_bytes(resave(path.read_text(encoding="utf-8")))
+    with start(sharded) as engine:
+        result = engine.chat(HELLO, {"max_new_tokens": 6}, return_logprob=True, logprob_start_len=0)
+    prompt = tiny().tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert [token for _, token, _ in result["meta_info"]["input_token_logprobs"]] == prompt
+    tiny("qwen2").assert_greedy(prompt, result)
+
+
+def test_numbers_written_as_text_or_with_a_point_read_as_numbers(tiny, folder):
+    change_json(folder / "config.json", vocab_size="300", hidden_size=72.0, rms_norm_eps="1e-6", attention_dropout="?")
+    with start(folder) as engine:
+        tiny().assert_greedy(tiny().tokenizer.encode("Hi"), engine.generate("Hi", greedy(6), return_logprob=True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({NORM: None}, f"lacks '{NORM}'; check that config.json and the weights belong together"),
+        ({"model.extra": torch.ones(1)}, "no place for the checkpoint's 'model.extra'"),
+        ({NORM: torch.ones(5)}, r"norm.weight is \(5,\) where the config implies \(72,\)"),
+        ({NORM: None, "model.qweight": torch.ones(1, dtype=torch.int32)}, "qweight is quantized as I32.*16-bit"),
+        ({NORM: torch.ones(72).to(torch.float8_e4m3fn), "model.scale": torch.ones(1)}, "quantized as F8_E4M3"),
+    ],
+)
+def test_tensors_that_do_not_match_the_config_are_named(folder, changes, message):
+    change_tensors(folder, changes)
+    assert_refused(folder, message)
+
+
+@pytest.mark.parametrize("kept", [0, 100, -1])
+def test_a_truncated_shard_is_named(sharded, kept):
+    shard = max(sharded.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:kept])
+    assert_refused(sharded, f"{shard.name} is truncated or damaged.*download it again")
+
+
+def test_a_missing_shard_is_named(sharded):
+    shard = max(sharded.glob("*.safetensors"))
+    shard.unlink()
+    assert_refused(sharded, f"{shard.name} is missing.*download it again")
+
+
+def test_two_checkpoints_in_one_folder_are_not_mixed(folder):
+    shutil.copy((folder / "model.safetensors").rename(folder / "new.safetensors"), folder / "old.safetensors")
+    assert_refused(folder, "is in both .*new.safetensors and old.safetensors")
+
+
+def test_an_index_may_not_name_files_outside_its_folder(sharded):
+    change_json(sharded / INDEX, weight_map={NORM: "../model.safetensors"})
+    assert_refused(sharded, "outside its folder")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("pytorch_model.bin", "only pickled weights.*convert them to safetensors"),
+        ("model.gguf", "only GGUF weights.*safetensors release"),
+        ("notes.txt", 'no safetensors weights.*load_format="dummy"'),
+    ],
+)
+def test_weights_in_another_format_are_refused(folder, name, message):
+    (folder / "model.safetensors").rename(folder / name)
+    assert_refused(folder, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("config.json", b'{"architectures": [', "config.json is not readable as JSON"),
+        ("config.json", b"[]", "config.json must hold a JSON object"),
+        ("generation_config.json", b"", "generation_config.json is not readable as JSON"),
+        ("tokenizer_config.json", b"{,}", "tokenizer_config.json is not readable as JSON"),
+        ("tokenizer.json", b"{}", "tokenizer of .* cannot be loaded.*skip_tokenizer_init"),
+        ("chat_template.jinja", "{{ 'café' }}".encode("cp1252"), "chat_template.jinja is not readable as UTF-8"),
+        (INDEX, b"{}", "index.json has no 'weight_map'"),
+    ],
+)
+def test_a_damaged_file_is_named(sharded, name, data, message):
+    (sharded / name).write_bytes(data)
+    assert_refused(sharded, message)
+
+
+def test_a_missing_tokenizer_is_refused(folder):
+    (folder / "tokenizer.json").unlink()
+    assert_refused(folder, "has no tokenizer.*skip_tokenizer_init")
+
+
+def test_without_a_template_only_chat_is_refused(folder):
+    (folder / "chat_template.jinja").unlink()
+    with start(folder) as engine:
+        with pytest.raises(plait.RequestError, match="no chat template; send a plain prompt"):
+            engine.chat(HELLO)
+        assert len(engine.generate("Hello", greedy(3))["output_ids"]) == 3
+
+
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(folder):
+    change_json(folder / "config.json", intermediate_size=1 << 28, num_hidden_layers=200)
+    assert_refused(folder, "does not fit: .* GiB of float32 weights.*use a smaller model")
