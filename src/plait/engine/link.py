@@ -9,7 +9,8 @@ from typing import Protocol
 from plait.config.engine import EngineConfig
 from plait.config.source import ModelSource
 from plait.config.spec import ModelSpec
-from plait.protocol.messages import Command, Event, Stop
+from plait.protocol.messages import Command, Event, Stop, Submit
+from plait.runner.threads import release_team
 
 
 class Link(Protocol):
@@ -50,6 +51,8 @@ class ThreadLink:
         self._thread.start()
 
     def send(self, command: Command) -> None:
+        if isinstance(command, Submit):
+            release_team()
         self._inbox.put(command)
 
     def close(self) -> None:

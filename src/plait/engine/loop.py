@@ -15,6 +15,7 @@ from plait.protocol.errors import ConfigError
 from plait.protocol.messages import Abort, Command, Event, Failed, Flush, Flushed, Load, Progress, Ready, Stop, Submit
 from plait.protocol.request import Output
 from plait.runner.load import load_runner
+from plait.runner.threads import release_team
 from plait.scheduler.scheduler import Scheduler
 
 _IDLE_SECONDS = 0.25
@@ -48,6 +49,8 @@ def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None
         send(Progress(outputs, Load(len(scheduler.running), len(scheduler.waiting), scheduler.cache.pool.held_bytes)))
 
     while True:
+        if not scheduler.busy:
+            release_team()
         for command in _commands(inbox, wait=not scheduler.busy):
             match command:
                 case Submit(requests):
