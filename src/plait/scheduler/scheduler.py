@@ -52,6 +52,7 @@ class Scheduler:
             self._preempt()
         self._admit(plan, batch)
         if not batch:
+            assert self._unseen or not self.busy, "requests are waiting that no step can serve"
             return None
         offset = 0
         for index, (run, tokens) in enumerate(batch):
