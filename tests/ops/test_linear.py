@@ -8,7 +8,7 @@ from tests.support.kernels import DTYPES, assert_near, randn, tuned
 FUSIONS = [set(), {"norm", "bias"}, {"norm", "gated"}, {"residual"}, {"norm", "bias", "gated", "residual"}]
 
 
-def check(ops, dtype, rows, inputs, outputs, fused):
+def check(ops, dtype, rows, inputs, outputs, fused, packed=True):
     torch.manual_seed(rows)
     height = outputs * (2 if "gated" in fused else 1)
     x, weight = randn(rows, inputs, dtype=dtype), randn(height, inputs, dtype=dtype, scale=inputs**-0.5)
@@ -17,7 +17,7 @@ def check(ops, dtype, rows, inputs, outputs, fused):
     def run(ops, kind):
         return ops.linear(
             x.to(kind),
-            weight.to(kind),
+            ops.pack(weight.to(kind)) if packed else weight.to(kind),
             bias.to(kind) if "bias" in fused else None,
             norm=Norm(scale.to(kind), 1e-5) if "norm" in fused else None,
             gated="gated" in fused,
@@ -64,5 +64,7 @@ def test_norm(dtype, width):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_reference_keeps_its_accuracy_in_16_bits(dtype):
-    check(REFERENCE, dtype, 9, 576, 2000, {"norm", "bias", "gated", "residual"})
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2101, 37), (9, 576, 2000), (70, 51, 1031)])
+def test_the_reference_keeps_its_accuracy_in_16_bits(dtype, packed, rows, inputs, outputs):
+    check(REFERENCE, dtype, rows, inputs, outputs, {"norm", "bias", "gated", "residual"}, packed)

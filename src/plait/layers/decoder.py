@@ -31,7 +31,7 @@ class DenseDecoder:
             self._blocks.append(GatedMLP(kit, f"{name}.mlp", norm, fields.size("intermediate_size"), bias=mlp_bias))
         self._norm = kit.norm("model.norm", width, eps)
         tied = fields.flag("tie_word_embeddings")
-        self._head = self._embedding if tied else kit.load([Weight("lm_head.weight", (spec.vocab_size, width))])
+        self._head = self._embedding if tied else kit.matrix([Weight("lm_head.weight", (spec.vocab_size, width))])
 
     def embed(self, context: StepContext) -> Tensor:
         return self._ops.gather(self._embedding, context.batch.ids)

@@ -58,5 +58,9 @@ class Kit:
             self.source.fill(target, weight, share)
         return stacked
 
+    def matrix(self, weights: Sequence[Weight]) -> Tensor:
+        """Weights that only `linear` will read."""
+        return self.ops.pack(self.load(weights))
+
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.load([Weight(f"{name}.weight", (width,), is_scale=True)]), eps)

@@ -16,7 +16,7 @@ class Expand:
     ) -> None:
         self._linear, self._norm, self._gated = kit.ops.linear, norm, gated
         inputs = len(norm.weight)
-        self._weight = kit.load([Weight(f"{name}.weight", (size, inputs), 0, unit) for name, size in outputs.items()])
+        self._weight = kit.matrix([Weight(f"{name}.weight", (size, inputs), 0, unit) for name, size in outputs.items()])
         biases = [Weight(f"{name}.bias", (size,), 0, unit) for name, size in outputs.items()]
         self._bias = kit.load(biases) if bias else None
 
@@ -29,7 +29,7 @@ class Contract:
 
     def __init__(self, kit: Kit, name: str, inputs: int, outputs: int, *, bias: bool, unit: int = 1) -> None:
         self._linear, self._ranks = kit.ops.linear, kit.ranks
-        self._weight = kit.load([Weight(f"{name}.weight", (outputs, inputs), 1, unit)])
+        self._weight = kit.matrix([Weight(f"{name}.weight", (outputs, inputs), 1, unit)])
         self._bias = kit.load([Weight(f"{name}.bias", (outputs,))]) if bias else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:

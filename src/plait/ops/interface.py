@@ -30,6 +30,7 @@ class Ops:
     prepare: Callable[[Layout, Table, Shape], Batch]
     gather: Callable[[Tensor, Tensor], Tensor]
     norm: Callable[[Tensor, Norm], Tensor]
+    pack: Callable[[Tensor], Tensor]
     linear: LinearOp
     attention: Callable[[Tensor, Batch, PagedKV, Attend], Tensor]
     penalize: Callable[[Tensor, Tensor, Table, int], Tensor]

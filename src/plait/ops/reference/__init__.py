@@ -8,6 +8,7 @@ REFERENCE = Ops(
     prepare=batch.prepare,
     gather=linear.gather,
     norm=linear.rms_norm,
+    pack=linear.pack,
     linear=linear.linear,
     attention=attention.attention,
     penalize=sampling.penalize,

@@ -47,9 +47,9 @@ def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tens
     qk, v = qkv.view(len(qkv), -1, dim).split_with_sizes([heads + kv_heads, kv_heads], dim=1)
     if attend.q_norm and attend.k_norm:
         qk = torch.cat([rms_norm(qk[:, :heads], attend.q_norm), rms_norm(qk[:, heads:], attend.k_norm)], dim=1)
-    qk = qk.float()
-    q, k = torch.addcmul(qk * shared.cos, qk.roll(dim // 2, -1), shared.sin).split_with_sizes([heads, kv_heads], dim=1)
-    cache.keys[shared.pages, :, shared.offsets] = k.to(qkv.dtype)
+    qk = torch.addcmul(qk * shared.cos, qk.roll(dim // 2, -1), shared.sin).to(qkv.dtype)
+    q, k = qk.split_with_sizes([heads, kv_heads], dim=1)
+    cache.keys[shared.pages, :, shared.offsets] = k
     cache.values[shared.pages, :, shared.offsets] = v
 
     out = qkv.new_zeros(len(qkv), heads, dim)
@@ -61,19 +61,20 @@ def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tens
         if queries == 1:  # the heads that share K and V act as its queries
             grouped = q[block.tokens].view(sequences, kv_heads, -1, dim)
             mixed = scaled_dot_product_attention(grouped, keys, values, block.mask, scale=attend.scale)
-        else:
-            chunk = q[None, block.tokens].transpose(1, 2)
-            mixed = scaled_dot_product_attention(chunk, keys, values, block.mask, scale=attend.scale, enable_gqa=True)
-            mixed = mixed.transpose(1, 2)
+        else:  # with many queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly
+            chunk = q[None, block.tokens].transpose(1, 2).float()
+            mixed = scaled_dot_product_attention(
+                chunk, keys.float(), values.float(), block.mask.float(), scale=attend.scale, enable_gqa=True
+            ).transpose(1, 2)
         out[block.tokens] = mixed.reshape(-1, heads, dim).to(out.dtype)
     return out.flatten(1)
 
 
 def _read(store: Tensor, addresses: Tensor) -> Tensor:
-    """The vectors that begin at these element offsets, as float32. Selecting rows is far quicker than indexing."""
+    """The vectors that begin at these element offsets. Selecting rows is far quicker than indexing."""
     pages, heads, _, dim = store.shape
     last = (pages - 1) * store.stride(0) + (heads * PAGE - 1) * dim
-    return store.as_strided((last + 1, dim), (1, 1)).index_select(0, addresses).float()
+    return store.as_strided((last + 1, dim), (1, 1)).index_select(0, addresses)
 
 
 def _shared(batch: Batch, cache: PagedKV, attend: Attend) -> _Shared:
@@ -124,4 +125,5 @@ def _block(tokens: Tensor | slice, rows: Tensor, slots: Tensor, visible: Tensor,
     page_stride, head_stride, slot_stride, _ = cache.keys.stride()
     starts = cache.table[rows[:, None], slots // PAGE].long() * page_stride + slots % PAGE * slot_stride
     heads = torch.arange(cache.keys.shape[1], device=rows.device)[:, None] * head_stride
-    return _Block(tokens, (starts[:, None] + heads).flatten(), torch.where(visible[:, None], 0.0, -torch.inf))
+    mask = torch.where(visible[:, None], 0.0, -torch.inf).to(cache.keys.dtype)
+    return _Block(tokens, (starts[:, None] + heads).flatten(), mask)

@@ -1,13 +1,16 @@
 """Lookups, norms and matrix products."""
 
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 from torch.nn import functional
 
 from plait.ops.types import Norm
 
+_PACKED_FOR_ROWS = 16  # a hint; the result serves any number
 _WIDEN_FROM_ROWS = 4
 _WIDENED_ELEMENTS = 1 << 19  # a slice of weights that stays in the processor's cache as float32
 
@@ -20,9 +23,17 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
 
 
+def pack(weight: Tensor) -> Tensor:
+    """A matrix in the form that `linear` reads fastest. No other op can read the result."""
+    suits = weight.is_cpu and weight.dtype == torch.bfloat16 and get_cpu_capability() == "AVX512"
+    if suits and _cpu_multiplies(weight.dtype):
+        return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS))
+    return weight
+
+
 def linear(
     x: Tensor,  # [rows, inputs]
-    weight: Tensor,  # [outputs, inputs]; if gated, the gate's rows and then as many more
+    weight: Tensor,  # [outputs, inputs], packed or not; if gated, the gate's rows and then as many more
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -40,6 +51,8 @@ def linear(
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
+    if weight.is_mkldnn:
+        return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], ""))
     if len(x) < _WIDEN_FROM_ROWS or not x.is_cpu or _cpu_multiplies(x.dtype):
         return functional.linear(x, weight)
     # Without 16-bit instructions torch multiplies row by row, several times slower than this.
