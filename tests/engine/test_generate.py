@@ -194,3 +194,10 @@ def test_a_batch_shows_its_progress_on_a_terminal_only(engine, monkeypatch, term
     monkeypatch.setattr(sys, "stderr", screen)
     assert len(engine.generate(TEXTS[:prompts], greedy(2))) == prompts
     assert "3/3" in screen.getvalue() if shown else screen.getvalue() == ""
+
+
+@pytest.mark.parametrize("spaces", [True, False])
+def test_special_tokens_are_spaced_as_transformers_spaces_them(tiny, engine, spaces):
+    flags = {"skip_special_tokens": False, "spaces_between_special_tokens": spaces}
+    result = engine.generate(input_ids=[5], sampling_params=greedy(3, logit_bias={BOS: 100}, **flags))
+    assert result["text"] == tiny().tokenizer.decode([BOS] * 3, **flags)
