@@ -1,7 +1,8 @@
 """Installs the build of torch that suits this machine into the Python that it is given.
 
 On Linux a plain `pip install torch` brings several GB of CUDA libraries, which a machine without a GPU cannot use.
-Set TORCH_CPU_INDEX to PyTorch's index of CPU wheels, unless pip is already set up to find them.
+The CPU build is not on PyPI. pip finds it if it is set up to, or if TORCH_CPU_INDEX names an index that has it;
+otherwise uv fetches it from PyTorch's own.
 """
 
 import os
@@ -9,22 +10,28 @@ import shutil
 import subprocess
 import sys
 
-VERSION = "2.13.0"
+TORCH = "torch==2.13.0"
+
+
+def succeeds(*command: str) -> bool:
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def has_gpu() -> bool:
-    smi = shutil.which("nvidia-smi")
-    return smi is not None and subprocess.run([smi, "-L"], capture_output=True).returncode == 0
+    return shutil.which("nvidia-smi") is not None and succeeds("nvidia-smi", "-L")
 
 
 def main(python: str) -> None:
-    install = [python, "-m", "pip", "install", "--quiet"]
+    pip = (python, "-m", "pip", "install", "--quiet")
+    uv = (python, "-m", "uv", "pip", "install", "--python", python)
     if sys.platform == "linux" and not has_gpu():
         index = os.environ.get("TORCH_CPU_INDEX")
-        cpu_build = [*install, f"torch=={VERSION}+cpu", *(["--extra-index-url", index] if index else [])]
-        if subprocess.run(cpu_build, capture_output=True).returncode == 0:
+        if succeeds(*pip, f"{TORCH}+cpu", *(("--extra-index-url", index) if index else ())):
             return
-    subprocess.run([*install, f"torch=={VERSION}"], check=True)
+        if succeeds(*pip, "uv") and succeeds(*uv, "--torch-backend", "cpu", TORCH):
+            return
+        print("torch's CPU build cannot be reached (see TORCH_CPU_INDEX); installing the much larger default build.")
+    subprocess.run([*pip, TORCH], check=True)
 
 
 if __name__ == "__main__":
