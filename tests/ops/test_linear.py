@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -68,3 +71,21 @@ def test_norm(dtype, width):
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2101, 37), (9, 576, 2000), (70, 51, 1031)])
 def test_the_reference_keeps_its_accuracy_in_16_bits(dtype, packed, rows, inputs, outputs):
     check(REFERENCE, dtype, rows, inputs, outputs, {"norm", "bias", "gated", "residual"}, packed)
+
+
+@pytest.mark.gpu
+def test_split_products_of_two_threads_may_overlap():
+    ops, x = tuned(), randn(16, 16384, dtype=torch.bfloat16)
+    weight, barrier = randn(256, 16384, dtype=torch.bfloat16), threading.Barrier(2, timeout=60)
+    expected = ops.linear(x, weight)
+    torch.cuda.synchronize()
+
+    def agrees(sign):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            own = x * sign
+            barrier.wait()
+            torch.cuda._sleep(400_000_000)  # so that both queues fill before either runs
+            return all((result == expected * sign).all() for result in [ops.linear(own, weight) for _ in range(300)])
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(agrees, (1, -1)))

@@ -1,6 +1,7 @@
 """Matrix products, chosen by the number of rows: one, a few, or enough for cuBLAS."""
 
 from functools import cache
+from threading import get_ident
 
 import torch
 import triton
@@ -56,7 +57,7 @@ def linear(
     splits = tile.splits if rows <= block else 1
     parts = x.new_empty(splits, rows, outputs, dtype=torch.float32) if splits > 1 else None
     _few_rows[(ceil_div(outputs, tile.rows), splits, ceil_div(rows, block))](
-        x, weight, bias, residual, out, parts, _arrivals(x.device), rows, x.stride(0),
+        x, weight, bias, residual, out, parts, _arrivals(x.device, get_ident()), rows, x.stride(0),
         OUTPUTS=outputs, INPUTS=inputs, GATED=gated, ROWS=block, TILE=tile.rows, DEPTH=tile.depth, SPLITS=splits,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip
@@ -77,8 +78,11 @@ def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, resi
 
 
 @cache
-def _arrivals(device: torch.device) -> Tensor:
-    """For each tile of a split product, how many of its programs have finished. Zero between launches."""
+def _arrivals(device: torch.device, thread: int) -> Tensor:
+    """For each tile of a split product, how many of its programs have finished. Zero between launches.
+
+    Each engine's thread has its own, since one may warm up on a second stream while another serves.
+    """
     return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
