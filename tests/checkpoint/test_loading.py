@@ -70,6 +70,14 @@ def test_a_tied_model_that_also_stores_an_output_layer_equals_transformers(folde
     Oracle(transformers.AutoModelForCausalLM.from_pretrained(folder)).assert_greedy(PROMPT, answer(folder))
 
 
+def test_a_tied_model_that_stores_only_its_output_layer_equals_transformers(folder):
+    change_json(folder / "config.json", tie_word_embeddings=True)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    Oracle(transformers.AutoModelForCausalLM.from_pretrained(folder)).assert_greedy(PROMPT, answer(folder))
+
+
 def test_the_rotary_buffers_of_old_checkpoints_are_ignored(tiny, folder):
     change_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(6)})
     tiny().assert_greedy(PROMPT, answer(folder))

@@ -36,6 +36,8 @@ def describe(tmp_path):
         ("Llama", {}),
         ("Llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3, "head_dim": 32}),
         ("Llama", {"rope_scaling": {"type": "linear", "factor": 2.0}, "num_key_value_heads": None}),
+        ("Llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 2048}),
+        ("Llama", {"rope_scaling": LLAMA3, "original_max_position_embeddings": 2048}),
         ("Qwen2", {"rope_theta": 1e6, "rope_scaling": YARN, "sliding_window": 64}),
         ("Qwen2", {"rope_scaling": {**YARN, "beta_fast": 8, "truncate": False, "attention_factor": 1.3}}),
         ("Qwen2", {"rope_scaling": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.7}}),

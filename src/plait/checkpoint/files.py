@@ -18,6 +18,7 @@ _PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "pytorch_model.bin.index.json")
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
+    name: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
 
@@ -34,7 +35,7 @@ def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
                             "remove the file that does not belong to this checkpoint."
                         )
                     stored = file.get_slice(name)
-                    tensors[name] = StoredTensor(path, tuple(stored.get_shape()), stored.get_dtype())
+                    tensors[name] = StoredTensor(path, name, tuple(stored.get_shape()), stored.get_dtype())
         except FileNotFoundError:
             raise ConfigError(f"{path} is missing from the checkpoint; download it again.") from None
         except (SafetensorError, OSError) as error:

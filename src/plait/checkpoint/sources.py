@@ -40,6 +40,14 @@ class Survey:
             if stored[name].shape != weight.shape:
                 raise ConfigError(f"{name} is {stored[name].shape} where the config implies {weight.shape}; {way_out}.")
 
+    def with_twins(self, stored: Mapping[str, StoredTensor], unused: str) -> dict[str, StoredTensor]:
+        """Of two tied tensors a checkpoint may keep either; the one that it kept stands in for the other."""
+        spare = {
+            stored[name].shape: stored[name] for name in stored.keys() - self.weights if re.fullmatch(unused, name)
+        }
+        matrices = (weight for weight in self.weights.values() if weight.split is None and len(weight.shape) == 2)
+        return {**{weight.name: spare[weight.shape] for weight in matrices if weight.shape in spare}, **stored}
+
     def overlooks_twin(self, stored: Mapping[str, StoredTensor]) -> bool:
         """Whether a tensor that the model takes for a tied copy of a weight holds values of its own."""
         for spare in stored.keys() - self.weights.keys():
@@ -75,7 +83,7 @@ class FileWeights:
 def _read(stored: Mapping[str, StoredTensor], name: str, index: tuple[slice, ...]) -> Tensor:
     """Opens the file for each slice, so that its pages are unmapped as soon as the slice is dropped."""
     with safe_open(stored[name].path, framework="pt") as file:
-        part: Tensor = file.get_slice(name)[index]
+        part: Tensor = file.get_slice(stored[name].name)[index]
     return part
 
 

@@ -83,7 +83,10 @@ def _settings(text: Fields) -> tuple[Fields, str]:
     settings = Fields(rope_settings(text), text.origin)
     if any(isinstance(value, dict) for value in settings.values.values()):
         raise ConfigError(f"{text.origin} has rope settings for each kind of layer; only one set is supported.")
-    return settings, settings.values["rope_type"]
+    kind = settings.values["rope_type"]
+    if kind in ("llama3", "yarn") and text.has(_ORIGINAL):  # some configs keep it outside, and there it wins
+        settings = Fields({**settings.values, _ORIGINAL: text.values[_ORIGINAL]}, text.origin)
+    return settings, kind
 
 
 def _ramp(value: float, low: float, high: float) -> float:

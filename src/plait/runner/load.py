@@ -41,9 +41,11 @@ def load_runner(config: EngineConfig, source: ModelSource, spec: ModelSpec, ops:
     if config.load_format == "dummy":
         weights = RandomWeights(device)
     else:
-        stored = list_tensors(source)
+        stored, tied = list_tensors(source), spec.fields.flag("tie_word_embeddings")
+        if tied:
+            stored = survey.with_twins(stored, outline.unused_tensors)
         survey.check(stored, outline.unused_tensors)
-        if spec.fields.flag("tie_word_embeddings") and survey.overlooks_twin(stored):
+        if tied and survey.overlooks_twin(stored):
             # A fine-tune that trained its own output layer but kept the config; transformers unties it too.
             fields = replace(spec.fields, values={**spec.fields.values, "tie_word_embeddings": False})
             return load_runner(config, source, replace(spec, fields=fields), ops)
