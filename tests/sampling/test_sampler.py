@@ -131,3 +131,20 @@ def test_prompt_logprobs_are_complete_cached_or_not_and_made_in_slices(tiny, mon
         assert [value for value, _, _ in rest] == pytest.approx(expected[start:], abs=1e-3)
         assert (result["output_ids"], meta([result], "cached_tokens")) == ([], [cached])
     assert max(heights) == SCORED_AT_ONCE
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+def test_the_callers_default_dtype_changes_nothing(tiny, default):
+    params = {"top_p": 0.05, "repetition_penalty": 1.05, "presence_penalty": 0.3, "logit_bias": {7: 0.3}, "seed": 1}
+
+    def run():
+        result = OpenEngine(folder).generate(PROMPT, params | {"max_new_tokens": 20}, return_logprob=True)
+        return result["meta_info"]["output_token_logprobs"]
+
+    folder = tiny().folder
+    expected = run()
+    torch.set_default_dtype(default)
+    try:
+        assert run() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -42,7 +42,7 @@ def mask(scores: Tensor, allowed: Tensor) -> Tensor:
 
 def cutoff(scores: Tensor, places: Tensor, table: Table) -> Tensor:
     """The lowest score that survives top-k, then top-p of what is left, then min-p: [samples]. Ties survive."""
-    floors = torch.full((len(scores),), -torch.inf, device=scores.device)
+    floors = torch.full((len(scores),), -torch.inf, dtype=torch.float32, device=scores.device)
     for sample, row in enumerate(places[0].tolist()):
         temperature, top_k, top_p = table.temperature[row], int(table.top_k[row]), float(table.top_p[row])
         if temperature == 0:
