@@ -100,3 +100,15 @@ def test_a_closed_input_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     with pytest.raises(RequestError, match="closed"):
         next(terminal.input_lines())
+
+
+def test_output_that_cannot_be_written(command, monkeypatch):
+    def full(text):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("plait.cli.text.print_text", full)
+    assert command("generate", "MODEL", "--max-tokens", 1, "hi") == (
+        1,
+        "",
+        "error: [Errno 28] No space left on device\n",
+    )

@@ -89,7 +89,7 @@ def test_coroutines_share_batches(engine, tiny, batches):
 def test_an_abandoned_stream_aborts_all_its_samples(engine, stalled, leave):
     stream = engine.generate("Hello", greedy(99, n=3), stream=True)
     next(stream)
-    assert engine.flush_cache() is False
+    assert not engine.flush_cache() and engine.flush_cache().success is False
     if leave == "close":
         stream.close()
     else:

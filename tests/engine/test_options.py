@@ -37,7 +37,7 @@ def test_prefixes_are_reused_within_a_salt_until_the_cache_is_flushed(start):
     with start(max_total_tokens=1024) as engine:
         assert [cached(engine), cached(engine)] == [0, 320]
         assert [cached(engine, cache_salt="other"), cached(engine, cache_salt="other")] == [0, 320]
-        assert engine.flush_cache() is True
+        assert engine.flush_cache().success is True
         assert [cached(engine), cached(engine)] == [0, 320]
 
 

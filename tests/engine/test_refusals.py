@@ -1,5 +1,6 @@
 """Bad requests get one sentence, and other requests never notice."""
 
+import numpy as np
 import pytest
 
 from plait import RequestError
@@ -121,3 +122,10 @@ def test_a_huge_top_k_means_every_token(engine):
 def test_a_request_that_just_fills_the_context_is_served(engine, tiny):
     prompt = random_ids(1022, seed=9)
     tiny().assert_greedy(prompt, engine.generate(input_ids=prompt, sampling_params=greedy(2)))
+
+
+def test_arrays_and_nones_in_odd_places(engine):
+    with pytest.raises(RequestError, match="leave out json_schema"):
+        engine.generate("Hello", {"json_schema": np.zeros(2)})
+    expected = engine.chat(HELLO, greedy(2))["output_ids"]
+    assert engine.chat([HELLO[0] | {"extra": np.zeros(2)}], greedy(2, custom_params=None))["output_ids"] == expected

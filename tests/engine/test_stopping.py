@@ -120,6 +120,11 @@ def test_stop_strings_spare_the_first_min_new_tokens(recite):
     assert recite("@", stop=["A", "B", "C"], min_new_tokens=2) == (["A", "AB", "AB"], stopped("C"))
 
 
+def test_a_stop_string_may_be_a_special_token(recite):
+    assert recite("4", stop="<|turn|>") == (["k", "k"], stopped(TURN))
+    assert recite("4", stop="<|turn|>", skip_special_tokens=False) == (["k", "k"], stopped("<|turn|>"))
+
+
 def test_special_tokens_are_shown_on_request(recite):
     assert recite("4") == recite("4", no_stop_trim=True) == (["k"] * 3, stopped(EOS))
     assert recite("4", skip_special_tokens=False)[0][-1] == "k<|turn|>"

@@ -14,6 +14,7 @@ import psutil
 
 from plait.config.engine import EngineConfig
 from plait.engine.frontend import Frontend
+from plait.engine.quota import SERVER_QUOTA
 from plait.server.app import create_app
 from plait.server.listener import Listener
 
@@ -74,7 +75,7 @@ class Caller:
 @contextmanager
 def serving(link, **options):
     """A server in this process, which starts at once and can be looked into."""
-    frontend = Frontend(EngineConfig.parse({"dtype": "float32", "device": "cpu", **options}), link)
+    frontend = Frontend(EngineConfig.parse({"dtype": "float32", "device": "cpu", **options}), link, SERVER_QUOTA)
     with closing(frontend.client):
         listener = Listener("127.0.0.1", 0)
         listener.app = create_app(frontend, "tiny")

@@ -162,3 +162,15 @@ def test_unknown_routes_and_methods(server):
 def test_the_manual_names_every_refused_field():
     manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
     assert [name for name in UNSUPPORTED if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"prompt": [[5]] * 20_000, "n": 1024}, "16,384 samples"),
+        ({"prompt": [5] * 100, "n": 200, "echo": True, "logprobs": 200}, "3,000,000 log-probabilities"),
+        ({"prompt": [5], "n": 200, "max_tokens": 100, "logprobs": 200}, "3,000,000 log-probabilities"),
+    ],
+)
+def test_a_short_request_for_huge_results(server, fields, words):
+    assert words in refusal(server.send(COMPLETIONS, **GOOD[COMPLETIONS] | fields))

@@ -1,4 +1,5 @@
 import re
+from itertools import count
 from string import ascii_uppercase
 
 import pytest
@@ -50,7 +51,13 @@ def test_any_cutting_of_a_text_stops_at_the_same_place(pieces, stops):
 
 @pytest.mark.parametrize(
     ("pattern", "message"),
-    [("(", "not a regular expression"), ("a*", "matches empty text"), ("(a{999}){999}", "use smaller counts")],
+    [
+        ("(", "not a regular expression"),
+        ("a*", "matches empty text"),
+        ("(a{999}){999}", "use smaller counts"),
+        ("a{999}(?#){999}", "use smaller counts"),
+        ("(?ix)a{4 000 000}", "verbose mode"),
+    ],
 )
 def test_an_unusable_pattern_is_refused(pattern, message):
     with pytest.raises(RequestError, match=message):
@@ -60,3 +67,14 @@ def test_an_unusable_pattern_is_refused(pattern, message):
 def test_a_pattern_that_backtracks_without_end_is_given_up():
     with pytest.raises(RequestError, match="takes too long to match"):
         released(["a" * 200 + "!"], patterns=[r"(a|aa)+\1\d"])
+
+
+def test_counts_side_by_side_are_not_multiplied():
+    assert released(["1-" + "2" * 300], patterns=[r"\d{1}-\d{100}\d{200}"])[1] == "1-" + "2" * 300
+
+
+def test_many_slow_searches_are_given_up_but_not_many_quick_ones(monkeypatch):
+    monkeypatch.setattr("time.thread_time", count(step=0.0005).__next__)
+    assert released("a" * 1000, patterns=["b"])[1] is None
+    with pytest.raises(RequestError, match="takes too long to match"):
+        released("a" * 1000, patterns=["b"] * 64)

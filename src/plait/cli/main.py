@@ -41,7 +41,7 @@ def run(arguments: Sequence[str]) -> int:
         command = error.ctx.command_path if error.ctx else "plait"
         print_error(f"{error.format_message().rstrip('.')}; see `{command} --help`.")
         return 2
-    except PlaitError as error:
+    except (PlaitError, OSError) as error:  # the latter, such as a full disk
         print_error(str(error))
         return 1
 

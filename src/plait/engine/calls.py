@@ -1,10 +1,12 @@
 """The arguments of `generate` and `chat`: one prompt or a batch, with options for all or for each."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from plait.engine.intake import CallOptions, Intake, parse_options
+from plait.engine.quota import charge
 from plait.engine.reply import Reply, Update
 from plait.engine.results import Result, partial_result, whole_result
 from plait.protocol.errors import RequestError, unknown_name
@@ -64,7 +66,7 @@ def _call(
     columns = {name: _for_each(name, value, len(items)) for name, value in given.items()}
     if batch and isinstance(given["rid"], str):
         columns["rid"] = [f"{given['rid']}_{index}" for index in range(len(items))]
-    replies = []
+    replies, spent = [], Counter[str]()
     for index, item in enumerate(items):
         values = {name: column[index] for name, column in columns.items()}
         try:
@@ -72,6 +74,8 @@ def _call(
             replies += intake.replies(to_prompt(item), own, parse_options(CallOptions, values), stream)
         except RequestError as error:
             raise RequestError(f"Prompt {index}: {error}" if len(items) > 1 else str(error)) from None
+        if intake.quota:
+            charge(spent, replies[-1].request, intake.quota)
     return Call(replies, single=not batch and len(replies) == 1)
 
 

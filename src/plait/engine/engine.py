@@ -13,7 +13,7 @@ from plait.engine.calls import Call, chat_call, generate_call
 from plait.engine.frontend import Frontend
 from plait.engine.link import ThreadLink
 from plait.engine.reply import Update
-from plait.engine.results import Result
+from plait.engine.results import FlushResult, Result
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 Ids = Sequence[int] | Sequence[Sequence[int]] | None
@@ -73,9 +73,9 @@ class Engine:
         await self._frontend.finish(call.replies)
         return call.results()
 
-    def flush_cache(self) -> bool:
-        """Empties the prefix cache. While requests run it does nothing and returns False."""
-        return self._frontend.client.flush_cache()
+    def flush_cache(self) -> FlushResult:
+        """Empties the prefix cache. While requests run it does nothing, and the result is false."""
+        return FlushResult(self._frontend.client.flush_cache())
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force, with every default resolved."""

@@ -17,6 +17,7 @@ from plait.engine.calls import Call
 from plait.engine.client import Client
 from plait.engine.intake import Intake
 from plait.engine.link import Link
+from plait.engine.quota import Quota
 from plait.engine.reply import Reply, Update
 from plait.engine.results import Result
 from plait.protocol.errors import EngineError
@@ -28,7 +29,7 @@ from plait.text.tokenizer import Tokenizer, has_tokenizer
 class Frontend:
     """Its streams submit their requests when first read, and abort whatever is unfinished when closed."""
 
-    def __init__(self, config: EngineConfig, link: Link) -> None:
+    def __init__(self, config: EngineConfig, link: Link, quota: Quota | None = None) -> None:
         self.config = config
         self.client = Client(link)
         try:
@@ -42,7 +43,7 @@ class Frontend:
         except BaseException:
             self.client.close()
             raise
-        self.intake = Intake(self.spec, self.ready.limits, tokenizer, self.client.keys)
+        self.intake = Intake(self.spec, self.ready.limits, tokenizer, self.client.keys, quota)
 
     def info(self) -> dict[str, Any]:
         spec, limits = self.spec, self.ready.limits

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from plait.config.spec import ModelSpec
+from plait.engine.quota import Quota
 from plait.engine.reply import Reply
 from plait.protocol.errors import RequestError, checked, shown
 from plait.protocol.limits import Limits
@@ -61,6 +62,7 @@ class Intake:
     limits: Limits
     optional_tokenizer: Tokenizer | None
     keys: Iterator[int]
+    quota: Quota | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -148,6 +150,9 @@ class Intake:
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         ids = set(params.stop_token_ids)
+        if params.stop and params.skip_special_tokens:  # these would never show in the text
+            named = map(self.tokenizer.special_tokens.get, params.stop)
+            ids |= {token for token in named if token is not None and token < self.spec.vocab_size}
         if not params.ignore_eos:
             ids |= self.spec.eos_ids
             eos = self.optional_tokenizer.eos_id if self.optional_tokenizer else None

@@ -1,11 +1,20 @@
 """Replies in the shape that SGLang's Engine and native routes give them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from plait.engine.reply import Reply
 from plait.protocol.request import Logprob
 
 Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FlushResult:
+    success: bool
+
+    def __bool__(self) -> bool:
+        return self.success
 
 
 def whole_result(reply: Reply) -> Result:

@@ -68,10 +68,11 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
         for key, value in (given or {}).items():
             name = ALIASES.get(key, key)
             if name in _GRAMMARS:
-                if value not in (None, ""):
+                if value is not None and (not isinstance(value, str) or value):
                     raise RequestError(f"Structured output is not supported; leave out {name}.")
             elif name not in _TYPES:
-                raise RequestError(unknown_name("sampling parameter", key, [*_TYPES, *ALIASES]))
+                if value is not None:
+                    raise RequestError(unknown_name("sampling parameter", key, [*_TYPES, *ALIASES]))
             elif value is not None:
                 value = _checked(key, name, value)
                 if values.get(name) not in (None, value):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from plait.config.engine import EngineConfig
 from plait.engine.frontend import Frontend
 from plait.engine.process import ProcessLink
+from plait.engine.quota import SERVER_QUOTA
 from plait.protocol.errors import EngineError
 from plait.protocol.messages import Failed
 from plait.server.app import create_app
@@ -32,7 +33,7 @@ def serve(
     handlers = {kind: signal.signal(kind, signal.default_int_handler) for kind in (signal.SIGINT, signal.SIGTERM)}
     try:
         with suppress(KeyboardInterrupt):
-            frontend = Frontend(config, ProcessLink(watchdog_seconds))
+            frontend = Frontend(config, ProcessLink(watchdog_seconds), SERVER_QUOTA)
             try:
                 listener.app = create_app(frontend, model_name or config.model_path)
                 gc.freeze()  # or a full collection would walk all that was imported, while streams wait

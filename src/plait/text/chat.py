@@ -57,7 +57,9 @@ def _plain_message(message: Any) -> dict[str, Any]:
         content = "\n".join(map(_text_of, content))
     elif not isinstance(content, str | None):
         raise RequestError(f"A message's content must be text or a list of text parts, not {shown(content)}.")
-    given = {key: value for key, value in message.items() if value is not None and value != []}
+    given = {
+        key: value for key, value in message.items() if value is not None and (not isinstance(value, list) or value)
+    }
     return {**given, "role": "system" if message["role"] == "developer" else message["role"], "content": content or ""}
 
 

@@ -1,6 +1,7 @@
 """Finds the first stop to complete in a growing text, and holds back only what could still begin one."""
 
 import math
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -8,12 +9,16 @@ import regex
 
 from plait.protocol.errors import RequestError, shown
 
-_MOST_REPEATS = 10_000  # compiling unrolls counted repeats
+_MOST_REPEATS = 2_000  # compiling unrolls counted repeats
 _SEARCH_SECONDS = 0.1
+# Other clients wait while a text is searched, so many slow searches are given up as one very slow one is.
+_SAVED_SECONDS, _SECONDS_A_PIECE = 0.25, 0.002
 
 
 def compile_stop(pattern: str) -> regex.Pattern:
-    if math.prod(max(int(count), 1) for count in regex.findall(r"\{\s*(\d+)", pattern)) > _MOST_REPEATS:
+    if regex.search(r"\(\?[\w^-]*x[\w^-]*[:)]", pattern):  # spaces could hide a count from `_repeats`
+        raise RequestError(f"stop_regex {shown(pattern)} uses verbose mode; write it without the x flag.")
+    if _repeats(pattern) > _MOST_REPEATS:
         raise RequestError(f"stop_regex {shown(pattern)} repeats more than {_MOST_REPEATS} times; use smaller counts.")
     try:
         compiled = regex.compile(pattern)
@@ -24,16 +29,25 @@ def compile_stop(pattern: str) -> regex.Pattern:
     return compiled
 
 
+def _repeats(pattern: str) -> int:
+    """An upper bound, which takes every counted group to enclose all other counts."""
+    counts = [(bool(group), max(int(count), 1)) for group, count in regex.findall(r"(\)?)\{(\d+)", pattern)]
+    plain = sum(count for group, count in counts if not group)
+    return max(plain, 1) * math.prod(count for group, count in counts if group)
+
+
 class StopFinder:
     def __init__(self, strings: Sequence[str], patterns: Sequence[regex.Pattern], keep_stop: bool) -> None:
         self.matched: str | None = None
         self._strings, self._patterns, self._keep_stop = strings, patterns, keep_stop
         self._text = ""  # all of it, since a pattern may look behind
         self._released = 0
+        self._seconds_left = _SAVED_SECONDS
 
     def push(self, piece: str) -> str:
         """The text that can be released. Once `matched` is set, that was the last."""
         searched, self._text = len(self._text), self._text + piece
+        self._seconds_left = min(self._seconds_left + _SECONDS_A_PIECE, _SAVED_SECONDS)
         if not (spans := self._spans(searched)):
             return self._release(min(self._possible_starts()))
         end, start = min(spans)
@@ -52,8 +66,8 @@ class StopFinder:
             if (start := text.find(string, self._released)) >= 0:
                 spans.append((start + len(string), start))
         for pattern in self._patterns:
-            if whole := _search(pattern, text, self._released):
-                shorter = (_search(pattern, text[:end], self._released) for end in range(searched + 1, whole.end()))
+            if whole := self._search(pattern, text):
+                shorter = (self._search(pattern, text[:end]) for end in range(searched + 1, whole.end()))
                 first = next(filter(None, shorter), whole)
                 spans.append((first.end(), first.start()))
         return spans
@@ -67,9 +81,17 @@ class StopFinder:
             if start >= 0:
                 starts.append(start)
         for pattern in self._patterns:
-            if partial := _search(pattern, text, self._released, partial=True):
+            if partial := self._search(pattern, text, partial=True):
                 starts.append(partial.start())
         return starts
+
+    def _search(self, pattern: regex.Pattern, text: str, partial: bool = False) -> regex.Match | None:
+        started = time.thread_time()
+        match = _search(pattern, text, self._released, partial)
+        self._seconds_left -= min(time.thread_time() - started, _SEARCH_SECONDS)  # any more was garbage collection
+        if self._seconds_left < 0:
+            raise _too_slow(pattern)
+        return match
 
     def _release(self, end: int) -> str:
         start, self._released = self._released, end
@@ -81,4 +103,8 @@ def _search(pattern: regex.Pattern, text: str, start: int, partial: bool = False
     for _ in range(3):
         with suppress(TimeoutError):
             return pattern.search(text, start, partial=partial, timeout=_SEARCH_SECONDS)
-    raise RequestError(f"stop_regex {shown(pattern.pattern)} takes too long to match; simplify it.")
+    raise _too_slow(pattern)
+
+
+def _too_slow(pattern: regex.Pattern) -> RequestError:
+    return RequestError(f"stop_regex {shown(pattern.pattern)} takes too long to match; simplify it.")

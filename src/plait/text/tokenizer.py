@@ -34,7 +34,8 @@ class Tokenizer:
         self._wants_bos = read_fields(source.folder / "tokenizer_config.json").flag("add_bos_token")
         self.eos_id: int | None = self.published.eos_token_id
         added = self._backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.special_tokens: dict[str, int] = {entry.content: token for token, entry in added.items() if entry.special}
+        self.special_ids = frozenset(self.special_tokens.values())
         self._anchor = self._encode("a", False)
         self._bytes: dict[int, bytes] = {}
 

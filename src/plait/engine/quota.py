@@ -1,0 +1,31 @@
+"""The most that one call may ask of an engine that others share: a short request can ask for huge results."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from plait.protocol.errors import RequestError
+from plait.protocol.request import Request
+
+Quota = Mapping[str, int]
+
+SERVER_QUOTA: Quota = {
+    "samples": 16_384,
+    "prompt tokens": 16_000_000,
+    "log-probabilities": 3_000_000,  # a context of 128K with 20 alternatives fits
+}
+
+
+def charge(spent: Counter[str], request: Request, quota: Quota) -> None:
+    """Adds all `n` samples of a prompt to what its call has asked for."""
+    samples, prompt = request.params.n, len(request.prompt)
+    spent["samples"] += samples
+    spent["prompt tokens"] += samples * prompt
+    if options := request.logprobs:
+        positions = request.max_tokens + (0 if options.prompt_start is None else prompt - options.prompt_start)
+        spent["log-probabilities"] += samples * positions * (1 + options.top + len(options.token_ids))
+    for what, most in quota.items():
+        if spent[what] > most:
+            raise RequestError(
+                f"A request may have at most {most:,} {what}, counting all n samples of every prompt; "
+                "split it up, or lower n, max_tokens or the number of alternatives."
+            )
