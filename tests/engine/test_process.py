@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import signal
 import tempfile
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +16,7 @@ from plait import ConfigError, EngineError
 from plait.config.engine import EngineConfig
 from plait.engine.calls import generate_call
 from plait.engine.frontend import Frontend
+from plait.engine.link import ThreadLink
 from plait.engine.process import ProcessLink
 from tests.support.checkpoints import greedy, random_ids
 
@@ -68,6 +71,25 @@ def test_a_link_that_breaks_fails_the_start(tiny, monkeypatch):
     with pytest.raises(EngineError, match="link to the engine failed"):
         start(tiny().folder, link)
     assert link.child.returncode is not None
+
+
+@pytest.mark.parametrize("make_link", [lambda: ProcessLink(60), ThreadLink])
+def test_ctrl_c_while_a_link_starts_its_threads(tiny, monkeypatch, make_link):
+    folder, begin, threads = tiny().folder, threading.Thread.start, []
+
+    def interrupted(thread):
+        threads.append(thread)
+        signal.raise_signal(signal.SIGINT)
+        begin(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            start(folder, make_link())
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert threads and not any(thread.is_alive() for thread in threads)
 
 
 def test_a_temporary_folder_too_long_for_sockets(tiny, tmp_path, monkeypatch):

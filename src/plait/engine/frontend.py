@@ -16,7 +16,7 @@ from plait.config.spec import describe
 from plait.engine.calls import Call
 from plait.engine.client import Client
 from plait.engine.intake import Intake
-from plait.engine.link import Link
+from plait.engine.link import Link, signals_deferred
 from plait.engine.quota import Quota
 from plait.engine.reply import Reply, Update
 from plait.engine.results import Result
@@ -38,7 +38,8 @@ class Frontend:
             # Random weights need only config.json.
             ids_only = config.skip_tokenizer_init or (config.load_format == "dummy" and not has_tokenizer(source))
             tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length)
-            link.start(config, source, self.spec, self.client.deliver)
+            with signals_deferred():
+                link.start(config, source, self.spec, self.client.deliver)
             self.ready = self.client.ready.result()
         except BaseException:
             self.client.close()

@@ -1,8 +1,10 @@
 """How callers reach the step loop; and the library's way, a thread of their own process."""
 
 import gc
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -25,6 +27,23 @@ class Link(Protocol):
         ...
 
     def close(self) -> None: ...
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """For starting a link: one that an interrupt has left half started cannot be closed."""
+    caught: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other is ever interrupted
+        kinds = [kind for kind in (signal.SIGINT, signal.SIGTERM) if callable(signal.getsignal(kind))]
+        handlers = {kind: signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds}
+    try:
+        yield
+    finally:
+        for kind, handler in handlers.items():
+            signal.signal(kind, handler)
+        for number in caught:
+            signal.raise_signal(number)
 
 
 class ThreadLink:
