@@ -40,21 +40,11 @@ class Survey:
             if stored[name].shape != weight.shape:
                 raise ConfigError(f"{name} is {stored[name].shape} where the config implies {weight.shape}; {way_out}.")
 
-    def with_twins(self, stored: Mapping[str, StoredTensor], unused: str) -> dict[str, StoredTensor]:
-        """Of two tied tensors a checkpoint may keep either; the one that it kept stands in for the other."""
-        spare = {
-            stored[name].shape: stored[name] for name in stored.keys() - self.weights if re.fullmatch(unused, name)
-        }
-        matrices = (weight for weight in self.weights.values() if weight.split is None and len(weight.shape) == 2)
-        return {**{weight.name: spare[weight.shape] for weight in matrices if weight.shape in spare}, **stored}
-
-    def overlooks_twin(self, stored: Mapping[str, StoredTensor]) -> bool:
-        """Whether a tensor that the model takes for a tied copy of a weight holds values of its own."""
-        for spare in stored.keys() - self.weights.keys():
-            twins = [name for name, weight in self.weights.items() if weight.shape == stored[spare].shape]
-            if len(stored[spare].shape) == 2 and twins and not any(_equal(stored, spare, twin) for twin in twins):
-                return True
-        return False
+    def twins(self, stored: Mapping[str, StoredTensor], unused: str) -> dict[str, StoredTensor]:
+        """By weight's name, the unused tensor that a tied model takes for its copy."""
+        spare = [stored[name] for name in stored.keys() - self.weights if re.fullmatch(unused, name)]
+        matrices = [weight for weight in self.weights.values() if weight.split is None and len(weight.shape) == 2]
+        return {weight.name: tensor for weight in matrices for tensor in spare if tensor.shape == weight.shape}
 
 
 class RandomWeights:
@@ -77,21 +67,23 @@ class FileWeights:
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         rows, step = share[0], max(1, _SLICE_ELEMENTS // math.prod(weight.shape[1:]))
         for first, part in zip(range(rows.start, rows.stop, step), target.split(step), strict=True):
-            part.copy_(_read(self._stored, weight.name, (slice(first, first + len(part)), *share[1:])))
+            part.copy_(_read(self._stored[weight.name], (slice(first, first + len(part)), *share[1:])))
 
 
-def _read(stored: Mapping[str, StoredTensor], name: str, index: tuple[slice, ...]) -> Tensor:
+def _read(stored: StoredTensor, index: tuple[slice, ...]) -> Tensor:
     """Opens the file for each slice, so that its pages are unmapped as soon as the slice is dropped."""
-    with safe_open(stored[name].path, framework="pt") as file:
-        part: Tensor = file.get_slice(stored[name].name)[index]
+    with safe_open(stored.path, framework="pt") as file:
+        part: Tensor = file.get_slice(stored.name)[index]
     return part
 
 
-def _equal(stored: Mapping[str, StoredTensor], first: str, second: str) -> bool:
-    height, width = stored[first].shape
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    if first is second:
+        return True
+    height, width = first.shape
     step = max(1, _SLICE_ELEMENTS // width)
     parts = ((slice(start, min(start + step, height)),) for start in range(0, height, step))
-    return all(torch.equal(_read(stored, first, part), _read(stored, second, part)) for part in parts)
+    return all(torch.equal(_read(first, part), _read(second, part)) for part in parts)
 
 
 def _some(names: list[str]) -> str:

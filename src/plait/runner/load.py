@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from plait.checkpoint.files import list_tensors
-from plait.checkpoint.sources import FileWeights, RandomWeights, Survey
+from plait.checkpoint.sources import FileWeights, RandomWeights, Survey, same_values
 from plait.config.engine import EngineConfig
 from plait.config.memory import plan_memory
 from plait.config.source import ModelSource
@@ -41,11 +41,11 @@ def load_runner(config: EngineConfig, source: ModelSource, spec: ModelSpec, ops:
     if config.load_format == "dummy":
         weights = RandomWeights(device)
     else:
-        stored, tied = list_tensors(source), spec.fields.flag("tie_word_embeddings")
-        if tied:
-            stored = survey.with_twins(stored, outline.unused_tensors)
+        stored = list_tensors(source)
+        twins = survey.twins(stored, outline.unused_tensors) if spec.fields.flag("tie_word_embeddings") else {}
+        stored = twins | stored  # of two tied tensors, a checkpoint may keep either
         survey.check(stored, outline.unused_tensors)
-        if tied and survey.overlooks_twin(stored):
+        if not all(same_values(stored[name], twin) for name, twin in twins.items()):
             # A fine-tune that trained its own output layer but kept the config; transformers unties it too.
             fields = replace(spec.fields, values={**spec.fields.values, "tie_word_embeddings": False})
             return load_runner(config, source, replace(spec, fields=fields), ops)
