@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from plait.protocol.errors import RequestError
+from plait.text.encoding import encoding_of
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
@@ -42,8 +43,7 @@ def _typed_lines(prompt: str) -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     with open(sys.stdin.fileno(), "rb", closefd=False) as data:
-        wide = data.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")  # as Windows tools write their files
-        yield from io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig")
+        yield from io.TextIOWrapper(data, encoding_of(data.peek(2)))
 
 
 def _escaped(text: str) -> str:

@@ -9,7 +9,7 @@ from plait.engine.intake import CallOptions, Intake, parse_options
 from plait.engine.quota import charge
 from plait.engine.reply import Reply, Update
 from plait.engine.results import Result, partial_result, whole_result
-from plait.protocol.errors import RequestError, unknown_name
+from plait.protocol.errors import RequestError, unknown_name, unwrapped
 from plait.protocol.params import ALIASES, SamplingParams
 from plait.text.chat import ChatOptions, Prompt
 
@@ -34,11 +34,11 @@ def generate_call(intake: Intake, text: Any, ids: Any, params: Any, keywords: Ma
     if (text is None) == (ids is None):
         raise RequestError("Give either a prompt of text or input_ids, and not both.")
     if ids is None:
-        text = _plain(text)
+        text = unwrapped(text)
         batch = _is_list(text)
         return _call(intake, intake.text_prompt, text if batch else [text], batch, params, {}, keywords, stream)
-    ids = _plain(ids)
-    batch = _is_list(ids) and bool(ids) and _is_list(_plain(ids[0]))
+    ids = unwrapped(ids)
+    batch = _is_list(ids) and bool(ids) and _is_list(unwrapped(ids[0]))
     return _call(intake, intake.ids_prompt, ids if batch else [ids], batch, params, {}, keywords, stream)
 
 
@@ -80,8 +80,8 @@ def _call(
 
 
 def _for_each(name: str, value: Any, prompts: int) -> Sequence[Any]:
-    value = _plain(value)
-    one_list = name == "token_ids_logprob" and _is_list(value) and all(isinstance(_plain(x), int) for x in value)
+    value = unwrapped(value)
+    one_list = name == "token_ids_logprob" and _is_list(value) and all(isinstance(unwrapped(x), int) for x in value)
     if one_list or not _is_list(value):
         return [value] * prompts
     if len(value) != prompts:
@@ -99,10 +99,3 @@ def _refuse_unknown(keywords: Mapping[str, Any], known: tuple[str, ...]) -> None
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
-
-
-def _plain(value: Any) -> Any:
-    """Arrays, tensors and ranges as lists."""
-    if isinstance(value, range):
-        return list(value)
-    return value.tolist() if hasattr(value, "tolist") else value

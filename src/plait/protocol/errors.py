@@ -50,14 +50,21 @@ def checked(name: str, value: Any, kind: Any, refusal: type[PlaitError], strict:
         raise refusal(f"{name} cannot be {shown(value)}: {error}.") from None
 
 
+def unwrapped(value: Any) -> Any:
+    """Arrays, tensors and ranges as lists, and NumPy's numbers as Python's. It does not look inside lists."""
+    if isinstance(value, range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {key.item() if hasattr(key, "item") else key: _plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+    return unwrapped(value)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """A model's tokenizer. transformers loads it, so that its ids are the ones the model was published with."""
 
-import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from plait.config.fields import read_fields
 from plait.config.source import ModelSource
 from plait.protocol.errors import ConfigError, RequestError, cause_of
+from plait.text.encoding import encoding_of
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -133,7 +133,7 @@ def _cleaned(path: Path) -> bytes:
         data = path.read_bytes()
         if path.suffix == ".model":
             return data
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"{path} is not readable as UTF-8 ({error}); save it so, or download it again.") from None
     if path.suffix == ".jinja":  # blank lines outside the first and last tag would enter the prompt too

@@ -1,0 +1,8 @@
+"""Text as people really save it."""
+
+import codecs
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-16 after its byte order mark, as Windows tools write it; else UTF-8. Either codec drops the mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
