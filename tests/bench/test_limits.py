@@ -1,13 +1,13 @@
 """The standard workloads, and their limits against rooflines that were computed apart from plait."""
 
+from pathlib import Path
+
 import pytest
 
 from plait.bench.limits import Hardware, rate_limit
 from plait.bench.run import preset_folder
 from plait.bench.workloads import WORKLOADS
-from plait.config.engine import EngineConfig
-from plait.config.source import find_model
-from plait.config.spec import describe
+from tests.support.cores import spec_of
 
 H100 = Hardware("H100", bytes_per_second=3230e9, flops_per_second=700e12)
 
@@ -35,6 +35,6 @@ def test_each_repeat_has_new_prompts_inside_the_vocabulary():
 )
 def test_limits_on_an_h100(preset, rooflines):
     with preset_folder(preset) as folder:
-        spec = describe(find_model(folder).folder, EngineConfig.parse({"model_path": folder}))
+        spec = spec_of(Path(folder))
     limits = {name: rate_limit(spec, WORKLOADS[name](None), H100) for name in rooflines}
     assert limits == pytest.approx(rooflines, rel=0.02)

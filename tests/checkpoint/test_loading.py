@@ -72,9 +72,7 @@ def test_a_tied_model_that_also_stores_an_output_layer_equals_transformers(folde
 
 def test_a_tied_model_that_stores_only_its_output_layer_equals_transformers(folder):
     change_json(folder / "config.json", tie_word_embeddings=True)
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    del tensors["model.embed_tokens.weight"]
-    save_file(tensors, folder / "model.safetensors")
+    change_tensors(folder, {"model.embed_tokens.weight": None})
     Oracle(transformers.AutoModelForCausalLM.from_pretrained(folder)).assert_greedy(PROMPT, answer(folder))
 
 
