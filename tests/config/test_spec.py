@@ -50,8 +50,8 @@ def describe(tmp_path):
 def test_heads_rotation_and_windows_are_those_of_transformers(describe, tmp_path, family, changes):
     spec, config = describe(changes, family), transformers.AutoConfig.from_pretrained(tmp_path)
     model = transformers.AutoModel.from_config(config)
-    torch.testing.assert_close(torch.tensor(spec.rope.frequencies), model.rotary_emb.inv_freq, rtol=1e-5, atol=0)
-    assert spec.rope.scale == pytest.approx(model.rotary_emb.attention_scaling)
+    torch.testing.assert_close(torch.tensor(spec.ropes[0].frequencies), model.rotary_emb.inv_freq, rtol=1e-5, atol=0)
+    assert spec.ropes[0].scale == pytest.approx(model.rotary_emb.attention_scaling)
     for [state], layer in zip(spec.layers, model.layers, strict=True):
         window = getattr(layer.self_attn, "sliding_window", getattr(config, "sliding_window", None))
         shape = (config.num_key_value_heads, layer.self_attn.head_dim)
@@ -94,15 +94,15 @@ def test_yarn_is_switched_on_alike_in_an_old_file_a_new_file_and_an_override(des
         describe({"rope_parameters": PLAIN}, json_model_override_args={"rope_scaling": YARN}),
         describe({"rope_theta": 1e6}, json_model_override_args=json.dumps({"rope_parameters": YARN})),
     ]
-    assert {(spec.rope, spec.context_length) for spec in specs} == {(specs[0].rope, 32768)}
+    assert {(spec.ropes, spec.context_length) for spec in specs} == {(specs[0].ropes, 32768)}
 
 
 def test_overrides_can_switch_scaling_off_and_change_the_base_frequency(describe):
-    expected = describe({"rope_theta": 1e6}).rope
+    expected = describe({"rope_theta": 1e6}).ropes
     scaled = {"rope_parameters": {**YARN, "rope_theta": 1e6}}
-    assert describe(scaled, json_model_override_args={"rope_scaling": None}).rope == expected
+    assert describe(scaled, json_model_override_args={"rope_scaling": None}).ropes == expected
     other = {"rope_parameters": {**PLAIN, "rope_theta": 500}}
-    assert describe(other, json_model_override_args={"rope_theta": 1e6}).rope == expected != describe(other).rope
+    assert describe(other, json_model_override_args={"rope_theta": 1e6}).ropes == expected != describe(other).ropes
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_sampling_defaults_come_from_the_generation_config_alone(describe):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["Gemma4ForConditionalGeneration"]}, "'Gemma4ForConditionalGeneration' is not .*Qwen3"),
+        ({"architectures": ["FalconForCausalLM"]}, "'FalconForCausalLM' is not .*Qwen3"),
         ({"architectures": None}, "has no 'architectures'"),
         ({"architectures": "LlamaForCausalLM"}, "'architectures' in .* Expected `array`"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with 'awq'.*16-bit release"),
@@ -153,7 +153,8 @@ def test_sampling_defaults_come_from_the_generation_config_alone(describe):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "Rope type 'dynamic'"),
         ({"rope_scaling": {**YARN, "factor": float("inf")}}, "'factor' in .* cannot be inf"),
         ({"rope_scaling": YARN, "rope_theta": 1}, "'rope_theta' in .* above 1"),
-        ({"rope_parameters": {"full_attention": PLAIN}}, "rope settings for each kind of layer"),
+        ({"rope_parameters": {"full_attention": 5}}, "'full_attention' in .* cannot be 5"),
+        ({"layer_types": ["linear_attention"] * 4}, "must give full_attention or sliding_attention for"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(describe, changes, message):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import plait
-from tests.support.checkpoints import VARIANTS, greedy, random_ids
+from tests.support.checkpoints import HYBRIDS, VARIANTS, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
 from tests.support.kernels import GPU, tuned
 
@@ -16,15 +16,17 @@ def test_equals_transformers(tiny, name):
         results = engine.generate(
             input_ids=prompts, sampling_params=greedy(24), return_logprob=True, logprob_start_len=0
         )
-    for prompt, result in zip(prompts, results, strict=True):
+        unscored = engine.generate(input_ids=prompts, sampling_params=greedy(2), return_logprob=True, cache_salt="new")
+    for prompt, result, short in zip(prompts, results, unscored, strict=True):
         checkpoint.assert_greedy(prompt, result)
+        checkpoint.assert_greedy(prompt, short)  # its last layers ran on one token of the prompt
         expected = checkpoint.logprobs(prompt)[range(len(prompt) - 1), prompt[1:]].tolist()
         scored = result["meta_info"]["input_token_logprobs"]
         assert [token for _, token, _ in scored] == prompt
         assert [value for value, _, _ in scored] == [None, *(pytest.approx(value, abs=1e-3) for value in expected)]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed"])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed", *HYBRIDS])
 def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
     checkpoint = tiny(name)
     engine = OpenEngine(checkpoint.folder, max_total_tokens=512, chunked_prefill_size=16)
@@ -37,15 +39,17 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
 
     first = random_ids(340)
     [reply] = run([first], 30)
-    assert meta(run([first + reply["output_ids"] + random_ids(9, seed=1)], 8), "cached_tokens") == [368]
+    hit = 336 if name in ("qwen3.5", "jet-nemotron") else 368  # a snapshot is of the prompt alone
+    assert meta(run([first + reply["output_ids"] + random_ids(9, seed=1)], 8), "cached_tokens") == [hit]
     assert sum(meta(run([random_ids(9 + seed, seed) for seed in range(14)], 90), "num_retractions")) > 0
     assert engine.core.overlapped_steps > 100
     if GPU:
         assert engine.runner.ops is tuned() and engine.runner.graphs.replays > 100
 
 
-def test_the_tuned_ops_serve_a_whole_model(tiny):
-    checkpoint, prompts = tiny("qwen3"), [random_ids(19), random_ids(3, seed=1)]
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5", "jet-nemotron"])
+def test_the_tuned_ops_serve_a_whole_model(tiny, name):
+    checkpoint, prompts = tiny(name), [random_ids(19), random_ids(3, seed=1)]
     engine = OpenEngine(checkpoint.folder, tuned(), chunked_prefill_size=16)
     for prompt, result in zip(
         prompts, engine.generate(prompts, [greedy(4), greedy(2)], return_logprob=True), strict=True

@@ -12,6 +12,7 @@ from plait.checkpoint.files import list_tensors
 from plait.checkpoint.sources import FileWeights
 from plait.config.memory import plan_memory
 from plait.config.source import find_model
+from plait.config.states import Buffer, Recurrent, SharedFrom
 from plait.layers.kit import Kit
 from plait.models import build_model
 from plait.ops.reference import REFERENCE
@@ -21,15 +22,22 @@ from plait.protocol.request import Request
 from plait.protocol.step import Join, PageWrite, StepPlan
 from plait.runner.runner import Runner
 from plait.state.ranks import OneRank
-from tests.support.checkpoints import random_ids
+from tests.support.checkpoints import HYBRIDS, random_ids
 from tests.support.cores import spec_of
 
 PROMPT = random_ids(20)
 
 
+def share_of(state, ranks):
+    if isinstance(state, Recurrent):
+        (heads, *dims), (taps, channels) = (buffer.shape for buffer in state.buffers)
+        return Recurrent((Buffer((heads // ranks, *dims), "float32"), Buffer((taps, channels // ranks))))
+    return state if isinstance(state, SharedFrom) else replace(state, heads=max(1, state.heads // ranks))
+
+
 def prompt_step(checkpoint, ops, ranks):
     spec = spec_of(checkpoint.folder, dtype="float32")
-    layers = [[replace(state, heads=max(1, state.heads // ranks.count)) for state in layer] for layer in spec.layers]
+    layers = [[share_of(state, ranks.count) for state in layer] for layer in spec.layers]
     weights = FileWeights(list_tensors(find_model(str(checkpoint.folder))))
     kit = Kit(spec, plan_memory(layers, spec.dtype), weights, ops, ranks, torch.device("cpu"))
     runner = Runner(build_model(kit), kit, Limits(slabs=8, rows=1, step_tokens=32, request_tokens=32))
@@ -54,7 +62,7 @@ class Arithmetic(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama-biased", "mistral", "qwen2", "qwen3", *HYBRIDS])
 def test_models_do_arithmetic_only_through_ops(tiny, name):
     calls = []
 
@@ -72,7 +80,7 @@ def test_models_do_arithmetic_only_through_ops(tiny, name):
     with Arithmetic() as arithmetic:
         runner.model.logits(runner.hidden_states(StepPlan(rows=plan.rows, counts=plan.counts, starts=[0]))[0])
     assert arithmetic.seen == [torch.ops.aten.copy_.default]  # the runner's, of the step's layout
-    assert calls.count(REFERENCE.attention) == 2
+    assert calls.count(REFERENCE.attention) + calls.count(REFERENCE.delta) == len(runner.arena.plan.places)
 
 
 class ThreadRank:
@@ -87,12 +95,16 @@ class ThreadRank:
         return total
 
 
-@pytest.mark.parametrize(("name", "count"), [("llama-biased", 2), ("qwen2-mixed", 2), ("qwen3", 6)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("llama-biased", 2), ("qwen2-mixed", 2), ("qwen3", 6), ("gemma4-k-is-v", 2), *((name, 2) for name in HYBRIDS)],
+)
 def test_the_declared_splits_add_up_to_the_whole_model(tiny, name, count):
     checkpoint, parts, barrier = tiny(name), [None] * count, threading.Barrier(count, timeout=60)
 
     def logits(index):
         runner, plan = prompt_step(checkpoint, REFERENCE, ThreadRank(index, parts, barrier))
+        runner.narrows = False
         return runner.model.logits(runner.hidden_states(plan)[0])
 
     with ThreadPoolExecutor(count) as pool:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -58,11 +59,21 @@ class Step:
         angles = randn(longest + 1, dim // 2, scale=3)
         norms = [Norm(1 + randn(dim, dtype=dtype, scale=0.2), 1e-6) if normed else None for _ in "qk"]
         rotary = torch.cat([angles.cos(), angles.sin()], 1)
-        self.attend = Attend(query_heads, dim**-0.5, rotary, window, causal, *norms)
+        self.attend, self.heads = Attend(dim**-0.5, rotary, dim // 2, window, causal, *norms), heads
 
-    def run(self, ops, planes):
-        batch = ops.prepare(self.layout, self.table, self.shape)
-        out = ops.attention(self.qkv.clone(), batch, PagedKV(planes[:, 0], planes[:, 1], self.pages), self.attend)
+    def vary(self, pairs, reach, **changes):
+        """Only some pairs turn."""
+        cos, sin = self.attend.rotary.chunk(2, dim=1)
+        self.attend = replace(
+            self.attend, rotary=torch.cat([cos[:, :pairs], sin[:, :pairs]], 1), reach=reach, **changes
+        )
+        return self
+
+    def run(self, ops, planes, stores=True):
+        batch, (heads, kv_heads, dim) = ops.prepare(self.layout, self.table, self.shape), self.heads
+        q, *kv = self.qkv.clone().unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], dim=1)
+        cache = PagedKV(planes[:, 0], planes[:, 1], self.pages)
+        out = ops.attention(q, tuple(kv) if stores else None, batch, cache, self.attend)
         assert out.isfinite().all()
         return batch, out[: self.live]
 
@@ -75,6 +86,7 @@ class Step:
         assert_near(actual, expected)
         assert torch.equal(self.planes[1:].isnan(), before[1:].isnan())
         assert_near(self.planes[1:].nan_to_num(1), before[1:].nan_to_num(1))
+        return expected
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -82,6 +94,28 @@ class Step:
 @pytest.mark.parametrize(("heads", "window", "normed"), [("odd", None, True), ("odd", 3, False), ("plain", 40, False)])
 def test_tuned_attention(dtype, name, heads, window, normed):
     Step(name, HEADS[heads], dtype, window, normed=normed).check_tuned()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["decodes", "mixed"])
+@pytest.mark.parametrize(("pairs", "reach", "changes"), [(3, 12, {"v_norm": True}), (4, 4, {"cap": 1.5})])
+def test_partial_rotation_normed_values_and_capped_scores(dtype, name, pairs, reach, changes):
+    Step(name, HEADS["odd"], dtype, 40, normed=True).vary(pairs, reach, **changes).check_tuned()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["one decode", "mixed", "trees"])
+def test_a_layer_that_shares_a_cache_reads_what_its_owner_stored(dtype, name):
+    step = Step(name, (2, 1, 24), dtype, 40, normed=True)
+    expected, stored = step.check_tuned(), step.planes.clone()
+    for ops in (tuned(), REFERENCE):
+        assert_near(step.run(ops, step.planes, stores=False)[1], expected)
+        assert torch.equal(step.planes.nan_to_num(1), stored.nan_to_num(1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_heads_too_wide_for_one_pass(dtype):
+    Step(([(40, 1)], [(16, 70)], 1), (2, 1, 400), dtype, normed=True).vary(50, 200, v_norm=True).check_tuned()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -95,7 +129,9 @@ def test_more_short_prompts_than_the_grid_has_programs():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "window"), [((32, 8, 128), None), ((28, 4, 80), 500), ((8, 1, 256), None)])
+@pytest.mark.parametrize(
+    ("heads", "window"), [((32, 8, 128), None), ((28, 4, 80), 500), ((8, 1, 256), 512), ((8, 1, 512), None)]
+)
 def test_real_sizes(dtype, heads, window):
     decodes = [(length, 1) for length in range(5, 3000, 41)]
     for step in ((decodes, [], 7), ([(5000, 1)], [], 0), (decodes[::9], [(0, 1500), (1024, 700)], 0)):

@@ -1,12 +1,18 @@
 """Tiny random checkpoints, with transformers as their oracle."""
 
+import json
 import random
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tests.support.jet import PlainJet
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REFERENCES = Path(__file__).parents[1] / "models" / "reference"
 VOCABULARY = 300
 BOS, EOS, TURN = 256, 257, 258
 TEMPLATE = (
@@ -28,6 +34,15 @@ _SHAPE = {
     "initializer_range": 0.15,
 }
 _ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 128, "rope_theta": 5000.0}
+_GEMMA = {"head_dim": 16, "sliding_window": 24, "query_pre_attn_scalar": 11}
+_GEMMA3 = {**_GEMMA, "num_hidden_layers": 3, "sliding_window_pattern": 2}
+_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "final_logit_softcapping": 4.0}
+_GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_K_IS_V = {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_QWEN3_5 = {"head_dim": 32, "num_hidden_layers": 3, "full_attention_interval": 2}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN3_5 |= {"linear_key_head_dim": 12, "linear_value_head_dim": 20}
+_VISION = {"hidden_size": 16, "intermediate_size": 16}
 VARIANTS = {
     "llama": ("Llama", {}),
     "llama-biased": ("Llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
@@ -47,7 +62,31 @@ VARIANTS = {
         {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1, "num_hidden_layers": 3},
     ),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "gemma2": ("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("Gemma3", {**_GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma3-multimodal": ("Gemma3", _GEMMA3),
+    "gemma4": (
+        "Gemma4",
+        {
+            **_GEMMA4,
+            "hidden_size_per_layer_input": 12,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "gemma4-k-is-v": ("Gemma4", {**_K_IS_V, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 1}),
+    "gemma4-unified": ("Gemma4Unified", _K_IS_V),
+    "qwen3.5": ("Qwen3_5", _QWEN3_5),
+    "qwen3.5-multimodal": ("Qwen3_5", {**_QWEN3_5, "linear_conv_kernel_dim": 3}),
+    "jet-nemotron": ("JetNemotron", {}),
 }
+_MULTIMODAL = {  # the rest of their configs
+    "gemma3-multimodal": {"vision_config": {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2}},
+    "gemma4-unified": {},
+    "qwen3.5-multimodal": {"vision_config": {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 72}},
+}
+HYBRIDS = ["gemma2", "gemma3", "gemma4", "qwen3.5", "jet-nemotron"]  # one of each family
 
 
 def random_ids(length, seed=0):
@@ -94,13 +133,43 @@ class Oracle:
 
 class Checkpoint(Oracle):
     def __init__(self, name, folder):
-        family, changes = VARIANTS[name]
         torch.manual_seed(0)
-        config = getattr(transformers, f"{family}Config")(**{**_SHAPE, **changes})
-        super().__init__(getattr(transformers, f"{family}ForCausalLM")(config))
-        for parameter in self.model.parameters():
-            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide mistakes
-                parameter.data += 0.2 * torch.randn_like(parameter)
+        super().__init__(_jet_model(folder) if name == "jet-nemotron" else _transformers_model(name, folder))
         self.folder, self.tokenizer = folder, byte_tokenizer()
-        self.model.save_pretrained(folder, max_shard_size="200KB" if family == "Qwen2" else "1GB")
         self.tokenizer.save_pretrained(folder)
+
+
+def _transformers_model(name, folder):
+    family, changes = VARIANTS[name]
+    shape = {**_SHAPE, **changes}
+    if name in _MULTIMODAL:
+        kind = getattr(transformers, f"{family}ForConditionalGeneration")
+        config = kind.config_class(text_config=shape, **_MULTIMODAL[name])
+    else:
+        kind = getattr(transformers, f"{family}ForCausalLM")
+        config = kind.config_class(**shape)
+    if family == "Gemma2":
+        config._attn_implementation = "eager"  # the only one that caps its scores
+    model = kind(config)
+    for key, tensor in model.state_dict().items():
+        if key.endswith("A_log"):  # so that the state remembers past a chunk
+            tensor.uniform_(-5, 0)
+        elif key.endswith("embed_tokens.weight") and "Gemma" in family:  # or a tied model only repeats itself
+            tensor *= 0.3
+        elif tensor.ndim == 1:  # norms start at one and biases at zero, which would hide mistakes
+            tensor += 0.2 * torch.randn_like(tensor)
+    model.save_pretrained(folder, max_shard_size="200KB" if family == "Qwen2" else "1GB")
+    return model
+
+
+def _jet_model(folder):
+    """The reference checkpoint, with room for the tokenizer and a window longer than a page."""
+    config = json.loads((REFERENCES / "jet-nemotron" / "config.json").read_text())
+    config |= {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS}
+    config["efficient_attention_config"]["swa"]["window_size"] = 24
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(REFERENCES / "jet-nemotron" / "model.safetensors")
+    table = tensors["model.embed_tokens.weight"]
+    more = torch.randn(VOCABULARY - len(table), table.shape[1]) * table.std()
+    save_file(tensors | {"model.embed_tokens.weight": torch.cat([table, more])}, folder / "model.safetensors")
+    return PlainJet(folder)

@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 
 from plait.cache.slabs import NULL_PAGE, SlabPool
 from plait.cache.tree import Node, PrefixTree
-from plait.config.memory import PAGE, MemoryPlan, pages_for
+from plait.config.memory import MIN_SNAPSHOT, PAGE, MemoryPlan, pages_for
 from plait.config.states import Paged, Recurrent, Windowed
 from plait.protocol.step import PageCopy, PageWrite, StepPlan
-
-MIN_SNAPSHOT = 256  # tokens; a snapshot costs as much memory as thousands of tokens of KV
 
 
 @dataclass(frozen=True)

@@ -40,11 +40,11 @@ class Survey:
             if stored[name].shape != weight.shape:
                 raise ConfigError(f"{name} is {stored[name].shape} where the config implies {weight.shape}; {way_out}.")
 
-    def twins(self, stored: Mapping[str, StoredTensor], unused: str) -> dict[str, StoredTensor]:
-        """By weight's name, the unused tensor that a tied model takes for its copy."""
-        spare = [stored[name] for name in stored.keys() - self.weights if re.fullmatch(unused, name)]
-        matrices = [weight for weight in self.weights.values() if weight.split is None and len(weight.shape) == 2]
-        return {weight.name: tensor for weight in matrices for tensor in spare if tensor.shape == weight.shape}
+    def twins(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """By weight's name, the tensor that a tied model takes for its copy."""
+        return {
+            name: stored[weight.twin] for name, weight in self.weights.items() if weight.twin and weight.twin in stored
+        }
 
 
 class RandomWeights:
@@ -54,8 +54,8 @@ class RandomWeights:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
-        if weight.is_scale:
-            target.fill_(1)
+        if weight.neutral is not None:
+            target.fill_(weight.neutral)
         else:
             target.normal_(0, 0.02, generator=self._generator)
 

@@ -34,8 +34,11 @@ class Fields:
         # Not strict: numbers may be written as strings.
         return checked(f"{key!r} in {self.origin}", self.values[key], kind, ConfigError, strict=False)
 
-    def size(self, *keys: str, default: int = _REQUIRED, most: int = _LARGEST_SIZE) -> int:
-        return int(self.read(Annotated[int, msgspec.Meta(gt=0, le=most)], *keys, default=default))
+    def size(self, *keys: str, default: int = _REQUIRED, least: int = 1, most: int = _LARGEST_SIZE) -> int:
+        return int(self.read(Annotated[int, msgspec.Meta(ge=least, le=most)], *keys, default=default))
+
+    def within(self, key: str, least: float, most: float, default: float = _REQUIRED) -> float:
+        return float(self.read(Annotated[float, msgspec.Meta(ge=least, le=most)], key, default=default))
 
     def positive(self, *keys: str, default: float = _REQUIRED) -> float:
         return float(self.read(_Positive, *keys, default=default))

@@ -1,29 +1,101 @@
-"""Which layers see every token and which see a window."""
+"""Which layers see every token, which see a window and which are recurrent, and the state that each declares."""
 
+from typing import Any, Literal
+
+from plait.config.families import Family
 from plait.config.fields import Fields
-from plait.config.states import Paged, State, Windowed
+from plait.config.states import Paged, SharedFrom, State, Windowed
 from plait.protocol.errors import ConfigError, shown
 
-_SLIDES = {"full_attention": False, "attention": False, "attn": False, "sliding_attention": True, "swa": True}
+Kind = Literal["full_attention", "sliding_attention", "recurrent"]
+FULL: Kind = "full_attention"
+SLIDING: Kind = "sliding_attention"
+RECURRENT: Kind = "recurrent"
+
+_KINDS: dict[str, Kind] = {FULL: FULL, "attention": FULL, "attn": FULL, SLIDING: SLIDING, "swa": SLIDING}
+_KINDS |= {"linear_attention": RECURRENT, "jet": RECURRENT}
+_HEAD_KEYS = ("num_key_value_heads", "head_dim")
 
 
-def layer_states(text: Fields, layers: int, full: Paged, length: int) -> tuple[tuple[State, ...], ...]:
-    sliding = _sliding_layers(text, layers)
-    window = text.size("sliding_window_size", "sliding_window", "window_size", default=length) if any(sliding) else 0
-    windowed = Windowed(full.heads, full.head_dim, window)
-    return tuple((windowed if slides and window < length else full,) for slides in sliding)
-
-
-def _sliding_layers(text: Fields, layers: int) -> list[bool]:
+def layer_kinds(text: Fields, family: Family) -> tuple[Kind, ...]:
+    layers = text.size("num_hidden_layers", "num_layers", "n_layer", "n_layers", most=4096)
     if text.has("layer_types"):
-        kinds = text.read(list[str], "layer_types")[:layers]
-        if len(kinds) < layers or not _SLIDES.keys() >= set(kinds):
+        known = {word: kind for word, kind in _KINDS.items() if kind != RECURRENT or family.recurrent}
+        words = text.read(list[str], "layer_types")[:layers]
+        if len(words) < layers or not known.keys() >= set(words):
+            choices = " or ".join([FULL, SLIDING, *(word for word in known if known[word] == RECURRENT)])
             raise ConfigError(
-                f"'layer_types' in {text.origin} is {shown(kinds)}; "
-                f"it must give full_attention or sliding_attention for each of {layers} layers."
+                f"'layer_types' in {text.origin} is {shown(words)}; it must give {choices} for each of {layers} layers."
             )
-        return [_SLIDES[kind] for kind in kinds]
+        return tuple(known[word] for word in words)
+    if family.recurrent:
+        return _every(text.size("full_attention_interval"), layers, RECURRENT)
+    if text.has("sliding_window_pattern"):
+        return _every(text.size("sliding_window_pattern"), layers, SLIDING)
     if text.has("use_sliding_window"):
         first = text.read(int, "max_window_layers", default=0) if text.flag("use_sliding_window") else layers
-        return [layer >= first for layer in range(layers)]
-    return [True] * layers
+        return tuple(SLIDING if layer >= first else FULL for layer in range(layers))
+    return (SLIDING if _window(text) else FULL,) * layers
+
+
+def layer_states(
+    text: Fields, family: Family, kinds: tuple[Kind, ...], heads: int, length: int
+) -> tuple[tuple[State, ...], ...]:
+    """A window that is as long as the context is declared as no window."""
+    storing = len(kinds) - text.size("num_kv_shared_layers", default=0, least=0)
+    owners: dict[Kind, int] = {}
+    states: list[State] = []
+    for layer, (kind, shape) in enumerate(zip(kinds, _head_shapes(text, kinds, heads), strict=True)):
+        if kind == RECURRENT:
+            assert family.recurrent
+            states.append(family.recurrent(text).state)
+        elif layer < storing:
+            owners[kind], window = layer, (_window(text) if kind == SLIDING else 0)
+            states.append(Windowed(*shape, window) if 0 < window < length else Paged(*shape))
+        elif kind in owners:
+            states.append(SharedFrom(owners[kind]))
+        else:
+            raise ConfigError(
+                f"'num_kv_shared_layers' in {text.origin} leaves no earlier {kind} layer for layer {layer} to share "
+                "its cache with; restore the published file."
+            )
+    return tuple((state,) for state in states)
+
+
+def _every(interval: int, layers: int, others: Kind) -> tuple[Kind, ...]:
+    return tuple(others if (layer + 1) % interval else FULL for layer in range(layers))
+
+
+def _window(text: Fields) -> int:
+    """0 if there is none."""
+    nested = text.section("efficient_attention_config").section("swa")
+    holder = nested if nested.values else text
+    return holder.size("sliding_window_size", "sliding_window", "window_size", default=0)
+
+
+def _head_shapes(text: Fields, kinds: tuple[Kind, ...], heads: int) -> list[tuple[int, int]]:
+    """Each layer's KV heads and head size."""
+    width = text.size("hidden_size", "n_embd", "d_model")
+    if width % heads and not text.has("head_dim"):
+        raise ConfigError(f"{text.origin} has {heads} heads, which do not divide its width of {width}; add 'head_dim'.")
+    usual = text.size("num_key_value_heads", default=heads), text.size("head_dim", default=width // heads, most=4096)
+    if text.has("per_layer_config"):
+        changes = text.read(dict[str, dict[str, Any]], "per_layer_config")
+        if other := [key for change in changes.values() for key in change if key not in _HEAD_KEYS]:
+            raise ConfigError(
+                f"'per_layer_config' in {text.origin} sets {shown(other[0])}, but only {' and '.join(_HEAD_KEYS)} "
+                "may differ between layers; use another model."
+            )
+        by_layer = {index.lstrip("0") or "0": Fields(change, text.origin) for index, change in changes.items()}
+        own = [by_layer.get(str(layer), Fields({}, text.origin)) for layer in range(len(kinds))]
+        shapes = [
+            (f.size(_HEAD_KEYS[0], default=usual[0]), f.size("head_dim", default=usual[1], most=4096)) for f in own
+        ]
+    else:
+        fewer = text.size("num_global_key_value_heads", default=usual[0]) if text.flag("attention_k_eq_v") else usual[0]
+        full = fewer, text.size("global_head_dim", default=usual[1], most=4096)
+        shapes = [full if kind == FULL else usual for kind in kinds]
+    for kv_heads, _ in shapes:
+        if heads % kv_heads:
+            raise ConfigError(f"{text.origin} has {heads} query heads, which its {kv_heads} KV heads must divide.")
+    return shapes

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, State, Stored, Windowed
 
 PAGE = 16  # tokens
+MIN_SNAPSHOT = 256  # tokens; a snapshot costs as much memory as thousands of tokens of KV
 ALIGNMENT = 256  # bytes
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _TOLERATED_PADDING = 0.02
+_TOKENS_A_STATE = 1024
 
 
 def pages_for(tokens: int) -> int:
@@ -79,6 +81,11 @@ class MemoryPlan:
         # Where every layer slides, no group would otherwise grow with the number asked for.
         slides_only = not any(isinstance(group.state, Paged) for group in self.groups)
         return self.slabs_needed(tokens, tokens if slides_only else chunk)
+
+    def slabs_for_more_states(self, tokens: int, rows: int) -> int:
+        """Beyond `slabs_to_hold`, for snapshots and for the shorter requests that may share these tokens."""
+        states = min(2 + tokens // _TOKENS_A_STATE, 3 * rows) if tokens > MIN_SNAPSHOT else 0
+        return sum(-(-states // group.pages_per_slab) for group in self.groups if isinstance(group.state, Recurrent))
 
     def tokens_held(self, slabs: int, chunk: int) -> int:
         """The inverse of `slabs_to_hold`."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.config.fields import Fields
+from plait.config.kinds import FULL, SLIDING, Kind
 from plait.protocol.errors import ConfigError, shown
 
 _LENGTH_KEYS = (
@@ -17,54 +18,65 @@ _LENGTH_KEYS = (
     "n_positions",
 )
 _ORIGINAL = "original_max_position_embeddings"
+_PART = "partial_rotary_factor"
+_LOCAL = "rope_local_base_freq"  # of the sliding layers
 _LONGEST = 1 << 30  # positions are 32-bit
 ROPE_KEYS = ("rope_parameters", "rope_scaling")  # one thing with two names
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair j of a head turns by position * frequencies[j]; cos and sin are multiplied by `scale`."""
+    """The pair (j, j + reach) of a head turns by position * frequencies[j], and its cos and sin take `scale`.
+
+    What belongs to no such pair is left as it is.
+    """
 
     frequencies: tuple[float, ...]
+    reach: int
     scale: float = 1.0
 
 
 def derived_length(text: Fields) -> int:
     base = text.size(*_LENGTH_KEYS, default=2048)
-    settings, kind = _settings(text)
-    if not settings.has("factor") or kind in ("default", "llama3"):
+    settings, method = _settings(text, FULL)
+    if not settings.has("factor") or method in ("default", "llama3") or _by_kind(text):
         return base
     factor = settings.positive("factor")
     if not settings.has(_ORIGINAL):
         return min(max(int(base * factor), 1), _LONGEST)
-    return min(max(base, int(settings.size(_ORIGINAL) * factor)), _LONGEST) if kind == "yarn" else base
+    return min(max(base, int(settings.size(_ORIGINAL) * factor)), _LONGEST) if method == "yarn" else base
 
 
-def read_rope(text: Fields, head_dim: int) -> Rope:
-    settings, kind = _settings(text)
-    if head_dim % 2 or any(part.positive("partial_rotary_factor", default=1) != 1 for part in (settings, text)):
-        raise ConfigError(f"{text.origin} rotates only part of each head, which is not supported; use another model.")
+def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Rope:
+    settings, method = _settings(text, kind)
     theta = settings.positive("rope_theta", default=text.positive("rope_theta", default=10000.0))
     if theta <= 1:
         raise ConfigError(f"'rope_theta' in {text.origin} cannot be {theta:g}; it must be above 1.")
-    plain = [theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
-    if kind == "default":
-        return Rope(tuple(plain))
+    part = int(head_dim * settings.within(_PART, 0, 1, default=text.within(_PART, 0, 1, default=1)))
+    span = head_dim if method == "proportional" else part  # the width that pairs and exponents are reckoned in
+    if span % 2 or part < 2 or (span < head_dim and not rotates_part):
+        raise ConfigError(
+            f"{text.origin} rotates only part of each head, in a way that this family does not; use another model."
+        )
+    plain = [theta ** (-2 * pair / span) for pair in range(part // 2)]
+    if method == "default":
+        return Rope(tuple(plain), span // 2)
     original = settings.size(_ORIGINAL, default=text.size(*_LENGTH_KEYS, default=2048))
-    if kind == "linear":
+    if method in ("linear", "proportional"):
         slowed = [1.0] * len(plain)
-    elif kind == "llama3":
+    elif method == "llama3":
         low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
         slowed = [1 - _ramp(original * frequency / math.tau, low, high) for frequency in plain]
-    elif kind == "yarn":
-        slowed = _yarn_shares(settings, theta, head_dim, original)
+    elif method == "yarn":
+        slowed = _yarn_shares(settings, theta, span, original)
     else:
         raise ConfigError(
-            f"Rope type {shown(kind)} in {text.origin} is not supported; use default, linear, llama3 or yarn."
+            f"Rope type {shown(method)} in {text.origin} is not supported; "
+            "use default, linear, llama3, proportional or yarn."
         )
-    factor = settings.positive("factor")
+    factor = settings.positive("factor", default=1) if method == "proportional" else settings.positive("factor")
     frequencies = tuple(value * (1 - share + share / factor) for value, share in zip(plain, slowed, strict=True))
-    return Rope(frequencies, _yarn_scale(settings, factor) if kind == "yarn" else 1.0)
+    return Rope(frequencies, span // 2, _yarn_scale(settings, factor) if method == "yarn" else 1.0)
 
 
 def rope_settings(*configs: Fields) -> Mapping[str, Any]:
@@ -72,21 +84,44 @@ def rope_settings(*configs: Fields) -> Mapping[str, Any]:
 
     A file may have both keys: model cards say to add `rope_scaling`, and transformers writes `rope_parameters`.
     """
+    return _merged(*(config.section(key) for config in configs for key in ROPE_KEYS))
+
+
+def unscaled(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what stretches the context."""
+    kept = ("rope_theta", _PART, "rope_type") if settings.get("rope_type") == "proportional" else ("rope_theta", _PART)
+    by_kind = {kind: unscaled(part) for kind in (FULL, SLIDING) if isinstance(part := settings.get(kind), dict)}
+    return {key: settings[key] for key in kept if key in settings} | by_kind
+
+
+def _merged(*parts: Fields) -> dict[str, Any]:
     merged: dict[str, Any] = {}
-    for part in (config.section(key) for config in configs for key in ROPE_KEYS):
-        merged |= part.values
-        merged["rope_type"] = part.read(str, "rope_type", "type", default=merged.get("rope_type", "default"))
+    for part in parts:
+        earlier = Fields(merged, part.origin)
+        merged = {**merged, **part.values}
+        if method := part.read(str, "rope_type", "type", default=earlier.values.get("rope_type")):
+            merged["rope_type"] = method
+        for kind in filter(part.has, (FULL, SLIDING)):
+            merged[kind] = _merged(earlier.section(kind), part.section(kind))
     return merged
 
 
-def _settings(text: Fields) -> tuple[Fields, str]:
+def _by_kind(text: Fields) -> bool:
+    return text.has(_LOCAL) or not rope_settings(text).keys().isdisjoint((FULL, SLIDING))
+
+
+def _settings(text: Fields, kind: Kind) -> tuple[Fields, str]:
+    """Where each kind of layer has its own settings, those that name no kind are for the full layers."""
     settings = Fields(rope_settings(text), text.origin)
-    if any(isinstance(value, dict) for value in settings.values.values()):
-        raise ConfigError(f"{text.origin} has rope settings for each kind of layer; only one set is supported.")
-    kind = settings.values["rope_type"]
-    if kind in ("llama3", "yarn") and text.has(_ORIGINAL):  # some configs keep it outside, and there it wins
-        settings = Fields({**settings.values, _ORIGINAL: text.values[_ORIGINAL]}, text.origin)
-    return settings, kind
+    if kind == SLIDING and _by_kind(text):
+        parts = Fields({"rope_theta": text.values.get(_LOCAL)}, text.origin), settings.section(SLIDING)
+    else:
+        parts = settings.section(FULL), settings
+    values = _merged(*parts)
+    method = values.get("rope_type") or "default"
+    if method in ("llama3", "yarn") and text.has(_ORIGINAL):  # some configs keep it outside, and there it wins
+        values[_ORIGINAL] = text.values[_ORIGINAL]
+    return Fields(values, text.origin), method
 
 
 def _ramp(value: float, low: float, high: float) -> float:

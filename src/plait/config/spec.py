@@ -4,20 +4,22 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from plait.config.engine import DTYPES, EngineConfig
-from plait.config.families import find_family
+from plait.config.families import Family, find_family
 from plait.config.fields import Fields, read_fields
-from plait.config.kinds import layer_states
-from plait.config.rope import ROPE_KEYS, Rope, derived_length, read_rope, rope_settings
-from plait.config.states import Paged, State
+from plait.config.kinds import Kind, layer_kinds, layer_states
+from plait.config.rope import ROPE_KEYS, Rope, derived_length, read_rope, rope_settings, unscaled
+from plait.config.states import Recurrent, State, stored_state
 from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.protocol.params import SamplingParams
 
 _LONGER_CONTEXT = ("PLAIT_ALLOW_LONGER_CONTEXT", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 _OTHER_ATTENTION = ("alibi", "compress_ratios", "dual_chunk_attention_config", "sparse_attention_config")
+_OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "compression_config", "tie_word_embeddings")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -30,53 +32,68 @@ class ModelSpec:
     vocab_size: int
     hidden_size: int
     heads: int
-    kv_heads: int
-    head_dim: int
-    rope: Rope
+    kinds: tuple[Kind, ...]  # of each layer, as are the two below
     layers: tuple[tuple[State, ...], ...]
+    ropes: tuple[Rope | None, ...]
+    needs_bos: bool
     eos_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
-    fields: Fields  # the config itself, for the keys that only this family reads
+    fields: Fields  # the text config itself, for the keys that only this family reads
 
 
 def describe(folder: Path, config: EngineConfig) -> ModelSpec:
-    published = _overridden(read_fields(folder / "config.json"), config.overrides)
-    generation = read_fields(folder / "generation_config.json")
-    architecture = next(iter(published.read(list[str], "architectures")), "")
+    published, generation = read_fields(folder / "config.json"), read_fields(folder / "generation_config.json")
+    top = _overridden(published, config.overrides)
+    architecture = next(iter(top.read(list[str], "architectures")), "")
     name, family = find_family(architecture)
-    text = Fields({**family.defaults, **published.values}, published.origin)
+    text = _overridden(_text_config(top if top.has("text_config") else published, family), config.overrides)
     _refuse_quantized(text, read_fields(folder / "hf_quant_config.json"))
     if key := next(filter(text.values.get, _OTHER_ATTENTION), None):
         raise ConfigError(f"{key!r} in {text.origin} asks for a kind of attention that plait lacks; use another model.")
+    if text.read(bool | str, "use_bidirectional_attention", default=False) not in (False, "vision"):
+        raise ConfigError(
+            f"'use_bidirectional_attention' in {text.origin} makes this an encoder; use a model that generates text."
+        )
 
-    width = text.size("hidden_size", "n_embd", "d_model")
     heads = text.size("num_attention_heads", "n_head", "n_heads")
-    kv_heads = text.size("num_key_value_heads", default=heads)
-    if heads % kv_heads:
-        raise ConfigError(f"{text.origin} has {heads} query heads, which its {kv_heads} KV heads must divide.")
-    if width % heads and not text.has("head_dim"):
-        raise ConfigError(f"{text.origin} has {heads} heads, which do not divide its width of {width}; add 'head_dim'.")
-    head_dim = text.size("head_dim", default=width // heads, most=4096)
-    layers = text.size("num_hidden_layers", "num_layers", "n_layer", "n_layers", most=4096)
     derived = derived_length(text)
     length = _context_length(derived, config.context_length)
     vocab_size = text.size("vocab_size", "padded_vocab_size")
+    kinds = layer_kinds(text, family)
+    layers = layer_states(text, family, kinds, heads, max(derived, length))
+    rope_of = cache(partial(read_rope, text, rotates_part=family.rotates_part))
+    states = (stored_state(layers, layer) for layer in range(len(layers)))
+    eos_ids = _eos_ids(top) + _eos_ids(text) + _eos_ids(generation)
     return ModelSpec(
         architecture=architecture,
         family=name,
         dtype=_dtype(text, config.dtype),
         context_length=length,
         vocab_size=vocab_size,
-        hidden_size=width,
+        hidden_size=text.size("hidden_size", "n_embd", "d_model"),
         heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        rope=read_rope(text, head_dim),
-        layers=layer_states(text, layers, Paged(kv_heads, head_dim), max(derived, length)),
-        eos_ids=frozenset(token for token in _eos_ids(text) + _eos_ids(generation) if 0 <= token < vocab_size),
+        kinds=kinds,
+        layers=layers,
+        ropes=tuple(
+            None if isinstance(state, Recurrent) else rope_of(kind, state.head_dim)
+            for kind, state in zip(kinds, states, strict=True)
+        ),
+        needs_bos=family.needs_bos,
+        eos_ids=frozenset(token for token in eos_ids if 0 <= token < vocab_size),
         sampling_defaults=_sampling_defaults(generation),
         fields=text,
     )
+
+
+def _text_config(top: Fields, family: Family) -> Fields:
+    """Shapes come from a nested text config alone, since other parts of the model reuse the same keys."""
+    if not top.has("text_config"):
+        return Fields({**family.defaults, **top.values}, top.origin)
+    nested = top.section("text_config")
+    outer = {key: top.values[key] for key in _OUTER_KEYS if top.has(key)}
+    if nested.has("dtype") or nested.has("torch_dtype"):
+        outer = {key: value for key, value in outer.items() if "dtype" not in key}
+    return Fields({**family.defaults, **nested.values, **outer}, top.origin)
 
 
 def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
@@ -84,11 +101,9 @@ def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
     for key, value in overrides.items():
         if key in ROPE_KEYS:
             merged = rope_settings(Fields(values, fields.origin), Fields({key: value}, "json_model_override_args"))
-            if value is None:  # no scaling; newer files keep their base frequency among the settings
-                merged = {"rope_theta": merged.get("rope_theta")}
-            values |= dict.fromkeys(ROPE_KEYS, merged)
+            values |= dict.fromkeys(ROPE_KEYS, unscaled(merged) if value is None else merged)
         elif isinstance(values.get(key), dict) and isinstance(value, dict):
-            values[key] = values[key] | value
+            values[key] = _overridden(Fields(values[key], fields.origin), value).values
         else:
             values[key] = value
     if "rope_theta" in overrides:  # which would lose to the one among the settings

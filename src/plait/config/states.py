@@ -1,5 +1,6 @@
 """How a layer remembers. Memory planning and the prefix cache read these declarations and nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -44,3 +45,27 @@ class SharedFrom:
 
 Stored = Paged | Windowed | Recurrent
 State = Stored | SharedFrom
+
+
+def stored_state(layers: Sequence[Sequence[State]], layer: int) -> Stored:
+    """What a layer with one state reads: its own, or its owner's."""
+    [state] = layers[layer]
+    return stored_state(layers, state.layer) if isinstance(state, SharedFrom) else state
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """A gated delta rule, some of whose inputs pass through a short convolution first."""
+
+    key_heads: int
+    heads: int  # of values and of the state; a multiple of `key_heads`
+    key_dim: int
+    value_dim: int
+    channels: int  # of the convolution
+    taps: int
+
+    @property
+    def state(self) -> Recurrent:
+        """The rule's matrices, and the convolution's last inputs."""
+        matrices = Buffer((self.heads, self.value_dim, self.key_dim), "float32")
+        return Recurrent((matrices, Buffer((self.taps - 1, self.channels))))

@@ -37,7 +37,7 @@ class Frontend:
             self.spec = describe(source.folder, config)
             # Random weights need only config.json.
             ids_only = config.skip_tokenizer_init or (config.load_format == "dummy" and not has_tokenizer(source))
-            tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length)
+            tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length, self.spec.needs_bos)
             with signals_deferred():
                 link.start(config, source, self.spec, self.client.deliver)
             self.ready = self.client.ready.result()

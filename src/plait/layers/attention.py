@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from plait.config.rope import Rope
-from plait.config.states import Windowed
-from plait.layers.kit import Kit
-from plait.layers.linear import Contract, Expand
-from plait.ops.types import Attend, Norm
+from plait.config.states import Recurrent, SharedFrom, Windowed, stored_state
+from plait.layers.kit import Kit, Norms
+from plait.layers.linear import Around, Contract, Expand, projection
+from plait.ops.types import Attend
 from plait.protocol.limits import SLACK
 from plait.state.context import StepContext
 
@@ -16,11 +16,21 @@ from plait.state.context import StepContext
 class AttentionArgs:
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: bool = False
+    qk_norms: Norms | None = None
+    v_norm: bool = False
+    k_is_v: bool = False  # V comes from K's projection, before K's weighted norm and rotation
+    gated: bool = False  # each head of Q is followed by a sigmoid gate for its output
+    scale: float | None = None  # of the scores; None: head_dim ** -0.5
+    cap: float | None = None
 
 
-def rotary_table(kit: Kit, rope: Rope) -> Tensor:
-    """`Attend.rotary` for every position of the context."""
+def rotary_tables(kit: Kit) -> list[Tensor | None]:
+    """Each layer's `Attend.rotary`, for every position of the context."""
+    tables = {rope: _rotary_table(kit, rope) for rope in set(kit.spec.ropes) if rope}
+    return [tables[rope] if rope else None for rope in kit.spec.ropes]
+
+
+def _rotary_table(kit: Kit, rope: Rope) -> Tensor:
     frequencies = torch.tensor(rope.frequencies, dtype=torch.float32, device=kit.device)
     table = frequencies.new_empty(kit.spec.context_length + SLACK, 2 * len(frequencies))
     if not table.is_meta:
@@ -30,26 +40,37 @@ def rotary_table(kit: Kit, rope: Rope) -> Tensor:
 
 
 class Attention:
-    """x + attention(norm(x)), over every token or a window, as the layer's state declares."""
+    """A block that attends to every token, to a window, or to another layer's cache, as its layer's state declares."""
 
-    def __init__(self, kit: Kit, name: str, layer: int, norm: Norm, rotary: Tensor, args: AttentionArgs) -> None:
-        spec, dim = kit.spec, kit.spec.head_dim
-        self._attention = kit.ops.attention
+    def __init__(
+        self, kit: Kit, name: str, layer: int, around: Around, rotary: Tensor | None, args: AttentionArgs
+    ) -> None:
+        spec = kit.spec
+        state, rope = stored_state(spec.layers, layer), spec.ropes[layer]
+        assert rope and rotary is not None and not isinstance(state, Recurrent)
+        self._ops, self._dim, self._gated = kit.ops, (dim := state.head_dim), args.gated
         [self._place] = kit.memory.places[layer]
-        state = kit.memory.groups[self._place.group].state
-        heads = {"q_proj": spec.heads, "k_proj": spec.kv_heads, "v_proj": spec.kv_heads}
-        outputs = {f"{name}.{part}": count * dim for part, count in heads.items()}
-        self._qkv = Expand(kit, outputs, norm, bias=args.qkv_bias, unit=dim)
-        self._out = Contract(kit, f"{name}.o_proj", spec.heads * dim, spec.hidden_size, bias=args.output_bias, unit=dim)
+        stores = not isinstance(spec.layers[layer][0], SharedFrom)
+        per_head, others = dim * (1 + args.gated), (["k_proj"] if args.k_is_v else ["k_proj", "v_proj"]) * stores
+        weights = [projection(kit, f"{name}.q_proj", spec.heads * per_head, per_head)]
+        weights += [projection(kit, f"{name}.{part}", state.heads * dim, dim) for part in others]
+        self._qkv = Expand(kit, weights, around.before, bias=args.qkv_bias)
+        self._heads = [width // dim for width in self._qkv.widths]
+        self._out = Contract(kit, f"{name}.o_proj", spec.heads * dim, around, bias=args.output_bias, unit=dim)
         self._attend = Attend(
-            heads=spec.heads // kit.ranks.count,
-            scale=dim**-0.5,
+            scale=args.scale or dim**-0.5,
             rotary=rotary,
+            reach=rope.reach,
             window=state.window if isinstance(state, Windowed) else None,
-            q_norm=kit.norm(f"{name}.q_norm", dim, norm.eps) if args.qk_norm else None,
-            k_norm=kit.norm(f"{name}.k_norm", dim, norm.eps) if args.qk_norm else None,
+            q_norm=args.qk_norms(f"{name}.q_norm", dim) if args.qk_norms else None,
+            k_norm=args.qk_norms(f"{name}.k_norm", dim) if args.qk_norms and stores else None,
+            v_norm=args.v_norm,
+            cap=args.cap,
         )
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:
-        mixed = self._attention(self._qkv(x), context.batch, context.kv[self._place], self._attend)
-        return self._out(mixed, residual=x)
+        q, *kv = self._qkv(x).view(len(x), -1, self._dim).split_with_sizes(self._heads, dim=1)
+        q, gate = (q[:, ::2], q[:, 1::2]) if self._gated else (q, None)
+        cache = context.views.kv[self._place]
+        mixed = self._ops.attention(q, (kv[0], kv[-1]) if kv else None, context.batch, cache, self._attend)
+        return self._out(mixed if gate is None else self._ops.activate(gate, "sigmoid", mixed), residual=x)

@@ -1,45 +1,80 @@
-"""The dense pre-norm decoder that many families share, under the tensor names that they share."""
+"""The decoder that most families share, under the tensor names that they share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from plait.layers.attention import Attention, AttentionArgs, rotary_table
-from plait.layers.kit import Kit, Weight
+from plait.layers.attention import Attention, AttentionArgs, rotary_tables
+from plait.layers.kit import Kit, Norms
+from plait.layers.linear import Around
 from plait.layers.mlp import GatedMLP
-from plait.protocol.errors import ConfigError, shown
+from plait.layers.vocabulary import Vocabulary
+from plait.ops.interface import Ops
 from plait.state.context import StepContext
 
+Mixer = Callable[[Tensor, StepContext], Tensor]
+Layer = tuple[Mixer, Callable[[Tensor], Tensor]]  # a block that has state, and one that takes each token alone
+BuildMixer = Callable[[str, int, Around], Mixer]  # from its layer's name and index
 
-class DenseDecoder:
-    unused_tensors = r"lm_head\.weight|.*\.rotary_emb\.inv_freq"
+UNUSED = r"lm_head\.weight|.*\.rotary_emb\.inv_freq"
 
-    def __init__(self, kit: Kit, attention: AttentionArgs, *, mlp_bias: bool = False) -> None:
-        spec, fields = kit.spec, kit.spec.fields
-        if (activation := fields.read(str, "hidden_act", default="silu")) not in ("silu", "swish"):
-            raise ConfigError(f"The activation {shown(activation)} is not supported; use a model with silu.")
-        width, eps = spec.hidden_size, fields.positive("rms_norm_eps", default=1e-6)
-        rotary = rotary_table(kit, spec.rope)
-        self._ops = kit.ops
-        self._embedding = kit.load([Weight("model.embed_tokens.weight", (spec.vocab_size, width))])
-        self._blocks: list[Callable[[Tensor, StepContext], Tensor]] = []
-        for layer in range(len(spec.layers)):
-            name = f"model.layers.{layer}"
-            norm = kit.norm(f"{name}.input_layernorm", width, eps)
-            self._blocks.append(Attention(kit, f"{name}.self_attn", layer, norm, rotary, attention))
-            norm = kit.norm(f"{name}.post_attention_layernorm", width, eps)
-            self._blocks.append(GatedMLP(kit, f"{name}.mlp", norm, fields.size("intermediate_size"), bias=mlp_bias))
-        self._norm = kit.norm("model.norm", width, eps)
-        tied = fields.flag("tie_word_embeddings")
-        self._head = self._embedding if tied else kit.matrix([Weight("lm_head.weight", (spec.vocab_size, width))])
+
+def wanted_rows(ops: Ops, x: Tensor, context: StepContext) -> Tensor:
+    return x if context.wanted is None else ops.gather(x, context.wanted.tokens)
+
+
+class Decoder:
+    def __init__(
+        self, kit: Kit, vocabulary: Vocabulary, layers: Sequence[Layer], norms: Norms, unused: str = UNUSED
+    ) -> None:
+        self.unused_tensors, self.logits = unused, vocabulary.logits
+        self._ops, self._embed, self._layers, self._norm = kit.ops, vocabulary.embed, layers, norms("model.norm")
 
     def embed(self, context: StepContext) -> Tensor:
-        return self._ops.gather(self._embedding, context.batch.ids)
+        return self._embed(context.batch.ids)
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        for block in self._blocks:
-            x = block(x, context)
-        return self._ops.norm(x, self._norm)
+        *layers, (last_mixer, last_mlp) = self._layers
+        for mixer, mlp in layers:
+            x = mlp(mixer(x, context))
+        return self._ops.norm(last_mlp(wanted_rows(self._ops, last_mixer(x, context), context)), self._norm)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self._head)
+
+def pre_norm_layers(
+    kit: Kit, norms: Norms, attention: AttentionArgs, recurrent: BuildMixer | None = None, *, mlp_bias: bool = False
+) -> list[Layer]:
+    """Each block has a norm before it. A layer attends, or is `recurrent`, as its state declares."""
+    layers: list[Layer] = []
+    for layer, rotary in enumerate(rotary_tables(kit)):
+        name = f"model.layers.{layer}"
+        around = Around(norms(f"{name}.input_layernorm"))
+        if recurrent and rotary is None:
+            mixer = recurrent(name, layer, around)
+        else:
+            mixer = Attention(kit, f"{name}.self_attn", layer, around, rotary, attention)
+        around = Around(norms(f"{name}.post_attention_layernorm"))
+        layers.append((mixer, GatedMLP(kit, f"{name}.mlp", around, bias=mlp_bias)))
+    return layers
+
+
+def sandwich_layer(
+    kit: Kit,
+    layer: int,
+    norms: Norms,
+    rotary: Tensor | None,
+    attention: AttentionArgs,
+    *,
+    widened: int = 1,
+    scale: Tensor | None = None,
+) -> Layer:
+    """Each block has a norm before it and one after it. `scale` multiplies the layer's result."""
+    name = f"model.layers.{layer}"
+    around = Around(norms(f"{name}.input_layernorm"), norms(f"{name}.post_attention_layernorm"))
+    mixer = Attention(kit, f"{name}.self_attn", layer, around, rotary, attention)
+    around = Around(norms(f"{name}.pre_feedforward_layernorm"), norms(f"{name}.post_feedforward_layernorm"), scale)
+    return mixer, GatedMLP(kit, f"{name}.mlp", around, widened=widened)
+
+
+def dense_decoder(kit: Kit, attention: AttentionArgs, *, mlp_bias: bool = False) -> Decoder:
+    norms = Norms.of(kit)
+    return Decoder(kit, Vocabulary(kit), pre_norm_layers(kit, norms, attention, mlp_bias=mlp_bias), norms)

@@ -22,16 +22,20 @@ class Weight:
     shape: tuple[int, ...]
     split: int | None = None  # the axis that is divided; None: every rank has a copy
     unit: int = 1  # entries of that axis that stay together; with fewer units than ranks, units are copied
-    is_scale: bool = False  # random weights make it one
+    section: range | None = None  # of that axis, where the tensor is several weights in one
+    neutral: float | None = None  # its value among random weights, if it is a norm's or a scale
+    vocabulary: bool = False  # it has a row for each token id
+    twin: str | None = None  # the name under which a checkpoint may hold a copy
 
     def share(self, ranks: Ranks) -> tuple[slice, ...]:
         """This rank's part."""
         index = [slice(0, size) for size in self.shape]
         if self.split is not None:
-            units = self.shape[self.split] // self.unit
+            whole = self.section or range(self.shape[self.split])
+            units = len(whole) // self.unit
             first = ranks.index * units // ranks.count
             end = max((ranks.index + 1) * units // ranks.count, first + 1)
-            index[self.split] = slice(first * self.unit, end * self.unit)
+            index[self.split] = slice(whole.start + first * self.unit, whole.start + end * self.unit)
         return tuple(index)
 
 
@@ -48,19 +52,42 @@ class Kit:
     ranks: Ranks
     device: torch.device
 
-    def load(self, weights: Sequence[Weight]) -> Tensor:
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.spec.dtype)
+        return dtype
+
+    def heights(self, weights: Sequence[Weight]) -> list[int]:
+        """The first axis of this rank's share of each."""
+        return [rows.stop - rows.start for rows, *_ in (weight.share(self.ranks) for weight in weights)]
+
+    def load(self, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> Tensor:
         """This rank's shares of the weights, stacked along the first axis."""
-        shares = [weight.share(self.ranks) for weight in weights]
-        heights = [share[0].stop - share[0].start for share in shares]
-        rest = [axis.stop - axis.start for axis in shares[0][1:]]
-        stacked = torch.empty(sum(heights), *rest, dtype=getattr(torch, self.spec.dtype), device=self.device)
-        for target, weight, share in zip(stacked.split(heights), weights, shares, strict=True):
-            self.source.fill(target, weight, share)
+        heights, rest = self.heights(weights), [axis.stop - axis.start for axis in weights[0].share(self.ranks)[1:]]
+        stacked = torch.empty(sum(heights), *rest, dtype=dtype or self.dtype, device=self.device)
+        for target, weight in zip(stacked.split(heights), weights, strict=True):
+            self.source.fill(target, weight, weight.share(self.ranks))
         return stacked
 
     def matrix(self, weights: Sequence[Weight]) -> Tensor:
         """Weights that only `linear` will read."""
         return self.ops.pack(self.load(weights))
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.load([Weight(f"{name}.weight", (width,), is_scale=True)]), eps)
+
+@dataclass(frozen=True)
+class Norms:
+    """Loads a model's norms by name."""
+
+    kit: Kit
+    eps: float
+    plus_one: bool = False  # they multiply by 1 + weight, a sum that 16 bits would round
+
+    @classmethod
+    def of(cls, kit: Kit, plus_one: bool = False) -> "Norms":
+        return cls(kit, kit.spec.fields.positive("rms_norm_eps", default=1e-6), plus_one)
+
+    def __call__(self, name: str, width: int | None = None) -> Norm:
+        weight = Weight(f"{name}.weight", (width or self.kit.spec.hidden_size,), neutral=0 if self.plus_one else 1)
+        if self.plus_one:
+            return Norm(self.kit.load([weight], torch.float32).add_(1), self.eps)
+        return Norm(self.kit.load([weight]), self.eps)

@@ -1,38 +1,57 @@
 """Projections into a block, split by outputs, and out of it, split by inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from plait.layers.kit import Kit, Weight
-from plait.ops.types import Norm
+from plait.ops.types import Activation, Norm
+
+
+def projection(kit: Kit, name: str, outputs: int, unit: int = 1) -> Weight:
+    """A matrix that reads the hidden state."""
+    return Weight(f"{name}.weight", (outputs, kit.spec.hidden_size), 0, unit)
 
 
 class Expand:
     """Several projections of the same normed input, as one product."""
 
     def __init__(
-        self, kit: Kit, outputs: Mapping[str, int], norm: Norm, *, bias: bool, unit: int = 1, gated: bool = False
+        self, kit: Kit, weights: Sequence[Weight], norm: Norm, *, bias: bool = False, gate: Activation | None = None
     ) -> None:
-        self._linear, self._norm, self._gated = kit.ops.linear, norm, gated
-        inputs = len(norm.weight)
-        self._weight = kit.matrix([Weight(f"{name}.weight", (size, inputs), 0, unit) for name, size in outputs.items()])
-        biases = [Weight(f"{name}.bias", (size,), 0, unit) for name, size in outputs.items()]
+        self._linear, self._norm, self._gate = kit.ops.linear, norm, gate
+        self.widths = kit.heights(weights)  # of each projection's part of the result
+        self._weight = kit.matrix(weights)
+        biases = [replace(w, name=w.name.removesuffix("weight") + "bias", shape=w.shape[:1]) for w in weights]
         self._bias = kit.load(biases) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x, self._weight, self._bias, norm=self._norm, gated=self._gated)
+        return self._linear(x, self._weight, self._bias, norm=self._norm, gate=self._gate)
+
+
+@dataclass(frozen=True)
+class Around:
+    """What surrounds a block: (x + after(block(before(x)))) * scale."""
+
+    before: Norm
+    after: Norm | None = None
+    scale: Tensor | None = None  # [1]; only with `after`
 
 
 class Contract:
-    """A projection that is added to the residual, which it uses up."""
+    """A projection back to the hidden state, added to the residual, which it uses up."""
 
-    def __init__(self, kit: Kit, name: str, inputs: int, outputs: int, *, bias: bool, unit: int = 1) -> None:
-        self._linear, self._ranks = kit.ops.linear, kit.ranks
-        self._weight = kit.matrix([Weight(f"{name}.weight", (outputs, inputs), 1, unit)])
-        self._bias = kit.load([Weight(f"{name}.bias", (outputs,))]) if bias else None
+    def __init__(self, kit: Kit, name: str, inputs: int, around: Around, *, bias: bool = False, unit: int = 1) -> None:
+        self._ops, self._ranks, self._around = kit.ops, kit.ranks, around
+        self._weight = kit.matrix([Weight(f"{name}.weight", (kit.spec.hidden_size, inputs), 1, unit)])
+        self._bias = kit.load([Weight(f"{name}.bias", (kit.spec.hidden_size,))]) if bias else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        after = self._around.after
         if self._ranks.index == 0:  # the bias and the residual must enter the sum once
-            return self._ranks.reduce(self._linear(x, self._weight, self._bias, residual=residual))
-        return self._ranks.reduce(self._linear(x, self._weight))
+            part = self._ops.linear(x, self._weight, self._bias, residual=None if after else residual)
+        else:
+            part = self._ops.linear(x, self._weight)
+        total = self._ranks.reduce(part)
+        return self._ops.norm(total, after, residual=residual, scale=self._around.scale) if after else total

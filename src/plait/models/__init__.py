@@ -17,7 +17,7 @@ class Model(Protocol):
         ...
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        """Embeddings, which it may overwrite, to hidden states after the final norm."""
+        """Embeddings, which it may overwrite, to hidden states after the final norm, for `context.wanted` alone."""
         ...
 
     def logits(self, hidden: Tensor) -> Tensor:

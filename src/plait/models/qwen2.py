@@ -1,9 +1,9 @@
 """Qwen2 and Qwen2.5."""
 
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import DenseDecoder
+from plait.layers.decoder import Decoder, dense_decoder
 from plait.layers.kit import Kit
 
 
-def build(kit: Kit) -> DenseDecoder:
-    return DenseDecoder(kit, AttentionArgs(qkv_bias=True))
+def build(kit: Kit) -> Decoder:
+    return dense_decoder(kit, AttentionArgs(qkv_bias=True))

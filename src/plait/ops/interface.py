@@ -6,7 +6,27 @@ from typing import Protocol
 
 from torch import Tensor
 
-from plait.ops.types import Attend, Batch, Biases, Layout, Norm, PagedKV, Shape, Table
+from plait.ops.types import Activation, Attend, Batch, Biases, Delta, Layout, Norm, PagedKV, Shape, States, Table
+
+
+class GatherOp(Protocol):
+    def __call__(self, table: Tensor, indices: Tensor, scale: float = 1.0) -> Tensor: ...
+
+
+class NormOp(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        norm: Norm,
+        *,
+        gate: Tensor | None = None,
+        residual: Tensor | None = None,
+        scale: Tensor | None = None,
+    ) -> Tensor: ...
+
+
+class ActivateOp(Protocol):
+    def __call__(self, x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor: ...
 
 
 class LinearOp(Protocol):
@@ -17,7 +37,7 @@ class LinearOp(Protocol):
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
-        gated: bool = False,
+        gate: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor: ...
 
@@ -28,11 +48,15 @@ class Ops:
 
     name: str
     prepare: Callable[[Layout, Table, Shape], Batch]
-    gather: Callable[[Tensor, Tensor], Tensor]
-    norm: Callable[[Tensor, Norm], Tensor]
+    gather: GatherOp
+    norm: NormOp
+    activate: ActivateOp
+    cap: Callable[[Tensor, float], Tensor]
     pack: Callable[[Tensor], Tensor]
     linear: LinearOp
-    attention: Callable[[Tensor, Batch, PagedKV, Attend], Tensor]
+    attention: Callable[[Tensor, tuple[Tensor, Tensor] | None, Batch, PagedKV, Attend], Tensor]
+    convolve: Callable[[Tensor, Tensor, Batch, States], Tensor]
+    delta: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Batch, States, Delta], Tensor]
     penalize: Callable[[Tensor, Tensor, Table, int], Tensor]
     bias: Callable[[Tensor, Tensor, Table, Biases], Tensor]
     mask: Callable[[Tensor, Tensor], Tensor]

@@ -1,15 +1,18 @@
 """The arguments that ops share. Integer tensors are int32 unless marked."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
+
+Activation = Literal["silu", "gelu", "sigmoid"]  # gelu in its tanh form
 
 
 @dataclass(frozen=True)
 class Norm:
     """RMS normalization over the last axis."""
 
-    weight: Tensor
+    weight: Tensor  # in the model's type, or float32
     eps: float
 
 
@@ -78,13 +81,31 @@ class PagedKV:
 class Attend:
     """What an attention layer does, apart from its projections."""
 
-    heads: int
     scale: float
-    rotary: Tensor  # [positions, head_dim] float32: the cosine of each pair (j, j + head_dim / 2), then the sines
+    rotary: Tensor  # [positions, 2 * pairs] float32: the cosine of each pair (j, j + reach) that turns, then the sines
+    reach: int
     window: int | None = None  # keys that a query sees, its own included
     causal: bool = True  # if not, a prompt's tokens see to the end of their chunk
     q_norm: Norm | None = None
-    k_norm: Norm | None = None
+    k_norm: Norm | None = None  # only with `q_norm`, whose eps it shares
+    v_norm: bool = False  # likewise; it has no weight
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+
+
+@dataclass(frozen=True, eq=False)
+class States:
+    """One of a recurrent layer's buffers in the arena."""
+
+    buffer: Tensor  # [pages, ...]; contiguous within a page
+    table: Tensor  # [rows, any]; a row's page is its first entry
+
+
+@dataclass(frozen=True, eq=False)
+class Delta:
+    """How fast each head of a gated delta rule forgets."""
+
+    log_rate: Tensor  # [heads] float32
+    bias: Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,7 +42,7 @@ def load_runner(config: EngineConfig, source: ModelSource, spec: ModelSpec, ops:
         weights = RandomWeights(device)
     else:
         stored = list_tensors(source)
-        twins = survey.twins(stored, outline.unused_tensors) if spec.fields.flag("tie_word_embeddings") else {}
+        twins = survey.twins(stored)
         stored = twins | stored  # of two tied tensors, a checkpoint may keep either
         survey.check(stored, outline.unused_tensors)
         if not all(same_values(stored[name], twin) for name, twin in twins.items()):

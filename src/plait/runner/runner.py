@@ -18,7 +18,7 @@ from plait.runner.staging import Staging
 from plait.sampling.logprobs import PendingLogprobs, score
 from plait.sampling.sampler import Draws, Sampler
 from plait.state.arena import Arena
-from plait.state.context import StepContext, paged_views
+from plait.state.context import StepContext, Wanted, layer_views
 from plait.state.table import TokenTable
 from plait.state.transfer import upload
 
@@ -53,18 +53,20 @@ class PendingStep:
 
 
 class Runner:
+    narrows = True  # whether a model's last layers may skip the tokens whose output nobody reads
+
     def __init__(self, model: Model, kit: Kit, limits: Limits) -> None:
         self.model, self.ops, self.device, self.limits = model, kit.ops, kit.device, limits
         self.runs_ahead = kit.device.type == "cuda"
         self.arena = Arena(kit.memory, limits.slabs, kit.device)
         self.tables = TokenTable(limits, len(kit.memory.groups), kit.device)
-        self._kv = paged_views(self.arena, self.tables)
-        self._staging = Staging(limits.rows, kit.device)
+        self._views = layer_views(self.arena, self.tables)
+        self._staging = Staging(limits, kit.device)
         self._sampler = Sampler(kit.ops, self.tables.table)
         self._forwarded: _Forwarded | None = None
         # The layout is still empty, so every token of a captured step is padding.
         graphed = kit.device.type == "cuda" and kit.ops.name == "cuda"
-        self.graphs = Graphs(graph_shapes(limits) if graphed else [], self._run)
+        self.graphs = Graphs(graph_shapes(limits) if graphed else [], self._run_bucket)
 
     def forward(self, plan: StepPlan) -> None:
         hidden, places = self.hidden_states(plan)
@@ -90,22 +92,35 @@ class Runner:
         return PendingStep(done, draws, step.scores)
 
     def hidden_states(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
-        """Runs the model: [tokens, hidden] and the tokens' places, both perhaps with padding."""
+        """Runs the model: [wanted tokens, hidden] and their places, both perhaps with padding.
+
+        Of a prompt chunk only the last token is wanted, unless the step scores a prompt.
+        """
         for join in plan.joins:
             self._sampler.join(join.row, join.request)
-        self.tables.update(plan)
-        self._staging.send(plan)
-        self.arena.copy(plan.loads)
         tokens, prompts = sum(plan.counts), bool(plan.starts)
-        outputs = self.graphs.replay(tokens, prompts)
+        narrow = self.narrows and prompts and not plan.scores
+        self.tables.update(plan)
+        self._staging.send(plan, narrow)
+        self.arena.copy(plan.loads)
+        outputs = None if plan.scores else self.graphs.replay(tokens, prompts)
         if outputs is None:
-            outputs = self._run(Shape(tokens, sum(plan.counts[: plan.decodes]), prompts, self.limits.drafts > 0))
+            shape = Shape(tokens, sum(plan.counts[: plan.decodes]), prompts, self.limits.drafts > 0)
+            outputs = self._run(shape, shape.decodes + len(plan.starts) if narrow else None)
         self.arena.copy(plan.saves)
         return outputs
 
-    def _run(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        context = StepContext(self.ops.prepare(self._staging.layout, self.tables.table, shape), self._kv)
-        return self.model.forward(self.model.embed(context), context), context.batch.places
+    def _run_bucket(self, shape: Shape) -> tuple[Tensor, Tensor]:
+        return self._run(shape, shape.decodes if self.narrows and shape.prompts else None)
+
+    def _run(self, shape: Shape, wanted: int | None) -> tuple[Tensor, Tensor]:
+        """At most `wanted` of the tokens are wanted; if None, all."""
+        staging, table, few = self._staging, self.tables.table, None
+        if wanted is not None:
+            batch = self.ops.prepare(staging.wanted_layout, table, Shape(wanted, wanted, False, shape.drafts))
+            few = Wanted(staging.wanted[:wanted], batch)
+        context = StepContext(self.ops.prepare(staging.layout, table, shape), self._views, few)
+        return self.model.forward(self.model.embed(context), context), context.narrowed().batch.places
 
     def _score_prompts(self, plan: StepPlan, hidden: Tensor) -> list[tuple[int, PendingLogprobs]]:
         scores = []

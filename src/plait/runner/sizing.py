@@ -24,7 +24,7 @@ def choose_limits(
     rows = min(config.max_running_requests or _ROWS[gpu], chunk)
     activations = chunk * (3 * widest + 6 * spec.hidden_size) * ITEM_BYTES[spec.dtype]
     sampling = (rows + SCORED_AT_ONCE) * spec.vocab_size * 16
-    tables = spec.context_length * 4 * (rows + spec.head_dim)
+    tables = spec.context_length * 4 * (rows + sum(2 * len(rope.frequencies) for rope in set(spec.ropes) if rope))
     working = activations + sampling + tables + _FIXED_BYTES[gpu]
 
     room = free - weights - working
@@ -45,7 +45,7 @@ def choose_limits(
                 f"max_total_tokens={config.max_total_tokens} needs {_size(wanted * memory.slab_bytes)}, "
                 f"but {_size(max(room, 0))} is left beside {needs}; lower it or leave it out."
             )
-        slabs = wanted
+        slabs = min(wanted + memory.slabs_for_more_states(config.max_total_tokens, rows), slabs)
     elif config.mem_fraction_static is None:
         whole_context = memory.slabs_needed(spec.context_length, chunk)
         slabs = min(slabs, max(int(slabs * _DEFAULT_SHARE[gpu]), 0 if gpu else whole_context, 1), _MOST_SLABS)

@@ -1,25 +1,51 @@
 """What a layer is told about the step that it runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from plait.config.memory import Place
 from plait.config.states import Recurrent
-from plait.ops.types import Batch, PagedKV
+from plait.ops.types import Batch, PagedKV, States
 from plait.state.arena import Arena
 from plait.state.table import TokenTable
 
 
 @dataclass(frozen=True)
+class Views:
+    """Every layer's state."""
+
+    kv: Mapping[Place, PagedKV]
+    recurrent: Mapping[Place, tuple[States, ...]]  # one for each declared buffer
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The tokens whose output is read, as a step of their own in which each attends like a decode."""
+
+    tokens: Tensor  # their indices in the whole step
+    batch: Batch
+
+
+@dataclass(frozen=True)
 class StepContext:
     batch: Batch
-    kv: Mapping[Place, PagedKV]
+    views: Views
+    wanted: Wanted | None = None  # None: every token
+
+    def narrowed(self) -> "StepContext":
+        """For the layers after the last one that stores state."""
+        return self if self.wanted is None else replace(self, batch=self.wanted.batch, wanted=None)
 
 
-def paged_views(arena: Arena, tables: TokenTable) -> dict[Place, PagedKV]:
-    views = {}
+def layer_views(arena: Arena, tables: TokenTable) -> Views:
+    kv, recurrent = {}, {}
     for place in {place for layer in arena.plan.places for place in layer}:
-        if not isinstance(arena.plan.groups[place.group].state, Recurrent):
-            [planes] = arena.views(place)  # [pages, planes, heads, PAGE, head_dim]
-            views[place] = PagedKV(planes[:, 0], planes[:, -1], tables.pages[place.group])
-    return views
+        buffers, table = arena.views(place), tables.pages[place.group]
+        if isinstance(arena.plan.groups[place.group].state, Recurrent):
+            recurrent[place] = tuple(States(buffer, table) for buffer in buffers)
+        else:
+            [planes] = buffers  # [pages, planes, heads, PAGE, head_dim]
+            kv[place] = PagedKV(planes[:, 0], planes[:, -1], table)
+    return Views(kv, recurrent)

@@ -24,14 +24,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, source: ModelSource, context_length: int) -> None:
+    def __init__(self, source: ModelSource, context_length: int, needs_bos: bool = False) -> None:
         self.published = _load(source)
         self._backend = self.published.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._context_length = context_length
         self._bos: int | None = self.published.bos_token_id
-        self._wants_bos = read_fields(source.folder / "tokenizer_config.json").flag("add_bos_token")
+        self._wants_bos = needs_bos or read_fields(source.folder / "tokenizer_config.json").flag("add_bos_token")
         self.eos_id: int | None = self.published.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {entry.content: token for token, entry in added.items() if entry.special}

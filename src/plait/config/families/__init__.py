@@ -1,11 +1,13 @@
 """One module a family, holding its `FAMILY`. The module of the same name in `plait.models` builds it."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from plait.config.fields import Fields
+from plait.config.states import DeltaShape
 from plait.protocol.errors import ConfigError, shown
 
 
@@ -14,6 +16,9 @@ class Family:
     architectures: tuple[str, ...]
     defaults: Mapping[str, Any]  # for keys that a config leaves out; null does not take the default
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # shapes to benchmark without a download
+    recurrent: Callable[[Fields], DeltaShape] | None = None  # reads the shape of its recurrent layers
+    rotates_part: bool = False  # whether `partial_rotary_factor` applies to every rope type
+    needs_bos: bool = False  # raw text must open with it, whatever the tokenizer's files say
 
 
 def all_families() -> dict[str, Family]:

@@ -12,53 +12,52 @@ from plait.ops.cuda.prefill import prefill
 from plait.ops.cuda.rotate import rotate
 from plait.ops.types import Attend, Batch, PagedKV
 
-_SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
 
-
-def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
+def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
     """A step of plain decodes is one kernel. Any other rotates first, leaving the queries where the result goes."""
-    shape, layout, gpu = batch.shape, batch.layout, card(qkv.device)
-    _, kv_heads, _, dim = cache.keys.shape
-    group, item_bytes = attend.heads // kv_heads, qkv.element_size()
-    out = qkv.new_empty(shape.tokens, attend.heads * dim)
+    shape, layout, gpu = batch.shape, batch.layout, card(q.device)
+    (_, heads, dim), kv_heads, item_bytes = q.shape, cache.keys.shape[1], q.element_size()
+    group, width = heads // kv_heads, max(power_of_two(dim), 16)
+    out = q.new_empty(shape.tokens, heads * dim)
     fused = not (shape.prompts or shape.drafts)
 
-    common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": max(power_of_two(dim), 16), **gpu.launch}
+    common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": width, **gpu.launch}
     store = (cache.keys, cache.values, cache.table, cache.keys.stride(0), cache.table.stride(0))
-    tokens = (batch.places[0], batch.places[1], batch.slots)
-    q_norm, k_norm = attend.q_norm, attend.k_norm
-    norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 0.0)
+    norms = [norm.weight if norm else None for norm in (attend.q_norm, attend.k_norm)]
+    inputs = (q, *(kv or (None, None)), q.stride(0), q.stride(1), out, *store, batch.places[0], batch.places[1])
+    inputs += (batch.slots, attend.rotary, *norms, attend.q_norm.eps if attend.q_norm else 0.0)
+    turning = {"PAIRS": attend.rotary.shape[1] // 2, "REACH": attend.reach, "V_NORM": attend.v_norm}
+    seeing = {"WINDOW": attend.window, "CAP": attend.cap and attend.cap / attend.scale}
     scale = attend.scale * math.log2(math.e)
 
     if not fused:
         rows = power_of_two(group)
-        warps = min(max(rows * dim // 1024, 1), 4)
+        warps = power_of_two(min(max(rows * dim // 1024, 1), 4))
         # With many tokens a program takes several heads, and looks up its page and angles once for them all.
         rotate[(shape.tokens, min(kv_heads, ceil_div(32 * gpu.processors, shape.tokens)))](
-            qkv, out, *store, *tokens, attend.rotary, *norms, ROWS=rows, num_warps=power_of_two(warps), **common
+            *inputs, ROWS=rows, num_warps=warps, **turning, **common
         )
     if shape.decodes:
         tile = tiles.decode(gpu, shape.decodes * kv_heads, group, dim, item_bytes)
         parts = totals = None
         if tile.splits > 1:
-            parts = qkv.new_empty(shape.decodes, attend.heads, tile.splits, dim, dtype=torch.float32)
+            parts = q.new_empty(shape.decodes, heads, tile.splits, dim, dtype=torch.float32)
             totals = parts.new_empty(parts.shape[:3])
         decode[(kv_heads, shape.decodes, tile.splits)](
-            qkv, out, parts, totals, *store, *tokens, attend.rotary, *norms,
-            layout.sizes, batch.starts, batch.ancestors, scale,
-            WINDOW=attend.window, FUSED=fused, TREE=shape.drafts, ROWS=tile.rows, KEYS=tile.depth,
-            num_warps=tile.warps, num_stages=tile.stages, **common,
+            *inputs, parts, totals, layout.sizes, batch.starts, batch.ancestors, scale,
+            FUSED=fused, TREE=shape.drafts, ROWS=tile.rows, KEYS=tile.depth,
+            num_warps=tile.warps, num_stages=tile.stages, **turning, **seeing, **common,
         )  # fmt: skip
         if tile.splits > 1:
-            merge[(attend.heads, shape.decodes)](
+            merge[(heads, shape.decodes)](
                 parts, totals, out, None if fused else layout.sizes, tile.splits,
-                DIM=dim, WIDTH=power_of_two(dim), SPLITS=tiles.MOST_SPLITS, **gpu.launch,
+                DIM=dim, WIDTH=power_of_two(dim), SPLITS=max(power_of_two(tile.splits), 16), **gpu.launch,
             )  # fmt: skip
     if shape.prompts:
         tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes)
-        prefill[(attend.heads, ceil_div(shape.tokens, tile.rows) + _SPARE_TILES)](
+        prefill[(heads, ceil_div(shape.tokens, tile.rows) + tiles.SPARE_TILES)](
             out, *store, layout.sizes, layout.rows, layout.starts, layout.offsets, scale,
-            WINDOW=attend.window, CAUSAL=attend.causal, SEQUENCES=power_of_two(len(layout.rows)),
-            ROWS=tile.rows, KEYS=tile.depth, num_warps=tile.warps, num_stages=tile.stages, **common,
+            CAUSAL=attend.causal, SEQUENCES=power_of_two(len(layout.rows)), ROWS=tile.rows, KEYS=tile.depth,
+            PART=width // tile.splits, num_warps=tile.warps, num_stages=tile.stages, **seeing, **common,
         )  # fmt: skip
     return out

@@ -5,19 +5,23 @@ import triton.language as tl
 from triton.language import constexpr
 
 from plait.ops.cuda.card import Pointer, Scalar, let_next_start, prefetch, wait_for_previous
-from plait.ops.cuda.rotate import PAGE, address, project, turn_factors
+from plait.ops.cuda.rotate import PAGE, address, load_value, turn, turn_factors
+from plait.ops.cuda.rowwise import capped
 from plait.ops.cuda.softmax import LOWEST, absorb, load_keys
 
 
 @triton.jit
 def decode(
-    qkv: Pointer, out: Pointer, parts: Pointer, totals: Pointer, keys: Pointer, values: Pointer, table: Pointer,
-    page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer, rotary: Pointer,
-    q_norm: Pointer, k_norm: Pointer, eps: Scalar, sizes: Pointer, starts: Pointer, ancestors: Pointer, scale: Scalar,
-    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr, FUSED: constexpr,
-    TREE: constexpr, ROWS: constexpr, KEYS: constexpr, PDL: constexpr,
+    q: Pointer, k: Pointer, v: Pointer, stride: constexpr, q_step: constexpr, out: Pointer, keys: Pointer,
+    values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer,
+    slots: Pointer, rotary: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Scalar, parts: Pointer, totals: Pointer,
+    sizes: Pointer, starts: Pointer, ancestors: Pointer, scale: Scalar,
+    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, PAIRS: constexpr, REACH: constexpr,
+    V_NORM: constexpr, WINDOW: constexpr, CAP: constexpr, FUSED: constexpr, TREE: constexpr, ROWS: constexpr,
+    KEYS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """If FUSED, it rotates and stores the token itself; otherwise the queries are in `out` and the cache is whole."""
+    """If FUSED, it rotates the queries and stores K and V, if given. Otherwise the queries are ready in `out`."""
+    STORES: tl.constexpr = FUSED and k is not None
     let_next_start(PDL)
     head, token, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     if not FUSED:  # noqa: SIM102 (the outer test is decided when compiling)
@@ -33,7 +37,7 @@ def decode(
         start, seen = tl.load(starts + token), tl.load(ancestors + token)
         for _ in range(start, oldest):  # ancestors behind the window
             seen &= seen - 1
-    base, stop = oldest // PAGE * PAGE, slot + (0 if FUSED else 1)
+    base, stop = oldest // PAGE * PAGE, slot + (0 if STORES else 1)
     share = tl.cdiv(tl.cdiv(stop - base, splits), KEYS) * KEYS
     begin = base + split * share
     end = tl.minimum(begin + share, stop)
@@ -50,22 +54,30 @@ def decode(
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)
     peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     if FUSED:
-        target = address(tl.load(pages + slot // PAGE), slot, head, page_stride, DIM) + dims
-        q_cos, q_sin = turn_factors(rotary, position, q_norm, DIM, WIDTH)
-        k_cos, k_sin = turn_factors(rotary, position, k_norm, DIM, WIDTH)
+        q_cos, q_sin = turn_factors(rotary, position, q_norm, DIM, WIDTH, PAIRS, REACH)
+        if STORES:
+            target = address(tl.load(pages + slot // PAGE), slot, head, page_stride, DIM) + dims
+            k_cos, k_sin = turn_factors(rotary, position, k_norm, DIM, WIDTH, PAIRS, REACH)
+        origin = token.to(tl.int64) * stride
         wait_for_previous(PDL)
-        q, own_k, own_v = project(
-            qkv, token, head, q_cos, q_sin, k_cos, k_sin, q_norm, k_norm, eps, KV_HEADS, GROUP, DIM, WIDTH, ROWS
-        )
-        if split == splits - 1:  # the split with the fewest keys also takes the token's own
-            tl.store(keys + target, own_k, mask=dims < DIM)
-            tl.store(values + target, own_v, mask=dims < DIM)
-            peak = tl.sum(q.to(tl.float32) * own_k.to(tl.float32), 1) * scale
-            mixed += own_v.to(tl.float32)
-            total += 1
+        if STORES:
+            own_v = load_value(v + origin + head * DIM, eps, DIM, WIDTH, V_NORM)
+            own_k = turn(k + origin + head * DIM, dims < DIM, k_cos, k_sin, k_norm, eps, DIM, WIDTH, REACH)
+        sources = q + origin + (head * GROUP + members[:, None]) * q_step
+        queries = turn(sources, inside, q_cos, q_sin, q_norm, eps, DIM, WIDTH, REACH)
+        if STORES:  # noqa: SIM102 (the outer test is decided when compiling)
+            if split == splits - 1:  # the split with the fewest keys also takes the token's own
+                tl.store(keys + target, own_k, mask=dims < DIM)
+                tl.store(values + target, own_v, mask=dims < DIM)
+                peak = tl.sum(queries.to(tl.float32) * own_k.to(tl.float32), 1)
+                if CAP is not None:
+                    peak = capped(peak, CAP)
+                peak *= scale
+                mixed += own_v.to(tl.float32)
+                total += 1
     else:
         wait_for_previous(PDL)
-        q = tl.load(out + heads[:, None] * DIM + dims, mask=inside, other=0)
+        queries = tl.load(out + heads[:, None] * DIM + dims, mask=inside, other=0)
 
     for first in range(begin, end, KEYS):
         here = first + tl.arange(0, KEYS)
@@ -73,8 +85,8 @@ def decode(
         if TREE:
             nodes = tl.minimum(tl.maximum(here - start, 0), 62).to(tl.int64)
             visible &= (here < start) | ((seen >> nodes & 1) == 1)
-        k, v = load_keys(keys, values, pages, page_stride, head, first, visible, DIM, WIDTH, KEYS)
-        mixed, peak, total = absorb(mixed, peak, total, q, k, v, visible[None, :], scale)
+        past_k, past_v = load_keys(keys, values, pages, page_stride, head, first, visible, 0, DIM, WIDTH, WIDTH, KEYS)
+        mixed, peak, total = absorb(mixed, peak, total, queries, past_k, past_v, visible[None, :], scale, CAP)
 
     total = tl.maximum(total, 1e-30)
     mixed /= total[:, None]

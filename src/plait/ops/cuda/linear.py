@@ -21,8 +21,8 @@ from plait.ops.cuda.card import (
     prefetch,
     wait_for_previous,
 )
-from plait.ops.cuda.rowwise import gated as apply_gate
-from plait.ops.types import Norm
+from plait.ops.cuda.rowwise import activated
+from plait.ops.types import Activation, Norm
 
 
 def linear(
@@ -31,23 +31,23 @@ def linear(
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
-    gated: bool = False,
+    gate: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    rows, inputs = x.shape
+    (rows, inputs), gated = x.shape, gate is not None
     outputs = weight.shape[0] // (2 if gated else 1)
     if rows > 1 and norm is not None:
         x = rowwise.rms_norm(x, norm)
     # cuBLAS may round float32 products to TF32, by a setting that belongs to the whole process.
     if rows > tiles.FEW_ROWS and (x.dtype != torch.float32 or not _tf32_allowed()):
-        return _many_rows(x, weight, bias, gated, residual)
+        return _many_rows(x, weight, bias, gate, residual)
 
     out, gpu = x.new_empty(rows, outputs), card(x.device)
     if rows == 1:
         tile = tiles.one_row(outputs, inputs, gated)
         _one_row[(ceil_div(outputs, tile.rows),)](
             x, weight, bias, residual, out, norm.weight if norm else None, norm.eps if norm else 0.0,
-            OUTPUTS=outputs, INPUTS=inputs, GATED=gated, TILE=tile.rows, DEPTH=tile.depth,
+            OUTPUTS=outputs, INPUTS=inputs, GATE=gate, TILE=tile.rows, DEPTH=tile.depth,
             num_warps=tile.warps, **gpu.launch,
         )  # fmt: skip
         return out
@@ -58,7 +58,7 @@ def linear(
     parts = x.new_empty(splits, rows, outputs, dtype=torch.float32) if splits > 1 else None
     _few_rows[(ceil_div(outputs, tile.rows), splits, ceil_div(rows, block))](
         x, weight, bias, residual, out, parts, _arrivals(x.device, get_ident()), rows, x.stride(0),
-        OUTPUTS=outputs, INPUTS=inputs, GATED=gated, ROWS=block, TILE=tile.rows, DEPTH=tile.depth, SPLITS=splits,
+        OUTPUTS=outputs, INPUTS=inputs, GATE=gate, ROWS=block, TILE=tile.rows, DEPTH=tile.depth, SPLITS=splits,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip
     return out
@@ -68,12 +68,15 @@ def _tf32_allowed() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, residual: Tensor | None) -> Tensor:
-    if residual is not None and bias is None and not gated:
+def _many_rows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, residual: Tensor | None
+) -> Tensor:
+    if residual is not None and bias is None and not gate:
         return residual.addmm_(x, weight.T)
     y = torch.nn.functional.linear(x, weight, bias)
-    if gated:
-        y = rowwise.gate(y)
+    if gate:
+        first, second = y.chunk(2, dim=1)
+        y = rowwise.activate(first, gate, second)
     return y if residual is None else y.add_(residual)
 
 
@@ -90,14 +93,14 @@ def _arrivals(device: torch.device, thread: int) -> Tensor:
 def _finish(
     first: Block, second: Block, bias: Pointer, residual: Pointer, out: Pointer, columns: Block, places: Block,
     mask: Block,
-    OUTPUTS: constexpr, GATED: constexpr,
+    OUTPUTS: constexpr, GATE: constexpr,
 ) -> None:  # fmt: skip
     if bias is not None:
         first += tl.load(bias + columns, mask=columns < OUTPUTS).to(tl.float32)
-        if GATED:
+        if GATE is not None:
             second += tl.load(bias + OUTPUTS + columns, mask=columns < OUTPUTS).to(tl.float32)
-    if GATED:
-        first = apply_gate(first, second)
+    if GATE is not None:
+        first = activated(first, GATE) * second
     if residual is not None:
         first += tl.load(residual + places, mask=mask).to(tl.float32)
     tl.store(out + places, first, mask=mask)
@@ -106,7 +109,7 @@ def _finish(
 @triton.jit
 def _one_row(
     x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer, norm: Pointer, eps: Scalar,
-    OUTPUTS: constexpr, INPUTS: constexpr, GATED: constexpr, TILE: constexpr, DEPTH: constexpr, PDL: constexpr,
+    OUTPUTS: constexpr, INPUTS: constexpr, GATE: constexpr, TILE: constexpr, DEPTH: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
     columns = tl.program_id(0) * TILE + tl.arange(0, TILE)
@@ -117,7 +120,7 @@ def _one_row(
         inputs = begin + tl.arange(0, DEPTH)[None, :]
         inside = inputs < INPUTS
         first_weights = tl.load(weights + inputs, mask=inside, other=0, eviction_policy="evict_first")
-        if GATED:
+        if GATE is not None:
             second_weights = tl.load(
                 weights + OUTPUTS * INPUTS + inputs, mask=inside, other=0, eviction_policy="evict_first"
             )
@@ -130,14 +133,14 @@ def _one_row(
             squares += values * values
             values *= scale.to(tl.float32)
         first += first_weights.to(tl.float32) * values
-        if GATED:
+        if GATE is not None:
             second += second_weights.to(tl.float32) * values
     factor = 1.0
     if norm is not None:
         factor = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
     _finish(
         tl.sum(first, 1) * factor, tl.sum(second, 1) * factor,
-        bias, residual, out, columns, columns, columns < OUTPUTS, OUTPUTS, GATED,
+        bias, residual, out, columns, columns, columns < OUTPUTS, OUTPUTS, GATE,
     )  # fmt: skip
 
 
@@ -145,7 +148,7 @@ def _one_row(
 def _few_rows(
     x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer, parts: Pointer, arrivals: Pointer,
     count: Scalar, stride: Scalar,
-    OUTPUTS: constexpr, INPUTS: constexpr, GATED: constexpr, ROWS: constexpr, TILE: constexpr, DEPTH: constexpr,
+    OUTPUTS: constexpr, INPUTS: constexpr, GATE: constexpr, ROWS: constexpr, TILE: constexpr, DEPTH: constexpr,
     SPLITS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
@@ -156,7 +159,7 @@ def _few_rows(
     weights = weight + tl.minimum(columns, OUTPUTS - 1).to(tl.int64) * INPUTS
     lines = tl.minimum(split * SHARE + tl.minimum(tl.arange(0, 8) * 64, SHARE - 1), INPUTS - 1)[None, :]
     prefetch(weights + lines, PDL)
-    if GATED:
+    if GATE is not None:
         prefetch(weights + OUTPUTS * INPUTS + lines, PDL)
     wait_for_previous(PDL)
 
@@ -168,13 +171,13 @@ def _few_rows(
         values = tl.load(x + rows * stride + inputs[:, None], mask=inside[:, None] & (rows < count), other=0)
         block = tl.load(weights + inputs[None, :], mask=inside[None, :], other=0)
         first = tl.dot(block, values, first, input_precision="ieee")
-        if GATED:
+        if GATE is not None:
             block = tl.load(weights + OUTPUTS * INPUTS + inputs[None, :], mask=inside[None, :], other=0)
             second = tl.dot(block, values, second, input_precision="ieee")
 
     places, mask = rows * OUTPUTS + columns, (rows < count) & (columns < OUTPUTS)
     if SPLITS == 1:
-        _finish(first, second, bias, residual, out, columns, places, mask, OUTPUTS, GATED)
+        _finish(first, second, bias, residual, out, columns, places, mask, OUTPUTS, GATE)
     else:
         # The last program to arrive adds the parts, in a fixed order so that the result is always the same.
         tl.store(parts + split * count * OUTPUTS + places, first, mask=mask)
@@ -184,4 +187,4 @@ def _few_rows(
             total = tl.zeros([TILE, ROWS], tl.float32)
             for part in tl.static_range(SPLITS):
                 total += tl.load(parts + part * count * OUTPUTS + places, mask=mask, cache_modifier=".cg")
-            _finish(total, total, bias, residual, out, columns, places, mask, OUTPUTS, False)
+            _finish(total, total, bias, residual, out, columns, places, mask, OUTPUTS, None)

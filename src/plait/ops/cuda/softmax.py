@@ -6,6 +6,7 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar
 from plait.ops.cuda.rotate import PAGE
+from plait.ops.cuda.rowwise import capped
 
 LOWEST = tl.constexpr(-1e30)  # a finite first maximum, so that a pass with no visible key gives zeros and not NaN
 
@@ -13,25 +14,34 @@ LOWEST = tl.constexpr(-1e30)  # a finite first maximum, so that a pass with no v
 @triton.jit
 def load_keys(
     keys: Pointer, values: Pointer, pages: Pointer, page_stride: constexpr, head: Scalar, first: Scalar, stored: Block,
-    DIM: constexpr, WIDTH: constexpr, KEYS: constexpr,
+    part: Scalar, DIM: constexpr, WIDTH: constexpr, PART: constexpr, KEYS: constexpr,
 ) -> tuple[Block, Block]:  # fmt: skip
-    """K and V from a page's first slot on. Where `stored` is false, nothing is read: free memory may hold NaN."""
-    dims, index = tl.arange(0, WIDTH)[None, :], tl.arange(0, KEYS)
+    """K, and PART columns of V from `part` on, from a page's first slot on.
+
+    Where `stored` is false, nothing is read: free memory may hold NaN.
+    """
+    dims, columns, index = tl.arange(0, WIDTH)[None, :], part + tl.arange(0, PART)[None, :], tl.arange(0, KEYS)
     entries = pages + first // PAGE + index // PAGE
     if stored is None:
-        page, mask = tl.load(entries), dims < DIM
+        page, k_mask, v_mask = tl.load(entries), dims < DIM, columns < DIM
     else:
-        page, mask = tl.load(entries, mask=stored, other=0), stored[:, None] & (dims < DIM)
+        page = tl.load(entries, mask=stored, other=0)
+        k_mask, v_mask = stored[:, None] & (dims < DIM), stored[:, None] & (columns < DIM)
     origins = (page.to(tl.int64) * page_stride + head * PAGE * DIM)[:, None]
-    within = (index % PAGE * DIM)[:, None] + dims  # apart from the origins, it stays in 32 bits and spares registers
-    return tl.load(keys + origins + within, mask=mask, other=0), tl.load(values + origins + within, mask=mask, other=0)
+    within = (index % PAGE * DIM)[:, None]  # apart from the origins, it stays in 32 bits and spares registers
+    k = tl.load(keys + origins + (within + dims), mask=k_mask, other=0)
+    return k, tl.load(values + origins + (within + columns), mask=v_mask, other=0)
 
 
 @triton.jit
 def absorb(
     mixed: Block, peak: Block, total: Block, q: Block, k: Block, v: Block, visible: Block, scale: Scalar,
+    CAP: constexpr,
 ) -> tuple[Block, Block, Block]:  # fmt: skip
+    """CAP limits the scores before `scale`."""
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if CAP is not None:
+        scores = capped(scores, CAP)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)

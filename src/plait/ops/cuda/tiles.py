@@ -6,7 +6,8 @@ from functools import cache
 from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
-MOST_SPLITS = 16  # of one sequence's keys
+SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
+_MOST_SPLITS = 16  # of one sequence's keys
 _LARGE_SHARED = 200 << 10
 
 
@@ -41,7 +42,7 @@ def few_rows(card: Card, rows: int, outputs: int, inputs: int, gated: bool, item
 @cache
 def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int) -> Tile:
     """For `programs` pairs of a token and a KV head. Page numbers take up stages: five buffer the keys twice."""
-    splits = min(max(card.processors // programs, 1), MOST_SPLITS)
+    splits = min(max(card.processors // programs, 1), _MOST_SPLITS)
     stages = 5 if programs <= 2 * card.processors else 3  # with more, a processor's programs cover each other's waits
     return Tile(max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes), 4, stages, splits)
 
@@ -51,7 +52,23 @@ def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
     most_keys = _keys_that_fit(card, head_dim, item_bytes)
     if tokens > 2048 and head_dim > 64 and most_keys == 128 and card.shared_bytes > _LARGE_SHARED:
         return Tile(128, 128, warps=8, stages=3)
+    if head_dim > 256:
+        return Tile(64 if most_keys > 16 else 16, most_keys, warps=4, stages=3, splits=power_of_two(head_dim) // 256)
     return Tile(min(most_keys, 64), min(most_keys, 64), warps=4, stages=3)
+
+
+@cache
+def delta_step(card: Card, heads: int, value_dim: int) -> Tile:
+    """For this many heads in all the step's sequences."""
+    return Tile(16 if heads < card.processors else 32, 1, warps=4)
+
+
+@cache
+def delta_chunks(card: Card, key_width: int, item_bytes: int) -> Tile:
+    """Rows of the state in one program, and tokens in a chunk."""
+    if item_bytes == 4:
+        return Tile(32, 16, warps=4, stages=2)
+    return Tile(64, 64, warps=4, stages=2 if card.shared_bytes > _LARGE_SHARED and key_width <= 128 else 1)
 
 
 def _keys_that_fit(card: Card, head_dim: int, item_bytes: int) -> int:

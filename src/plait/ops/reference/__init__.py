@@ -1,16 +1,20 @@
 """Plain PyTorch that runs anywhere: the oracle for tuned ops, and the CPU's back end."""
 
 from plait.ops.interface import Ops
-from plait.ops.reference import attention, batch, linear, sampling
+from plait.ops.reference import attention, batch, linear, recurrent, rowwise, sampling
 
 REFERENCE = Ops(
     name="reference",
     prepare=batch.prepare,
-    gather=linear.gather,
-    norm=linear.rms_norm,
+    gather=rowwise.gather,
+    norm=rowwise.rms_norm,
+    activate=rowwise.activate,
+    cap=rowwise.cap,
     pack=linear.pack,
     linear=linear.linear,
     attention=attention.attention,
+    convolve=recurrent.convolve,
+    delta=recurrent.delta,
     penalize=sampling.penalize,
     bias=sampling.bias,
     mask=sampling.mask,

@@ -6,10 +6,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from plait.config.memory import PAGE
-from plait.ops.reference.linear import rms_norm
+from plait.ops.reference.rowwise import cap, rms_norm
 from plait.ops.types import Attend, Batch, PagedKV
 
 _QUERIES = 256  # of a prompt at a time, which bounds the mask and skips most hidden keys
@@ -27,7 +27,7 @@ class _Block:
 
 @dataclass(frozen=True)
 class _Shared:
-    cos: Tensor  # [tokens, 1, head_dim]
+    cos: Tensor  # [tokens, 1, 2 * reach]
     sin: Tensor  # negated in the first half
     pages: Tensor  # [tokens]; where the new K and V go
     offsets: Tensor
@@ -37,37 +37,57 @@ class _Shared:
 _steps: WeakKeyDictionary[Batch, dict[tuple[object, ...], _Shared]] = WeakKeyDictionary()
 
 
-def attention(qkv: Tensor, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
+def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
     """Norms and rotates Q and K, stores K and V, and attends: [tokens, heads * head_dim].
 
-    `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim].
+    Q, K and V are [tokens, their heads, head_dim], and views of one product. Without `kv`, another layer has already
+    stored this step's.
     """
-    _, kv_heads, _, dim = cache.keys.shape
-    heads, shared = attend.heads, _shared(batch, cache, attend)
-    qk, v = qkv.view(len(qkv), -1, dim).split_with_sizes([heads + kv_heads, kv_heads], dim=1)
-    if attend.q_norm and attend.k_norm:
-        qk = torch.cat([rms_norm(qk[:, :heads], attend.q_norm), rms_norm(qk[:, heads:], attend.k_norm)], dim=1)
-    qk = torch.addcmul(qk * shared.cos, qk.roll(dim // 2, -1), shared.sin).to(qkv.dtype)
-    q, k = qk.split_with_sizes([heads, kv_heads], dim=1)
-    cache.keys[shared.pages, :, shared.offsets] = k
-    cache.values[shared.pages, :, shared.offsets] = v
+    (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[1]
+    shared = _shared(batch, cache, attend)
+    if attend.q_norm:
+        q = rms_norm(q, attend.q_norm)
+    if kv is None:
+        q = _turn(q, shared, attend)
+    else:
+        k, v = kv
+        both = torch.cat([q, rms_norm(k, attend.k_norm) if attend.k_norm else k], dim=1)
+        q, k = _turn(both, shared, attend).split_with_sizes([heads, kv_heads], dim=1)
+        if attend.v_norm and attend.q_norm:
+            v = torch.rms_norm(v, (dim,), None, attend.q_norm.eps)
+        cache.keys[shared.pages, :, shared.offsets] = k
+        cache.values[shared.pages, :, shared.offsets] = v
 
-    out = qkv.new_zeros(len(qkv), heads, dim)
+    out = q.new_zeros(tokens, heads, dim)
     for block in shared.blocks:
         sequences, _, queries, _ = block.mask.shape
         keys, values = (
             _read(x, block.addresses).view(sequences, kv_heads, -1, dim) for x in (cache.keys, cache.values)
         )
         if queries == 1:  # the heads that share K and V act as its queries
-            grouped = q[block.tokens].view(sequences, kv_heads, -1, dim)
-            mixed = scaled_dot_product_attention(grouped, keys, values, block.mask, scale=attend.scale)
+            mixed = _mix(q[block.tokens].view(sequences, kv_heads, -1, dim), keys, values, block.mask, attend)
         else:  # with many queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly
             chunk = q[None, block.tokens].transpose(1, 2).float()
-            mixed = scaled_dot_product_attention(
-                chunk, keys.float(), values.float(), block.mask.float(), scale=attend.scale, enable_gqa=True
-            ).transpose(1, 2)
+            mixed = _mix(chunk, keys.float(), values.float(), block.mask.float(), attend).transpose(1, 2)
         out[block.tokens] = mixed.reshape(-1, heads, dim).to(out.dtype)
     return out.flatten(1)
+
+
+def _turn(x: Tensor, shared: _Shared, attend: Attend) -> Tensor:
+    span = 2 * attend.reach
+    if span == x.shape[-1]:
+        return torch.addcmul(x * shared.cos, x.roll(attend.reach, -1), shared.sin).to(x.dtype)
+    return torch.cat([_turn(x[..., :span], shared, attend), x[..., span:]], dim=-1)
+
+
+def _mix(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attend: Attend) -> Tensor:
+    """All are [sequences, their heads, queries or keys, head_dim]."""
+    if attend.cap is None:
+        grouped = q.shape[1] != keys.shape[1]
+        return scaled_dot_product_attention(q, keys, values, mask, scale=attend.scale, enable_gqa=grouped)
+    scores = q.float().unflatten(1, (keys.shape[1], -1)) @ keys.float().mT[:, :, None]
+    weights = (cap(scores * attend.scale, attend.cap) + mask[:, :, None]).softmax(-1)
+    return (weights @ values.float()[:, :, None]).flatten(1, 2)
 
 
 def _read(store: Tensor, addresses: Tensor) -> Tensor:
@@ -83,7 +103,11 @@ def _shared(batch: Batch, cache: PagedKV, attend: Attend) -> _Shared:
     if key not in known:
         rows, positions = batch.places
         cos, sin = attend.rotary[positions, None].chunk(2, dim=-1)
-        blocks = [*_decode_blocks(batch, cache, attend), *_prompt_blocks(batch, cache, attend)]
+        if still := attend.reach - cos.shape[-1]:
+            cos, sin = pad(cos, (0, still), value=1.0), pad(sin, (0, still))
+        blocks = list(_decode_blocks(batch, cache, attend))
+        if batch.shape.prompts:
+            blocks += _prompt_blocks(batch, cache, attend)
         pages, offsets = cache.table[rows, batch.slots // PAGE].long(), batch.slots.long() % PAGE
         known[key] = _Shared(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), pages, offsets, blocks)
     return known[key]

@@ -1,4 +1,4 @@
-"""Lookups, norms and matrix products."""
+"""Matrix products."""
 
 from functools import cache
 from typing import cast
@@ -8,19 +8,12 @@ from torch import Tensor
 from torch.backends.cpu import get_cpu_capability
 from torch.nn import functional
 
-from plait.ops.types import Norm
+from plait.ops.reference.rowwise import activate, rms_norm
+from plait.ops.types import Activation, Norm
 
 _PACKED_FOR_ROWS = 16  # a hint; the result serves any number
 _WIDEN_FROM_ROWS = 4
 _WIDENED_ELEMENTS = 1 << 19  # a slice of weights that stays in the processor's cache as float32
-
-
-def gather(table: Tensor, indices: Tensor) -> Tensor:
-    return table.index_select(0, indices)
-
-
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -33,26 +26,26 @@ def pack(weight: Tensor) -> Tensor:
 
 def linear(
     x: Tensor,  # [rows, inputs]
-    weight: Tensor,  # [outputs, inputs], packed or not; if gated, the gate's rows and then as many more
+    weight: Tensor,  # [outputs, inputs], packed or not; with a gate, its rows and then as many more
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
-    gated: bool = False,
+    gate: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """norm(x) @ weight.T + bias; if gated, silu(first half) * second half; plus `residual`, which it may overwrite."""
+    """norm(x) @ weight.T + bias; then gate(first half) * second half; plus `residual`, which it may overwrite."""
     y = _product(x if norm is None else rms_norm(x, norm), weight)
     if bias is not None:
         y += bias
-    if gated:
-        gate, up = y.chunk(2, dim=1)
-        y = functional.silu(gate).mul_(up)
+    if gate:
+        first, second = y.chunk(2, dim=1)
+        y = activate(first, gate, second)
     return y if residual is None else y.add_(residual)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     if weight.is_mkldnn:
-        return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], ""))
+        return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, None, "none", [], ""))
     if len(x) < _WIDEN_FROM_ROWS or not x.is_cpu or _cpu_multiplies(x.dtype):
         return functional.linear(x, weight)
     # Without 16-bit instructions torch multiplies row by row, several times slower than this.

@@ -1,0 +1,84 @@
+"""The short convolution before a delta rule, with fixed taps or each token's own."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from plait.ops.cuda.card import Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
+from plait.ops.cuda.rowwise import activated
+from plait.ops.types import Batch, States
+
+_BLOCK = 512  # channels
+
+
+def convolve(x: Tensor, taps: Tensor, batch: Batch, tails: States) -> Tensor:
+    """A step of decodes is one kernel. In a prompt, several programs read a tail, so a second kernel replaces it."""
+    assert not batch.shape.drafts, "a recurrent state cannot give back a rejected draft"
+    (tokens, channels), layout, prompts = x.shape, batch.layout, batch.shape.prompts
+    out, blocks, at_once = x.new_empty(x.shape), ceil_div(channels, _BLOCK), 4 if prompts else 1
+    store = (x, x.stride(0), tails.buffer, tails.buffer.stride(0), tails.table, tails.table.stride(0))
+    common = {"CHANNELS": channels, "TAIL": taps.shape[1] - 1, "BLOCK": _BLOCK, **card(x.device).launch}
+    _convolve[(ceil_div(tokens, at_once), blocks)](
+        *store, taps, taps.stride(0) if len(taps) > 1 else 0, out, batch.places[0], batch.slots, batch.starts, tokens,
+        SHIFT=not prompts, TOKENS=at_once, num_warps=4 if prompts else 2, **common,
+    )  # fmt: skip
+    if prompts:
+        _keep_tail[(min(tokens, len(layout.rows)), blocks)](
+            *store, layout.sizes, layout.rows, layout.offsets, ROWS=power_of_two(taps.shape[1] - 1), **common
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _convolve(
+    x: Pointer, stride: constexpr, tails: Pointer, page_stride: constexpr, table: Pointer, table_stride: Scalar,
+    taps: Pointer, taps_stride: constexpr, out: Pointer, rows: Pointer, slots: Pointer, starts: Pointer, count: Scalar,
+    CHANNELS: constexpr, TAIL: constexpr, SHIFT: constexpr, TOKENS: constexpr, BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    let_next_start(PDL)
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    channels = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    inside = (token < count) & (channels < CHANNELS)
+    row = tl.load(rows + token, mask=token < count, other=0)
+    # Of its sequence in this step; the tail holds those before them.
+    earlier = tl.load(slots + token, mask=row > 0, other=0) - tl.load(starts + token, mask=row > 0, other=0)
+    tail = tails + tl.load(table + row * table_stride).to(tl.int64) * page_stride + channels
+    wait_for_previous(PDL)
+    total, inputs = tl.zeros([TOKENS, BLOCK], tl.float32), ()
+    for tap in tl.static_range(TAIL + 1):
+        back = TAIL - tap
+        value = tl.load(x + (token - back) * stride + channels, mask=inside & (back <= earlier), other=0)
+        if tap < TAIL:
+            value += tl.load(tail + (tap + earlier) * CHANNELS, mask=inside & (row > 0) & (back > earlier), other=0)
+        weight = tl.load(taps + token * taps_stride + tap * CHANNELS + channels, mask=inside, other=0)
+        total += weight.to(tl.float32) * value.to(tl.float32)
+        inputs += (value,)  # type: ignore[assignment]
+    tl.store(out + token * CHANNELS + channels, activated(total, "silu"), mask=inside)
+    if SHIFT:
+        tl.debug_barrier()
+        for tap in tl.static_range(TAIL):
+            tl.store(tail + tap * CHANNELS, inputs[tap + 1], mask=inside & (row > 0))
+
+
+@triton.jit
+def _keep_tail(
+    x: Pointer, stride: constexpr, tails: Pointer, page_stride: constexpr, table: Pointer, table_stride: Scalar,
+    sizes: Pointer, rows: Pointer, offsets: Pointer,
+    CHANNELS: constexpr, TAIL: constexpr, ROWS: constexpr, BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """The new tail is the end of the old one followed by the step's tokens, however few those are."""
+    let_next_start(PDL)
+    sequence = tl.program_id(0)
+    wait_for_previous(PDL)
+    if sequence < tl.load(sizes):
+        end = tl.load(offsets + sequence + 1).to(tl.int64)
+        count = end - tl.load(offsets + sequence)
+        index, channels = tl.arange(0, ROWS)[:, None], (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+        inside = (index < TAIL) & (channels < CHANNELS)
+        page = tl.load(table + tl.load(rows + sequence) * table_stride)
+        tail = tails + page.to(tl.int64) * page_stride + channels
+        kept = tl.load(tail + (index + count) * CHANNELS, mask=inside & (index + count < TAIL), other=0)
+        kept += tl.load(x + (end - TAIL + index) * stride + channels, mask=inside & (index + count >= TAIL), other=0)
+        tl.debug_barrier()
+        tl.store(tail + index * CHANNELS, kept, mask=inside)
