@@ -5,7 +5,7 @@ import json
 import pytest
 
 import plait
-from tests.support.checkpoints import REFERENCES, Oracle, greedy, random_ids
+from tests.support.checkpoints import REFERENCES, Oracle, greedy
 from tests.support.cores import OpenEngine, meta
 from tests.support.jet import PlainJet
 from tests.support.kernels import GPU, tuned
@@ -53,12 +53,13 @@ def test_jet_nemotron_resumed_from_a_snapshot(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_under_preemption(name):
-    cases, engine = cases_of(name) * 3, OpenEngine(REFERENCES / name, max_total_tokens=320)
-    prompts = [random_ids(20), random_ids(21), *(case["prompt_ids"] for case in cases)]
-    results = engine.generate(prompts, [greedy(250)] * 2 + [greedy(24)] * len(cases), return_logprob=True)
-    assert sum(meta(check(cases, results[2:]), "num_retractions")) > 0
+    cases = cases_of(name)[-1:] * 8 + cases_of(name) * 2
+    engine = OpenEngine(REFERENCES / name, max_total_tokens=200, chunked_prefill_size=16 if name == "gemma4" else None)
+    prompts, salts = [case["prompt_ids"] for case in cases], [str(index) for index in range(len(cases))]
+    results = engine.generate(prompts, greedy(24), return_logprob=True, cache_salt=salts)
+    assert sum(meta(check(cases, results), "num_retractions")) > 0
     if GPU:
-        assert engine.runner.ops is tuned() and engine.runner.graphs.replays > 100
+        assert engine.runner.ops is tuned() and engine.runner.graphs.replays > 40
 
 
 def test_the_plain_jet_nemotron_is_the_authors_model():

@@ -8,8 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from plait.ops.cuda import CUDA, attention, card, linear, rowwise
-from plait.ops.types import Attend, Layout, Norm, PagedKV, Shape
+from plait.ops.cuda import CUDA, attention, card, convolve, delta, linear, rowwise
+from plait.ops.types import Attend, Delta, Layout, Norm, PagedKV, Shape, States
 from plait.protocol.limits import Limits
 from plait.state.table import TokenTable
 
@@ -23,7 +23,7 @@ class NoDriver:
 
 def compile_all(capability, shared_bytes):
     triton.runtime.driver.set_active(NoDriver(capability))
-    for module in (attention, linear, rowwise):
+    for module in (attention, convolve, delta, linear, rowwise):
         module.card = lambda device: card.Card(132, shared_bytes, pdl=capability >= 90)
     kernels, launch = [], JITFunction.run
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **{**options, "warmup": True}))
@@ -32,15 +32,27 @@ def compile_all(capability, shared_bytes):
         return torch.empty(shape, dtype=torch.bfloat16)
 
     for rows in (1, 64):
-        CUDA.linear(empty(rows, 1024), empty(6144, 1024), norm=Norm(empty(1024), 1e-6), gated=True)
+        CUDA.linear(empty(rows, 1024), empty(6144, 1024), norm=Norm(empty(1024), 1e-6), gate="silu")
         CUDA.linear(empty(rows, 3072), empty(1024, 3072), residual=empty(rows, 1024))
     tables = TokenTable(Limits(slabs=1, rows=256, step_tokens=1, request_tokens=64), 1, torch.device("cpu"))
     layout = Layout(*(torch.zeros(size, dtype=torch.int32) for size in (3, 256, 256, 257)))
     cache, norm = PagedKV(empty(2, 8, 16, 128), empty(2, 8, 16, 128), tables.pages[0]), Norm(empty(128), 1e-6)
     for shape, window in ((Shape(1, 1, False), None), (Shape(256, 256, False), None), (Shape(1024, 8, True, True), 99)):
         batch = CUDA.prepare(layout, tables.table, shape)
-        attend = Attend(16, 1.0, torch.empty(64, 128), window, True, norm, norm)
-        CUDA.attention(empty(shape.tokens, 4096), batch, cache, attend)
+        q, *kv = empty(shape.tokens, 32, 128).split([16, 8, 8], dim=1)
+        CUDA.attention(q, kv, batch, cache, Attend(1.0, torch.empty(64, 128), 64, window, True, norm, norm))
+
+    cache, norm = PagedKV(empty(2, 1, 16, 512), empty(2, 1, 16, 512), tables.pages[0]), Norm(empty(512), 1e-6)
+    wide = Attend(1.0, torch.empty(64, 128), 256, q_norm=norm, k_norm=norm, v_norm=True, cap=50.0)
+    states, tails = States(torch.empty(2, 12, 256, 96), tables.pages[0]), States(empty(2, 3, 3072), tables.pages[0])
+    for shape in (Shape(1, 1, False), Shape(4096, 1, True)):
+        batch = CUDA.prepare(layout, tables.table, shape)
+        q, *kv = empty(shape.tokens, 10, 512).split([8, 1, 1], dim=1)
+        CUDA.attention(q, kv, batch, cache, wide)
+        q, k, v, a, b = empty(shape.tokens, 5400).split([1152, 1152, 3072, 12, 12], dim=1)
+        v = CUDA.convolve(CUDA.activate(v, "gelu"), empty(shape.tokens, 4, 3072), batch, tails)
+        v = CUDA.delta(q, k, v, a, b, batch, states, Delta(torch.empty(12), torch.empty(12)))
+    CUDA.cap(CUDA.norm(v, Norm(empty(256), 1e-6), gate=v, residual=v, scale=torch.empty(1)), 30.0)
     scores, places = empty(2, 151936), batch.places[:, :2]
     tokens = CUDA.sample(scores, places, tables.table, CUDA.cutoff(scores, places, tables.table))
     CUDA.commit(tokens, places, tables.table)

@@ -16,5 +16,7 @@ def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
-    assert {"_one_row", "_few_rows", "decode", "merge", "prefill", "_cutoff", "_race"} <= {name for name, _ in kernels}
+    names = {name for name, _ in kernels}
+    assert {"_one_row", "_few_rows", "decode", "merge", "prefill", "_cutoff", "_race"} <= names
+    assert {"_convolve", "_keep_tail", "_delta_step", "solve_chunks", "carry_chunks"} <= names
     assert [kernel for kernel in kernels if kernel[1] > shared_bytes] == []

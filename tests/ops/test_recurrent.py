@@ -43,7 +43,7 @@ class Step:
             self.states.buffer[self.pages] = self.initial
             out = run(ops, ops.prepare(self.layout, self.table, self.shape))
             assert out.isfinite().all() and out.dtype == as_precise_as
-            assert_near(out[: len(expected)], expected)
+            assert_near(out[: len(expected)], expected, slack=2)  # the chunked form rounds several times over
             assert_near(self.states.buffer[self.pages].flatten(1).to(as_precise_as), final.flatten(1))
             size = self.initial[0].numel()
             assert self.arena[:2, :size].isnan().all() and self.arena[:, size : size + 64].isnan().all()

@@ -27,11 +27,11 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def assert_near(actual, expected):
+def assert_near(actual, expected, slack=1):
     """Row by row, so that one wrong row among many shows."""
     assert actual.shape == expected.shape
     error = (actual.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1).clamp(min=1e-6)
-    assert error.max() < _TOLERANCE[actual.dtype]
+    assert error.max() < _TOLERANCE[actual.dtype] * slack, error.max()
 
 
 def token_table(rows, tokens):

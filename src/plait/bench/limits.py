@@ -1,6 +1,5 @@
 """The fastest that a device could run a workload, from its measured bandwidth and arithmetic rate."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +7,10 @@ from functools import partial
 
 import torch
 
+from plait.bench.cost import Cost
 from plait.bench.workloads import Workload
-from plait.config.memory import ITEM_BYTES
 from plait.config.spec import ModelSpec
-from plait.config.states import Paged, Windowed
 from plait.ops import ops_for
-from plait.runner.load import survey_model
 
 
 @dataclass(frozen=True)
@@ -32,27 +29,23 @@ def measure_hardware(device: torch.device, dtype_name: str) -> Hardware:
 
 
 def rate_limit(spec: ModelSpec, workload: Workload, hardware: Hardware) -> float:
-    """Tokens/s if all prompts ran as one step, and each later step read the weights and the cache once."""
-    survey, _ = survey_model(spec)
-    item = ITEM_BYTES[spec.dtype]
-    layers = sum(math.prod(weight.shape) for weight in survey.weights.values() if weight.split is not None)
-    head = spec.vocab_size * spec.hidden_size
-    weight_seconds = (layers + head) * item / hardware.bytes_per_second
+    """Tokens/s if a turn's prompts ran as one step, and each later step read the weights and the state once.
 
-    lengths = [len(prompt) for prompt in workload.prompts]
-    prompt_flops, cache_bytes = 2 * layers * sum(lengths) + 2 * head * len(lengths), 0
-    for state in (state for states in spec.layers for state in states if isinstance(state, Paged | Windowed)):
-        window = state.window if isinstance(state, Windowed) else spec.context_length
-        for length, output in zip(lengths, workload.outputs, strict=True):
-            prompt_keys = _keys_seen(length, window)
-            prompt_flops += 4 * spec.heads * state.head_dim * prompt_keys
-            decode_keys = _keys_seen(length + output - 1, window) - prompt_keys
-            cache_bytes += state.planes * state.heads * state.head_dim * item * decode_keys
-
-    seconds = max(prompt_flops / hardware.flops_per_second, weight_seconds) + cache_bytes / hardware.bytes_per_second
-    for step in range(1, max(workload.outputs)):
-        rows = sum(output > step for output in workload.outputs)
-        seconds += max(2 * (layers + head) * rows / hardware.flops_per_second, weight_seconds)
+    No token is computed twice.
+    """
+    cost, seconds = Cost(spec), 0.0
+    weight_seconds = cost.weight_bytes / hardware.bytes_per_second
+    lengths = [0] * len(workload.turns[0].texts)
+    cached = [0] + [workload.shared] * (len(lengths) - 1)
+    for turn in workload.turns:
+        prompts = [length + len(text) for length, text in zip(lengths, turn.texts, strict=True)]
+        seconds += max(sum(map(cost.prompt_flops, cached, prompts)) / hardware.flops_per_second, weight_seconds)
+        lengths = [prompt + output for prompt, output in zip(prompts, turn.outputs, strict=True)]
+        cached = [length - 1 for length in lengths]
+        seconds += sum(map(cost.state_bytes, prompts, cached)) / hardware.bytes_per_second
+        for step in range(1, max(turn.outputs)):
+            rows = sum(output > step for output in turn.outputs)
+            seconds += max(cost.decode_flops * rows / hardware.flops_per_second, weight_seconds)
     return workload.tokens / seconds
 
 
@@ -67,12 +60,6 @@ def _arithmetic_rate(device: torch.device, dtype: str) -> float:
     side = 8192 if device.type == "cuda" else 1024
     matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
     return 2 * side**3 / _seconds(partial(torch.nn.functional.linear, matrix, matrix), device, 0.5)
-
-
-def _keys_seen(tokens: int, window: int) -> int:
-    """By all of a sequence's first `tokens` queries together."""
-    growing = min(tokens, window)
-    return growing * (growing + 1) // 2 + (tokens - growing) * window
 
 
 def _seconds(work: Callable[[], object], device: torch.device, duration: float) -> float:

@@ -1,4 +1,4 @@
-"""The three standard workloads. Token ids go in and out, and no request stops early."""
+"""The standard workloads. Token ids go in and out, and no request stops early."""
 
 import random
 from dataclasses import dataclass
@@ -7,42 +7,74 @@ _IDS = 10_001
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Requests that are submitted together. Each prompt is its conversation so far, replies too, and then its text."""
+
+    texts: list[list[int]]
+    outputs: list[int]
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
-    prompts: list[list[int]]
-    outputs: list[int]
+    turns: list[Turn]
     temperature: float
     counts_prompts: bool = False  # its rate is of prompt tokens, not of output tokens
+    shared: int = 0  # tokens that every conversation opens with
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.prompts)) if self.counts_prompts else sum(self.outputs)
+        return sum(sum(map(len, turn.texts) if self.counts_prompts else turn.outputs) for turn in self.turns)
 
-    def fresh_prompts(self, repeat: int, vocabulary: int) -> list[list[int]]:
-        return [[(token + repeat) % vocabulary for token in prompt] for prompt in self.prompts]
+    @property
+    def longest(self) -> int:
+        sizes = ([len(text) + output for text, output in zip(t.texts, t.outputs, strict=True)] for t in self.turns)
+        return max(map(sum, zip(*sizes, strict=True)))
+
+    def fresh_turns(self, repeat: int, vocabulary: int) -> list[Turn]:
+        return [
+            Turn([[(token + repeat) % vocabulary for token in text] for text in turn.texts], turn.outputs)
+            for turn in self.turns
+        ]
 
 
 def decode(requests: int | None) -> Workload:
     """One request: 128 tokens in, 256 out."""
-    return Workload("decode", _prompts(1, 128), [256], temperature=0.0)
+    return Workload("decode", [Turn(_texts(1, 128), [256])], temperature=0.0)
 
 
 def offline(requests: int | None) -> Workload:
     """nano-vllm's benchmark: 256 requests at once, with 100 to 1,024 tokens each way."""
     draw, count = random.Random(0), requests or 256
-    prompts = [[draw.randrange(_IDS) for _ in range(draw.randint(100, 1024))] for _ in range(count)]
-    return Workload("offline", prompts, [draw.randint(100, 1024) for _ in range(count)], temperature=0.6)
+    texts = [_text(draw, draw.randint(100, 1024)) for _ in range(count)]
+    return Workload("offline", [Turn(texts, [draw.randint(100, 1024) for _ in range(count)])], temperature=0.6)
 
 
 def prefill(requests: int | None) -> Workload:
     """Eight prompts of 4,096 tokens, and one token out for each."""
     count = requests or 8
-    return Workload("prefill", _prompts(count, 4096), [1] * count, temperature=0.0, counts_prompts=True)
+    return Workload("prefill", [Turn(_texts(count, 4096), [1] * count)], temperature=0.0, counts_prompts=True)
 
 
-WORKLOADS = {"decode": decode, "offline": offline, "prefill": prefill}
+def agent(requests: int | None) -> Workload:
+    """Sixteen conversations of eight turns after one system prompt. A turn brings 200 to 600 tokens and gets 64."""
+    draw, count = random.Random(2), requests or 16
+    system = _text(draw, 1500)
+    turns = [
+        Turn([opening + _text(draw, draw.randint(200, 600)) for _ in range(count)], [64] * count)
+        for opening in (system, *[[]] * 7)
+    ]
+    return Workload("agent", turns, temperature=0.6, shared=len(system))
 
 
-def _prompts(count: int, length: int) -> list[list[int]]:
+WORKLOADS = {"decode": decode, "offline": offline, "prefill": prefill, "agent": agent}
+USUAL = ("decode", "offline", "prefill")
+
+
+def _texts(count: int, length: int) -> list[list[int]]:
     draw = random.Random(1)
-    return [[draw.randrange(_IDS) for _ in range(length)] for _ in range(count)]
+    return [_text(draw, length) for _ in range(count)]
+
+
+def _text(draw: random.Random, length: int) -> list[int]:
+    return [draw.randrange(_IDS) for _ in range(length)]

@@ -1,18 +1,23 @@
 """What each running sequence holds of the arena, and how that enters and leaves the prefix tree."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from plait.cache.slabs import NULL_PAGE, SlabPool
 from plait.cache.tree import Node, PrefixTree
 from plait.config.memory import MIN_SNAPSHOT, PAGE, MemoryPlan, pages_for
 from plait.config.states import Paged, Recurrent, Windowed
+from plait.protocol.request import Request
 from plait.protocol.step import PageCopy, PageWrite, StepPlan
+
+_NEAR_THE_END = 2 * PAGE  # a prompt that is repeated whole can always be resumed this close to its end
 
 
 @dataclass(frozen=True)
 class Match:
     path: list[Node]  # as far as every group can resume
     departure: int  # tokens that the tree knew, whether or not they can be resumed from
+    extends: bool  # whether those end where a branch of the tree does
 
     @property
     def length(self) -> int:
@@ -31,6 +36,7 @@ class Lease:
     stale: list[int]  # for each group, the first page that the device's table lacks
     capacity: int  # tokens that have pages
     keep: list[int]  # lengths at which to keep windows and snapshots, ascending
+    turn: int | None  # the one among those that a later turn may have to go back to
     snapshots: dict[int, dict[int, int]] = field(default_factory=dict)  # length -> group -> page, being taken
     resumed: dict[int, int] = field(default_factory=dict)  # group -> snapshot, held until it has been read
     changed: bool = True
@@ -55,7 +61,7 @@ class CacheManager:
             windows_whole = all(gap <= self._window_start(group, depth * PAGE) for group, gap in gaps.items())
             if windows_whole and all(node.pages[group] != NULL_PAGE for group in self._recurrent):
                 usable = depth
-        return Match(path[:usable], len(path) * PAGE)
+        return Match(path[:usable], len(path) * PAGE, bool(path) and not path[-1].children)
 
     def has_room(self, match: Match, tokens: int, chunk: int, others: int) -> bool:
         """Whether a prompt should fit once the tree is evicted, with a page each left for others to grow into."""
@@ -67,26 +73,36 @@ class CacheManager:
             needed += pages * self._plan.groups[group].page_bytes
         return self.pool.held_bytes + needed <= self.pool.total_bytes
 
-    def open(self, match: Match, namespace: str | None, tokens: list[int], reusable: int) -> Lease:
-        """Takes hold of a match. A later request is expected to repeat the first `reusable` tokens."""
+    def open(self, match: Match, namespace: str | None, tokens: list[int], request: Request) -> Lease:
+        """Takes hold of a match, and chooses where to keep windows and snapshots.
+
+        Many templates drop the thoughts since the user's last message when the next one comes. So the state at that
+        message is refreshed by each tool call after it, and outlives theirs. Without roles to go by, a prompt opens
+        a turn unless it only extends what the tree knows.
+        """
         groups = range(len(self._plan.groups))
         first = [self._window_start(group, match.length) if group in self._windows else 0 for group in groups]
+        last = len(request.prompt) - 1
+        repeated = min(request.reusable or last, last) // PAGE * PAGE
+        points = {match.departure, repeated, last // PAGE * PAGE if last - repeated >= _NEAR_THE_END else 0}
         shortest = max(match.length + 1, MIN_SNAPSHOT if self._recurrent else 0)
-        points = {match.departure, reusable // PAGE * PAGE} if namespace is not None else set()
-        keep = sorted(point for point in points if point >= shortest)
-        lease = Lease(tokens, namespace, list(match.path), [[] for _ in groups], first, list(first), match.length, keep)
+        keep = sorted(point for point in points if point >= shortest and namespace is not None)
+        opens_turn = not match.extends if request.opens_turn is None else request.opens_turn
+        lease = Lease(
+            tokens, namespace, list(match.path), [[] for _ in groups], first, list(first), match.length, keep,
+            turn=repeated if opens_turn else None,
+        )  # fmt: skip
         for node in lease.path:
             self._tree.pin(node)
         for group in groups:
             nodes = lease.path[-1:] if group in self._recurrent else lease.path[first[group] :]
-            for node in reversed(nodes):
+            for node in nodes:
                 self.pool.hold(group, node.pages[group])
-                if group not in self._paged:
-                    self._tree.refresh(node, group)
             if group not in self._recurrent:
                 lease.pages[group] = [NULL_PAGE] * first[group] + [node.pages[group] for node in nodes]
             elif nodes:
                 lease.resumed[group] = nodes[0].pages[group]
+        self._refresh(lease.path, len(lease.path))
         return lease
 
     def chunk_end(self, lease: Lease, start: int, end: int) -> int:
@@ -182,15 +198,27 @@ class CacheManager:
         if length == 0 or len(snapshot) < len(self._recurrent):
             return
         depth = length // PAGE
-        extras = [(depth - 1, group, page) for group, page in snapshot.items()]
-        for group in self._windows:
-            indices = reversed(range(self._window_start(group, length), depth))
-            extras += [(index, group, lease.pages[group][index]) for index in indices]
-        for index, group, page in extras:
+        for index, group in self._extras(depth):
             if lease.path[index].pages[group] == NULL_PAGE:
-                self._tree.store(lease.path[index], group, page)
-            self._tree.refresh(lease.path[index], group)
+                self._tree.store(lease.path[index], group, snapshot.get(group) or lease.pages[group][index])
+        lease.path[depth - 1].opens_turn |= length == lease.turn
+        self._refresh(lease.path, depth)
         self._drop_all(snapshot)
+
+    def _extras(self, depth: int) -> Iterator[tuple[int, int]]:
+        """What resuming after so many pages needs beside paged state, as indices into a path and groups."""
+        for group in self._recurrent:
+            yield depth - 1, group
+        for group in self._windows:
+            yield from ((index, group) for index in reversed(range(self._window_start(group, depth * PAGE), depth)))
+
+    def _refresh(self, path: list[Node], depth: int) -> None:
+        """Makes the extras at this depth the youngest, but for those where its turn opened."""
+        if depth and (self._recurrent or self._windows):
+            turn = next((end for end in range(depth, 0, -1) if path[end - 1].opens_turn), depth)
+            for index, group in (extra for end in dict.fromkeys((depth, turn)) for extra in self._extras(end)):
+                if path[index].pages[group] != NULL_PAGE:
+                    self._tree.refresh(path[index], group)
 
     def _drop_all(self, pages: dict[int, int]) -> None:
         while pages:

@@ -9,7 +9,7 @@ from plait.config.memory import PAGE
 
 
 class Node:
-    __slots__ = ("children", "key", "pages", "parent", "pins")
+    __slots__ = ("children", "key", "opens_turn", "pages", "parent", "pins")
 
     def __init__(self, parent: "Node | None", key: Hashable, groups: int) -> None:
         self.parent = parent
@@ -17,6 +17,7 @@ class Node:
         self.children: dict[Hashable, Node] = {}
         self.pages = [NULL_PAGE] * groups  # for a recurrent group, the snapshot taken after these tokens
         self.pins = 0  # running sequences whose path passes through here
+        self.opens_turn = False  # a prompt that began a turn of a conversation could be resumed here
 
 
 class PrefixTree:

@@ -18,9 +18,13 @@ _PRESETS = ", ".join(preset for family in all_families().values() for preset in 
 def bench(
     engine: dict[str, Any],
     preset: Annotated[str | None, typer.Option(help=f"Random weights in a known shape: {_PRESETS}.")] = None,
-    workload: Annotated[list[str] | None, typer.Option(help="decode, offline or prefill. Default: all.")] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="decode, offline, prefill (the default three) or agent.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after one to warm up.")] = 3,
-    requests: Annotated[int | None, typer.Option(min=1, help="Resize offline (256) and prefill (8).")] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="Resize offline (256), prefill (8) and agent (16).")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON and not a table.")] = False,
 ) -> None:
     """Measure tokens/s, beside the hardware's limit."""
@@ -46,4 +50,5 @@ def bench(
     print(f"{'workload':<10}{'tokens/s':>12}{'limit':>12}{'of limit':>10}")
     for row in report.measurements:
         share = row.tokens_per_second / row.limit
-        print(f"{row.workload:<10}{row.tokens_per_second:>12,.1f}{row.limit:>12,.1f}{share:>10.0%}")
+        reused = "" if row.reused is None else f"  {row.reused:.1%} of reusable tokens reused"
+        print(f"{row.workload:<10}{row.tokens_per_second:>12,.1f}{row.limit:>12,.1f}{share:>10.0%}{reused}")

@@ -109,6 +109,7 @@ class Intake:
             logprobs=self._logprob_options(len(prompt.ids), options),
             namespace=options.cache_salt,
             reusable=prompt.reusable,
+            opens_turn=prompt.opens_turn,
             priority=options.priority,
             incremental=stream or searched,
         )

@@ -25,6 +25,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: LogprobOptions | None = None
     namespace: str = ""  # requests share cached prefixes only within a namespace
     reusable: int | None = None  # how much of the prompt a next turn would repeat, if not all of it
+    opens_turn: bool | None = None  # whether it ends in a user's message and not a tool's; None: unknown
     whole: bool = False  # never cut into chunks and never cached, as attention that looks ahead needs
     priority: int = 0  # higher goes first
     incremental: bool = False  # report after every step, not only at the end

@@ -146,8 +146,7 @@ class Scheduler:
             match = self.cache.match(namespace, sequence.tokens, sequence.hit_limit)
             if self.running and not self.cache.has_room(match, known, budget, len(self.running)):
                 return
-            reusable = min(request.reusable or known, len(request.prompt) - 1)
-            lease = self.cache.open(match, namespace, sequence.tokens, reusable)
+            lease = self.cache.open(match, namespace, sequence.tokens, request)
             run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length)
             if not (tokens := self._reserve_chunk(plan, run, budget)):
                 self.cache.close(lease)

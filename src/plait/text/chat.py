@@ -22,6 +22,7 @@ class ChatOptions(msgspec.Struct, frozen=True):
 class Prompt:
     ids: list[int]
     reusable: int | None = None  # tokens before the generation suffix, which the next turn will repeat
+    opens_turn: bool | None = None  # whether it ends in a user's message
 
 
 def render_chat(tokenizer: Tokenizer, messages: Any, options: ChatOptions) -> Prompt:
@@ -46,7 +47,8 @@ def render_chat(tokenizer: Tokenizer, messages: Any, options: ChatOptions) -> Pr
         return Prompt(tokenizer.encode(render(continue_final_message=options.continue_final_message)))
     text, history = render(add_generation_prompt=True), render()
     ids = tokenizer.encode(text)
-    return Prompt(ids, len(ids) - len(tokenizer.encode(text[len(history) :])) if text.startswith(history) else None)
+    reusable = len(ids) - len(tokenizer.encode(text[len(history) :])) if text.startswith(history) else None
+    return Prompt(ids, reusable, opens_turn=conversation[-1]["role"] == "user")
 
 
 def _plain_message(message: Any) -> dict[str, Any]:
