@@ -44,13 +44,17 @@ def _convolve(
     # Of its sequence in this step; the tail holds those before them.
     earlier = tl.load(slots + token, mask=row > 0, other=0) - tl.load(starts + token, mask=row > 0, other=0)
     tail = tails + tl.load(table + row * table_stride).to(tl.int64) * page_stride + channels
+    kept = ()
+    for tap in tl.static_range(TAIL):
+        needed = inside & (row > 0) & (tap + earlier < TAIL)
+        kept += (tl.load(tail + (tap + earlier) * CHANNELS, mask=needed, other=0),)  # type: ignore[assignment]
     wait_for_previous(PDL)
     total, inputs = tl.zeros([TOKENS, BLOCK], tl.float32), ()
     for tap in tl.static_range(TAIL + 1):
         back = TAIL - tap
         value = tl.load(x + (token - back) * stride + channels, mask=inside & (back <= earlier), other=0)
         if tap < TAIL:
-            value += tl.load(tail + (tap + earlier) * CHANNELS, mask=inside & (row > 0) & (back > earlier), other=0)
+            value += kept[tap]
         weight = tl.load(taps + token * taps_stride + tap * CHANNELS + channels, mask=inside, other=0)
         total += weight.to(tl.float32) * value.to(tl.float32)
         inputs += (value,)  # type: ignore[assignment]

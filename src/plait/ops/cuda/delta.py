@@ -24,16 +24,18 @@ def delta(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, batch: Batch, s
     inputs = (q, k, q.stride(0), a, b, a.stride(0), rule.log_rate, rule.bias, heads * key_dim // q.shape[1])
     store = (v, v.stride(0), states.buffer, states.buffer.stride(0), states.table, states.table.stride(0))
     if shape.decodes:
-        tile = tiles.delta_step(gpu, shape.decodes * heads, value_dim)
+        tile = tiles.delta_step(gpu, shape.decodes * heads)
         _delta_step[(ceil_div(value_dim, tile.rows), heads, shape.decodes)](
             *inputs, *store, layout.sizes, batch.places[0],
             VALUE_DIM=value_dim, ROWS=tile.rows, num_warps=tile.warps, **common,
         )  # fmt: skip
     if shape.prompts:
         tile = tiles.delta_chunks(gpu, width, v.element_size())
-        vectors = v.new_empty(2, shape.tokens, heads, key_dim)
-        matrices = v.new_empty(2, shape.tokens, heads, tile.depth)
-        solved = (*vectors, *matrices, v.new_empty(heads, shape.tokens, dtype=torch.float32), shape.tokens)
+        # In bfloat16 a run of equal tokens would repeat one rounding error, until it came to several percent.
+        kind = torch.float32 if v.dtype == torch.float32 else torch.float16
+        count = shape.tokens + tile.depth
+        vectors, matrices = (v.new_empty(2, heads, count, size, dtype=kind) for size in (width, tile.depth))
+        solved = (*vectors, *matrices, v.new_empty(heads, count, dtype=torch.float32), count)
         solve_chunks[(heads, ceil_div(shape.tokens, tile.depth) + tiles.SPARE_TILES)](
             *inputs, *solved, layout.sizes, layout.offsets,
             SEQUENCES=power_of_two(len(layout.rows)), CHUNK=tile.depth, LEVELS=tile.depth.bit_length() - 1, **common,

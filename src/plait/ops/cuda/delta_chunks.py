@@ -33,13 +33,13 @@ def gates(a: Block, b: Block, log_rate: Scalar, bias: Scalar) -> tuple[Block, Bl
 
 
 @triton.jit
-def _invert(lower: Block, CHUNK: constexpr, LEVELS: constexpr, PRECISION: constexpr) -> Block:
+def _invert(lower: Block, CHUNK: constexpr, LEVELS: constexpr, KIND: constexpr) -> Block:
     """(I + lower)^-1, by diagonal blocks that double in size. A series in powers of `lower` would cancel badly."""
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -lower, 0.0))
     for level in range(1, LEVELS):
-        corners = tl.where((row ^ column) >> level == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corners, input_precision=PRECISION), inverse, input_precision=PRECISION)
+        corners, blocks = tl.where((row ^ column) >> level == 1, lower, 0.0).to(KIND), inverse.to(KIND)
+        inverse -= tl.dot(tl.dot(blocks, corners, input_precision="ieee").to(KIND), blocks, input_precision="ieee")
     return inverse
 
 
@@ -52,7 +52,7 @@ def solve_chunks(
     PDL: constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
-    KIND: tl.constexpr = q.dtype.element_ty
+    KIND: tl.constexpr = keys.dtype.element_ty
     head, ends = tl.program_id(0), tile_ends(sizes, offsets, SEQUENCES, CHUNK)
     index, dims = tl.arange(0, CHUNK), tl.arange(0, WIDTH)[None, :]
     wait_for_previous(PDL)
@@ -68,18 +68,20 @@ def solve_chunks(
             tl.load(log_rate + head), tl.load(bias + head),
         )  # fmt: skip
         decay = tl.cumsum(tl.where(live, decay, 0.0), 0)
-        tl.store(decays + head * count + tokens, decay, mask=live)
-        entries = (tokens * HEADS + head)[:, None]
-        tl.store(queries + entries * KEY_DIM + dims, query, mask=inside)
-        tl.store(keys + entries * KEY_DIM + dims, key, mask=inside)
+        # The next kernel reads whole chunks, without a mask, so what follows the last token must be finite too.
+        stored = index[:, None] < tl.where(tile == tl.max(ends) - 1, CHUNK, left)
+        entries = head.to(tl.int64) * count + tokens
+        tl.store(decays + entries, decay, mask=live)
+        tl.store(queries + entries[:, None] * WIDTH + dims, query * tl.exp(decay)[:, None], mask=stored)
+        tl.store(keys + entries[:, None] * WIDTH + dims, key, mask=stored)
 
         row, column = index[:, None], index[None, :]
         between = tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0.0))
         reader = tl.where(row >= column, tl.dot(query, tl.trans(key), input_precision="ieee") * between, 0.0)
-        tl.store(readers + entries * CHUNK + column, reader, mask=live[:, None])
+        tl.store(readers + entries[:, None] * CHUNK + column, reader, mask=stored)
         overlaps = tl.dot(key, tl.trans(key), input_precision="ieee") * between * strength[:, None]
-        inverse = _invert(tl.where(row > column, overlaps, 0.0), CHUNK, LEVELS, "ieee" if KIND.is_fp32() else "tf32")
-        tl.store(solvers + entries * CHUNK + column, inverse * strength[None, :], mask=live[:, None])
+        inverse = _invert(tl.where(row > column, overlaps, 0.0), CHUNK, LEVELS, KIND)
+        tl.store(solvers + entries[:, None] * CHUNK + column, inverse * strength[None, :], mask=stored)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -92,34 +94,32 @@ def carry_chunks(
 ) -> None:  # fmt: skip
     """Everything is transposed, so that each product's left side is a result that is still in registers."""
     let_next_start(PDL)
-    KIND: tl.constexpr = v.dtype.element_ty
+    KIND: tl.constexpr = keys.dtype.element_ty
     head, values = tl.program_id(1), (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     index, dims = tl.arange(0, CHUNK), tl.arange(0, WIDTH)[None, :]
+    places, exists = values * KEY_DIM + dims, values < VALUE_DIM if VALUE_DIM % ROWS else tl.full([ROWS, 1], 1, tl.int1)
     wait_for_previous(PDL)
     for sequence in range(tl.load(sizes + 1) + tl.program_id(2), tl.load(sizes), tl.num_programs(2)):
         page = tl.load(table + tl.load(rows + sequence) * table_stride).to(tl.int64)
-        places = states + page * page_stride + (head * VALUE_DIM + values) * KEY_DIM + dims
-        held = (values < VALUE_DIM) & (dims < KEY_DIM)
-        state, end = tl.load(places, mask=held, other=0), tl.load(offsets + sequence + 1)
+        own = states + page * page_stride + head * VALUE_DIM * KEY_DIM
+        state, end = tl.load(own + places, mask=exists & (dims < KEY_DIM), other=0), tl.load(offsets + sequence + 1)
         for first in range(tl.load(offsets + sequence), end, CHUNK):
             origin, live = tl.cast(first, tl.int64), first + index < end
-            entry, entries = origin * HEADS + head, (index * HEADS)[:, None]
-            vectors, inside = entries * KEY_DIM + dims, live[:, None] & (dims < KEY_DIM)
-            key = tl.load(keys + entry * KEY_DIM + vectors, mask=inside, other=0)
-            query = tl.load(queries + entry * KEY_DIM + vectors, mask=inside, other=0)
-            solver = tl.load(solvers + entry * CHUNK + entries * CHUNK + index[None, :], mask=live[:, None], other=0)
-            reader = tl.load(readers + entry * CHUNK + entries * CHUNK + index[None, :], mask=live[:, None], other=0)
-            decay = tl.load(decays + head * count + first + index, mask=live, other=0)[None, :]
-            last = tl.load(decays + head * count + tl.minimum(first + CHUNK, end) - 1)
+            entry = head.to(tl.int64) * count + origin
+            vectors, matrices = index[:, None] * WIDTH + dims, index[:, None] * CHUNK + index[None, :]
+            key, query = tl.load(keys + entry * WIDTH + vectors), tl.load(queries + entry * WIDTH + vectors)
+            solver, reader = tl.load(solvers + entry * CHUNK + matrices), tl.load(readers + entry * CHUNK + matrices)
+            decay = tl.load(decays + entry + index, mask=live, other=0)[None, :]
+            last = tl.load(decays + entry + tl.minimum(CHUNK, end - first) - 1)
             results = v + origin * v_stride + head * VALUE_DIM + (index[None, :] * v_stride + values)
-            wanted = live[None, :] & (values < VALUE_DIM)
+            wanted = live[None, :] & exists
             value = tl.load(results, mask=wanted, other=0)
 
-            narrow, since_start = state.to(KIND), tl.exp(decay)
-            errors = value.to(tl.float32) - tl.dot(narrow, tl.trans(key), input_precision="ieee") * since_start
-            out = tl.dot(narrow, tl.trans(query), input_precision="ieee") * since_start
+            narrow = state.to(KIND)
+            errors = value.to(tl.float32) - tl.dot(narrow, tl.trans(key), input_precision="ieee") * tl.exp(decay)
             updates = tl.dot(errors.to(KIND), tl.trans(solver), input_precision="ieee")
+            out = tl.dot(narrow, tl.trans(query), input_precision="ieee")
             tl.store(results, tl.dot(updates.to(KIND), tl.trans(reader), out, input_precision="ieee"), mask=wanted)
-            updates *= tl.exp(last - decay)
+            updates *= tl.where(live[None, :], tl.exp(last - decay), 0.0)
             state = tl.dot(updates.to(KIND), key, state * tl.exp(last), input_precision="ieee")
-        tl.store(places, state, mask=held)
+        tl.store(own + places, state, mask=exists & (dims < KEY_DIM))

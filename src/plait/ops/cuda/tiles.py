@@ -7,7 +7,6 @@ from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
 SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
-_MOST_SPLITS = 16  # of one sequence's keys
 _LARGE_SHARED = 200 << 10
 
 
@@ -42,25 +41,32 @@ def few_rows(card: Card, rows: int, outputs: int, inputs: int, gated: bool, item
 @cache
 def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int) -> Tile:
     """For `programs` pairs of a token and a KV head. Page numbers take up stages: five buffer the keys twice."""
-    splits = min(max(card.processors // programs, 1), _MOST_SPLITS)
-    stages = 5 if programs <= 2 * card.processors else 3  # with more, a processor's programs cover each other's waits
-    return Tile(max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes), 4, stages, splits)
+    rows, keys = max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes)
+    splits = min(max(card.processors // programs, 1), 32 if head_dim > 128 else 16)
+    warps = 8 if head_dim > 256 else 4
+    if head_dim > 128 and splits >= 16:  # small passes, so that a short context still reaches many processors
+        return Tile(rows, min(keys, 32), warps, 3, splits)
+    # With more programs, those of one processor cover each other's waits.
+    twice = programs <= 2 * card.processors and 5 * keys * power_of_two(head_dim) * item_bytes < card.shared_bytes
+    return Tile(rows, keys, warps, 5 if twice else 3, splits)
 
 
 @cache
 def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
-    most_keys = _keys_that_fit(card, head_dim, item_bytes)
-    if tokens > 2048 and head_dim > 64 and most_keys == 128 and card.shared_bytes > _LARGE_SHARED:
-        return Tile(128, 128, warps=8, stages=3)
-    if head_dim > 256:
-        return Tile(64 if most_keys > 16 else 16, most_keys, warps=4, stages=3, splits=power_of_two(head_dim) // 256)
-    return Tile(min(most_keys, 64), min(most_keys, 64), warps=4, stages=3)
+    """`splits` is the number of passes over the keys, each for 256 columns of the result at most."""
+    keys, passes = _keys_that_fit(card, head_dim, item_bytes), max(power_of_two(head_dim) // 256, 1)
+    fast = card.shared_bytes > _LARGE_SHARED and item_bytes == 2 and 64 < head_dim <= 512
+    if fast and (tokens > 2048 or head_dim > 256):
+        return Tile(128, keys, warps=8, stages=3, splits=passes)
+    if fast and head_dim > 128:
+        return Tile(64, 32, warps=4, stages=3)
+    return Tile(min(keys, 64), min(keys, 64), warps=4, stages=3, splits=passes)
 
 
 @cache
-def delta_step(card: Card, heads: int, value_dim: int) -> Tile:
-    """For this many heads in all the step's sequences."""
-    return Tile(16 if heads < card.processors else 32, 1, warps=4)
+def delta_step(card: Card, heads: int) -> Tile:
+    """Rows of the state in one program, for this many heads in the step. One warp sums them without a barrier."""
+    return Tile(4 if heads < card.processors else 8, 1, warps=1)
 
 
 @cache
