@@ -76,6 +76,38 @@ def test_a_tied_model_that_stores_only_its_output_layer_equals_transformers(fold
     Oracle(transformers.AutoModelForCausalLM.from_pretrained(folder)).assert_greedy(PROMPT, answer(folder))
 
 
+@pytest.mark.parametrize(
+    ("name", "spare"),
+    [
+        ("jet-nemotron", "lm_head.weight"),
+        ("qwen3.5", "mtp.fc.weight"),
+        ("qwen3.5-multimodal", "mtp.fc.weight"),
+        ("gemma4", "model.layers.3.self_attn.k_proj.weight"),
+        ("gemma4-unified", "model.audio_tower.weight"),
+    ],
+)
+def test_tensors_that_text_has_no_use_for_are_ignored(tiny, tmp_path, name, spare):
+    folder = shutil.copytree(tiny(name).folder, tmp_path / name)
+    change_tensors(folder, {spare: torch.randn_like(load_file(folder / "model.safetensors").popitem()[1])})
+    tiny(name).assert_greedy(PROMPT, answer(folder))
+
+
+@pytest.mark.parametrize("prefix", ["model.", "model.language_model.", "language_model.model."])
+def test_the_language_model_is_found_under_each_of_its_prefixes(tiny, tmp_path, prefix):
+    folder = shutil.copytree(tiny("gemma3").folder, tmp_path / "renamed")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name.replace("model.", prefix, 1): x for name, x in tensors.items()}, folder / "model.safetensors")
+    tiny("gemma3").assert_greedy(PROMPT, answer(folder))
+
+
+def test_raw_text_gets_gemmas_bos_though_its_tokenizer_adds_none(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma4").folder, tmp_path / "gemma")
+    change_json(folder / "tokenizer.json", post_processor=None)
+    with start(folder) as engine:
+        results = engine.generate(["Hi", "<s>Hi"], greedy(1))
+    assert [result["meta_info"]["prompt_tokens"] for result in results] == [3, 3]
+
+
 def test_the_rotary_buffers_of_old_checkpoints_are_ignored(tiny, folder):
     change_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(6)})
     tiny().assert_greedy(PROMPT, answer(folder))

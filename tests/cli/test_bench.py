@@ -34,3 +34,14 @@ def test_every_workload_on_a_preset(command, tiny, monkeypatch, known_hardware):
     assert [(row["workload"], len(row["seconds"])) for row in rows] == [("decode", 2), ("offline", 2), ("prefill", 2)]
     counted = [row["tokens_per_second"] * statistics.median(row["seconds"]) for row in rows]
     assert counted == pytest.approx([256, run.WORKLOADS["offline"](1).tokens, 4096])
+
+
+def test_the_agent_workload_reports_what_it_reused(command, tiny, known_hardware):
+    model = (
+        "--model-path",
+        str(tiny("gemma3").folder),
+        "--json-model-override-args",
+        '{"max_position_embeddings": 8192}',
+    )
+    status, output, _ = command("bench", *model, "--dtype=float32", "--workload=agent", "--requests=1", "--repeats=1")
+    assert status == 0 and output.splitlines()[-1].endswith("100.0% of reusable tokens reused")

@@ -71,7 +71,7 @@ def test_a_wrong_command_line(command, line, words):
         ("serve MODEL --host=", "--host"),
         ("serve MODEL --watchdog-timeout nan", "--watchdog-timeout"),
         ("bench MODEL --preset qwen3-0.6b", "either"),
-        ("bench --preset qwen3-0.7b", "did you mean 'qwen3-0.6b'"),
+        ("bench --preset qwen3-06b", "did you mean 'qwen3-0.6b'"),
         ("bench --preset qwen3-0.6b --load-format safetensors", "--load-format"),
         ("bench MODEL --workload decoding", "did you mean 'decode'"),
         ("bench MODEL --workload decode --workload prefill", "prefill workload needs 4097 tokens"),

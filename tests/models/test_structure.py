@@ -78,7 +78,9 @@ def test_models_do_arithmetic_only_through_ops(tiny, name):
     runner, plan = prompt_step(tiny(name), ops, OneRank())
     runner.tables.update(plan)
     with Arithmetic() as arithmetic:
-        runner.model.logits(runner.hidden_states(StepPlan(rows=plan.rows, counts=plan.counts, starts=[0]))[0])
+        runner.model.logits(
+            runner.hidden_states(StepPlan(rows=plan.rows, counts=plan.counts, starts=[0], samples=[0]))[0]
+        )
     assert arithmetic.seen == [torch.ops.aten.copy_.default]  # the runner's, of the step's layout
     assert calls.count(REFERENCE.attention) + calls.count(REFERENCE.delta) == len(runner.arena.plan.places)
 

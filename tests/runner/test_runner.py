@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import msgspec
 import pytest
 import torch
@@ -5,7 +7,6 @@ import torch
 from plait.bench.run import preset_folder
 from plait.config.memory import plan_memory
 from plait.config.states import Buffer, Paged, Recurrent
-from plait.engine.calls import generate_call
 from plait.layers.kit import Kit
 from plait.ops.reference import REFERENCE
 from plait.protocol.step import PageCopy, StepPlan
@@ -18,12 +19,11 @@ from tests.support.kernels import DEVICE, ints
 
 
 def begin(engine, prompt, params):
-    for reply in generate_call(engine.intake, None, prompt, params, {}, stream=False).replies:
-        engine.core.scheduler.add(reply.request)
+    engine.submit(prompt, params)
     return engine.core.scheduler.schedule()
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma4"])
 def test_each_node_of_a_verify_row_sees_only_its_ancestors(tiny, name):
     checkpoint, prompt = tiny(name), random_ids(66)
     engine = OpenEngine(checkpoint.folder)
@@ -69,16 +69,44 @@ def test_layers_and_recurrent_states_do_not_overlap_in_the_arena():
     assert [view[snapshot].unique().tolist() for view, page in views if page == pages[0]] == [[1], [2], [4], [5]]
 
 
+def test_shared_layers_run_only_on_the_tokens_whose_output_is_read(tiny):
+    rows = []
+
+    def attention(q, kv, *others):
+        rows.append((len(q), kv is not None))
+        return REFERENCE.attention(q, kv, *others)
+
+    engine = OpenEngine(tiny("gemma4").folder, replace(REFERENCE, attention=attention), chunked_prefill_size=64)
+    engine.generate([random_ids(90), random_ids(20, seed=1)], greedy(1))
+    assert rows == [(64, True)] * 2 + [(46, True)] * 2 + [(2, False)] * 2
+
+
+REAL_SHAPES = {
+    "qwen3-0.6b": {"num_hidden_layers": 4},
+    "jet-nemotron-2b": {"num_hidden_layers": 4, "layer_types": ["jet", "attn", "swa", "jet"]},
+    "gemma-4-e2b": {"num_hidden_layers": 4, "sliding_window_pattern": 2, "num_kv_shared_layers": 2},
+    "qwen3.5-9b": {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 32000},
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.02), ("bfloat16", 0.15)])
-def test_graphs_and_run_ahead_agree_with_the_reference_path_at_real_shapes(dtype, tolerance):
+@pytest.mark.parametrize(
+    ("preset", "dtype", "tolerance"),
+    [
+        ("qwen3-0.6b", "float16", 0.02),
+        *((preset, "float32", 1e-3) for preset in REAL_SHAPES),
+        *((preset, "bfloat16", 0.15) for preset in REAL_SHAPES),
+    ],
+)
+def test_graphs_and_run_ahead_agree_with_the_reference_path_at_real_shapes(preset, dtype, tolerance):
     prompts = [random_ids(5 + 37 * (seed % 20), seed) for seed in range(70)]
     params = [greedy(4 + seed // 2, temperature=seed % 2, top_p=0.9, seed=seed) for seed in range(70)]
-    with preset_folder("qwen3-0.6b") as folder:
+    with preset_folder(preset) as folder:
         options = {
             "dtype": dtype,
             "load_format": "dummy",
-            "json_model_override_args": {"num_hidden_layers": 4},
+            "json_model_override_args": REAL_SHAPES[preset],
+            "context_length": 2048,
             "max_total_tokens": 40_000,
             "chunked_prefill_size": 2048,
             "max_running_requests": 80,

@@ -1,10 +1,12 @@
 """How memory is divided, for a model of Llama-3.2-1B's shape on devices that are only numbers."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from plait import ConfigError
+from plait.bench.run import preset_folder
 from plait.config.engine import EngineConfig
 from plait.config.families.llama import FAMILY
 from plait.config.memory import plan_memory
@@ -58,6 +60,19 @@ def test_mem_fraction_static_covers_weights_and_cache(limits):
 def test_max_total_tokens_is_rounded_up_to_pages(limits, tokens, held):
     chosen = limits(80, max_total_tokens=tokens)
     assert chosen.slabs * 16 == chosen.request_tokens == held
+
+
+def test_max_total_tokens_leaves_room_for_snapshots_and_more_requests_where_memory_allows():
+    with preset_folder("jet-nemotron-2b") as folder:
+        config = EngineConfig(model_path=folder, max_total_tokens=100_000)
+        spec = describe(Path(folder), config)
+    memory = plan_memory(spec.layers, spec.dtype)
+    roomy, tight = (
+        choose_limits(config, spec, memory, gpu=True, free=free * GIB, weights=2 * WEIGHTS, widest=8192)
+        for free in (80, 7)
+    )
+    least = memory.slabs_to_hold(100_000, 8192)
+    assert roomy.slabs == least + 2 + 97 and least < tight.slabs < roomy.slabs and tight.request_tokens >= 100_000
 
 
 def test_a_step_has_room_for_every_row_and_without_chunks_for_the_longest_prompt(limits):

@@ -92,6 +92,7 @@ def traffic(model, seed):
             namespace=draw.choice(["", "", "", "other"]),
             logprobs=draw.choice([None, None, LogprobOptions(prompt_start=draw.randrange(len(prompt)))]),
             reusable=draw.choice([None, draw.randint(1, len(prompt))]),
+            opens_turn=(None, True, False)[len(prompt) % 3],
             whole=tokens <= chunk and draw.random() < 0.2,
             priority=draw.choice([0, 0, 1]),
             incremental=draw.random() < 0.5,
@@ -158,6 +159,24 @@ def test_a_shared_beginning_is_a_hit_by_the_third_request(model):
     shared = world.text(410)
     hits = [world.run(shared + world.text(200)).cached_tokens for _ in range(3)]
     assert hits == [0, 400 if model == "paged" else 0, 400]
+
+
+@pytest.mark.parametrize("roles", [True, False], ids=["chat", "ids"])
+@pytest.mark.parametrize("model", ["paged and windowed", "all three"])
+def test_the_state_where_a_turn_opened_outlives_that_of_its_tool_calls(model, roles):
+    """The next turn drops the thoughts, and so departs from the tree many tool calls back."""
+    world = World(model, tokens=3000, spare=12)
+    history = world.text(300)
+    for _ in range(2):
+        history = history + world.text(100)
+        prompt, opened, first_call = history, len(history), None
+        for call in range(14):
+            output = world.run(prompt, 40, opens_turn=call == 0 if roles else None)
+            assert output.cached_tokens >= len(prompt) - 100 - PAGE or len(prompt) == 400
+            prompt = prompt + output.tokens + world.text(60)
+            first_call = first_call or prompt
+        # What the first call left is gone, though it is newer.
+        assert world.cache.match("", first_call, len(first_call)).length == (opened - 1) // PAGE * PAGE
 
 
 def test_short_prefixes_get_no_snapshot():

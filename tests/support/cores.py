@@ -31,11 +31,15 @@ class OpenEngine:
         self.core = Core(Scheduler(self.cache, self.runner.limits), self.runner)
         self.intake = Intake(spec, self.runner.limits, None, count())
 
-    def generate(self, prompts, params, **keywords):
+    def submit(self, prompts, params, **keywords):
         call = generate_call(self.intake, None, prompts, params, keywords, stream=False)
-        replies = {reply.request.key: reply for reply in call.replies}
         for reply in call.replies:
             self.core.scheduler.add(reply.request)
+        return call
+
+    def generate(self, prompts, params, **keywords):
+        call = self.submit(prompts, params, **keywords)
+        replies = {reply.request.key: reply for reply in call.replies}
         while self.core.scheduler.busy:
             for output in self.core.step():
                 replies[output.key].update(output)

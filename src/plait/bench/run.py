@@ -88,14 +88,14 @@ def _repeat(engine: Engine, workload: Workload, vocabulary: int, repeats: int) -
         turns = workload.fresh_turns(repeat, vocabulary)
         engine.flush_cache()
         started = time.perf_counter()
-        served = _converse(engine, turns, workload.temperature)
+        served = converse(engine, turns, workload.temperature)
         seconds.append(time.perf_counter() - started)
         if len(turns) > 1:
             shares.append(reused_share(served))
     return seconds[1:], min(shares[1:], default=None)
 
 
-def _converse(engine: Engine, turns: list[Turn], temperature: float) -> list[tuple[list[int], int]]:
+def converse(engine: Engine, turns: list[Turn], temperature: float) -> list[tuple[list[int], int]]:
     """Each prompt that was sent, and how many of its tokens came from the cache."""
     histories: list[list[int]] = [[] for _ in turns[0].texts]
     served: list[tuple[list[int], int]] = []

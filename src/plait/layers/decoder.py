@@ -9,7 +9,6 @@ from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
 from plait.layers.mlp import GatedMLP
 from plait.layers.vocabulary import Vocabulary
-from plait.ops.interface import Ops
 from plait.state.context import StepContext
 
 Mixer = Callable[[Tensor, StepContext], Tensor]
@@ -17,10 +16,6 @@ Layer = tuple[Mixer, Callable[[Tensor], Tensor]]  # a block that has state, and 
 BuildMixer = Callable[[str, int, Around], Mixer]  # from its layer's name and index
 
 UNUSED = r"lm_head\.weight|.*\.rotary_emb\.inv_freq"
-
-
-def wanted_rows(ops: Ops, x: Tensor, context: StepContext) -> Tensor:
-    return x if context.wanted is None else ops.gather(x, context.wanted.tokens)
 
 
 class Decoder:
@@ -33,11 +28,15 @@ class Decoder:
     def embed(self, context: StepContext) -> Tensor:
         return self._embed(context.batch.ids)
 
-    def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        *layers, (last_mixer, last_mlp) = self._layers
+    def forward(self, x: Tensor, context: StepContext) -> tuple[Tensor, ...]:
+        *layers, (last_mixer, _) = self._layers
         for mixer, mlp in layers:
             x = mlp(mixer(x, context))
-        return self._ops.norm(last_mlp(wanted_rows(self._ops, last_mixer(x, context), context)), self._norm)
+        return (last_mixer(x, context),)
+
+    def finish(self, carried: tuple[Tensor, ...], context: StepContext) -> Tensor:
+        _, last_mlp = self._layers[-1]
+        return self._ops.norm(last_mlp(*carried), self._norm)
 
 
 def pre_norm_layers(
@@ -63,7 +62,6 @@ def sandwich_layer(
     norms: Norms,
     rotary: Tensor | None,
     attention: AttentionArgs,
-    *,
     widened: int = 1,
     scale: Tensor | None = None,
 ) -> Layer:

@@ -16,8 +16,12 @@ class Model(Protocol):
         """[tokens, hidden]"""
         ...
 
-    def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        """Embeddings, which it may overwrite, to hidden states after the final norm, for `context.wanted` alone."""
+    def forward(self, x: Tensor, context: StepContext) -> tuple[Tensor, ...]:
+        """From embeddings, which it may overwrite, to the last block that stores state: what `finish` needs."""
+        ...
+
+    def finish(self, carried: tuple[Tensor, ...], context: StepContext) -> Tensor:
+        """Some rows of those, which it may overwrite, to hidden states after the final norm."""
         ...
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -13,12 +13,13 @@ from plait.ops.types import Shape
 from plait.protocol.limits import Limits
 from plait.protocol.request import Logprob
 from plait.protocol.step import StepPlan, StepResult
-from plait.runner.graphs import Graphs, graph_shapes
+from plait.runner.graphs import graph_shapes
+from plait.runner.passes import Passes
 from plait.runner.staging import Staging
 from plait.sampling.logprobs import PendingLogprobs, score
 from plait.sampling.sampler import Draws, Sampler
 from plait.state.arena import Arena
-from plait.state.context import StepContext, Wanted, layer_views
+from plait.state.context import layer_views
 from plait.state.table import TokenTable
 from plait.state.transfer import upload
 
@@ -53,20 +54,20 @@ class PendingStep:
 
 
 class Runner:
-    narrows = True  # whether a model's last layers may skip the tokens whose output nobody reads
+    narrows = True  # whether the model's tail skips the tokens whose output nobody reads; off only to measure that
 
     def __init__(self, model: Model, kit: Kit, limits: Limits) -> None:
         self.model, self.ops, self.device, self.limits = model, kit.ops, kit.device, limits
         self.runs_ahead = kit.device.type == "cuda"
         self.arena = Arena(kit.memory, limits.slabs, kit.device)
         self.tables = TokenTable(limits, len(kit.memory.groups), kit.device)
-        self._views = layer_views(self.arena, self.tables)
         self._staging = Staging(limits, kit.device)
         self._sampler = Sampler(kit.ops, self.tables.table)
         self._forwarded: _Forwarded | None = None
-        # The layout is still empty, so every token of a captured step is padding.
-        graphed = kit.device.type == "cuda" and kit.ops.name == "cuda"
-        self.graphs = Graphs(graph_shapes(limits) if graphed else [], self._run_bucket)
+        graphed = graph_shapes(limits) if kit.device.type == "cuda" and kit.ops.name == "cuda" else []
+        views = layer_views(self.arena, self.tables)
+        self._passes = Passes(model, kit.ops, views, self.tables.table, self._staging, graphed)
+        self.graphs = self._passes.graphs
 
     def forward(self, plan: StepPlan) -> None:
         hidden, places = self.hidden_states(plan)
@@ -94,33 +95,21 @@ class Runner:
     def hidden_states(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
         """Runs the model: [wanted tokens, hidden] and their places, both perhaps with padding.
 
-        Of a prompt chunk only the last token is wanted, unless the step scores a prompt.
+        Decode and verify rows are wanted, and each prompt chunk's last token. A step that scores a prompt wants
+        every token, and one that samples nothing wants none.
         """
         for join in plan.joins:
             self._sampler.join(join.row, join.request)
-        tokens, prompts = sum(plan.counts), bool(plan.starts)
-        narrow = self.narrows and prompts and not plan.scores
+        shape = Shape(sum(plan.counts), sum(plan.counts[: plan.decodes]), bool(plan.starts), self.limits.drafts > 0)
+        wanted = None
+        if self.narrows and shape.prompts and not plan.scores:
+            wanted = shape.decodes + len(plan.starts) if plan.samples else 0
         self.tables.update(plan)
-        self._staging.send(plan, narrow)
+        self._staging.send(plan, narrow=bool(wanted))
         self.arena.copy(plan.loads)
-        outputs = None if plan.scores else self.graphs.replay(tokens, prompts)
-        if outputs is None:
-            shape = Shape(tokens, sum(plan.counts[: plan.decodes]), prompts, self.limits.drafts > 0)
-            outputs = self._run(shape, shape.decodes + len(plan.starts) if narrow else None)
+        outputs = self._passes.run(shape, wanted)
         self.arena.copy(plan.saves)
         return outputs
-
-    def _run_bucket(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        return self._run(shape, shape.decodes if self.narrows and shape.prompts else None)
-
-    def _run(self, shape: Shape, wanted: int | None) -> tuple[Tensor, Tensor]:
-        """At most `wanted` of the tokens are wanted; if None, all."""
-        staging, table, few = self._staging, self.tables.table, None
-        if wanted is not None:
-            batch = self.ops.prepare(staging.wanted_layout, table, Shape(wanted, wanted, False, shape.drafts))
-            few = Wanted(staging.wanted[:wanted], batch)
-        context = StepContext(self.ops.prepare(staging.layout, table, shape), self._views, few)
-        return self.model.forward(self.model.embed(context), context), context.narrowed().batch.places
 
     def _score_prompts(self, plan: StepPlan, hidden: Tensor) -> list[tuple[int, PendingLogprobs]]:
         scores = []

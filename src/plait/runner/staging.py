@@ -41,7 +41,7 @@ class Staging:
         offsets[: sequences + 1] = ends
         if narrow:
             kept = [*range(ends[decodes]), *(end - 1 for end in ends[decodes + 1 :])]
-            wanted[: len(kept)], wanted[len(kept) :] = kept, 0
+            wanted[: len(kept)] = kept
             ends[decodes:] = range(ends[decodes], len(kept) + 1)
             few_sizes[:3] = sequences, decodes, len(kept)
             few_starts[decodes:sequences] = starts[decodes:sequences] + plan.counts[decodes:] - 1

@@ -1,9 +1,7 @@
 """What a layer is told about the step that it runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from plait.config.memory import Place
 from plait.config.states import Recurrent
@@ -21,22 +19,9 @@ class Views:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The tokens whose output is read, as a step of their own in which each attends like a decode."""
-
-    tokens: Tensor  # their indices in the whole step
-    batch: Batch
-
-
-@dataclass(frozen=True)
 class StepContext:
     batch: Batch
     views: Views
-    wanted: Wanted | None = None  # None: every token
-
-    def narrowed(self) -> "StepContext":
-        """For the layers after the last one that stores state."""
-        return self if self.wanted is None else replace(self, batch=self.wanted.batch, wanted=None)
 
 
 def layer_views(arena: Arena, tables: TokenTable) -> Views:

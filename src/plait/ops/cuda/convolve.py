@@ -54,7 +54,7 @@ def _convolve(
         back = TAIL - tap
         value = tl.load(x + (token - back) * stride + channels, mask=inside & (back <= earlier), other=0)
         if tap < TAIL:
-            value += kept[tap]
+            value = tl.where(back <= earlier, value, kept[tap])
         weight = tl.load(taps + token * taps_stride + tap * CHANNELS + channels, mask=inside, other=0)
         total += weight.to(tl.float32) * value.to(tl.float32)
         inputs += (value,)  # type: ignore[assignment]
@@ -83,6 +83,6 @@ def _keep_tail(
         page = tl.load(table + tl.load(rows + sequence) * table_stride)
         tail = tails + page.to(tl.int64) * page_stride + channels
         kept = tl.load(tail + (index + count) * CHANNELS, mask=inside & (index + count < TAIL), other=0)
-        kept += tl.load(x + (end - TAIL + index) * stride + channels, mask=inside & (index + count >= TAIL), other=0)
+        new = tl.load(x + (end - TAIL + index) * stride + channels, mask=inside & (index + count >= TAIL), other=0)
         tl.debug_barrier()
-        tl.store(tail + index * CHANNELS, kept, mask=inside)
+        tl.store(tail + index * CHANNELS, tl.where(index + count < TAIL, kept, new), mask=inside)

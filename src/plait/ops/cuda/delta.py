@@ -30,7 +30,7 @@ def delta(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, batch: Batch, s
             VALUE_DIM=value_dim, ROWS=tile.rows, num_warps=tile.warps, **common,
         )  # fmt: skip
     if shape.prompts:
-        tile = tiles.delta_chunks(gpu, width, v.element_size())
+        tile = tiles.delta_chunks(v.element_size())
         # In bfloat16 a run of equal tokens would repeat one rounding error, until it came to several percent.
         kind = torch.float32 if v.dtype == torch.float32 else torch.float16
         count = shape.tokens + tile.depth

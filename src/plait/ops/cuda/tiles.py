@@ -23,6 +23,10 @@ class Tile:
 def one_row(outputs: int, inputs: int, gated: bool) -> Tile:
     if inputs <= 1024:
         return Tile(rows=2 if gated else 4, depth=min(power_of_two(inputs), 512), warps=2)
+    if inputs < 2048 and outputs > 4096:  # short passes leave no lanes idle
+        return Tile(rows=1, depth=512, warps=4) if gated else Tile(rows=4, depth=512, warps=2)
+    if 1024 < outputs < 2048 and not gated:
+        return Tile(rows=1, depth=2048, warps=4) if inputs > 4096 else Tile(rows=2, depth=2048, warps=8)
     return Tile(rows=2, depth=2048, warps=4 if 1024 < outputs <= 4096 and not gated else 8)
 
 
@@ -70,11 +74,9 @@ def delta_step(card: Card, heads: int) -> Tile:
 
 
 @cache
-def delta_chunks(card: Card, key_width: int, item_bytes: int) -> Tile:
-    """Rows of the state in one program, and tokens in a chunk."""
-    if item_bytes == 4:
-        return Tile(32, 16, warps=4, stages=2)
-    return Tile(64, 64, warps=4, stages=2 if card.shared_bytes > _LARGE_SHARED and key_width <= 128 else 1)
+def delta_chunks(item_bytes: int) -> Tile:
+    """Rows of the state in one program, and tokens in a chunk. Longer chunks spill registers and gain nothing."""
+    return Tile(32, 16, warps=4, stages=2) if item_bytes == 4 else Tile(64, 32, warps=4, stages=2)
 
 
 def _keys_that_fit(card: Card, head_dim: int, item_bytes: int) -> int:

@@ -1,0 +1,61 @@
+"""Runs a model on the staged step, through graphs where the step is small enough.
+
+A step with prompts takes two passes. The first ends with the last layer that stores state. The second, the tail,
+runs only on the tokens whose output is read, each of which attends like a decode.
+"""
+
+import torch
+from torch import Tensor
+
+from plait.models import Model
+from plait.ops.interface import Ops
+from plait.ops.types import Shape, Table
+from plait.runner.graphs import Graphs
+from plait.runner.staging import Staging
+from plait.state.context import StepContext, Views
+
+Carried = tuple[Tensor, ...]  # each has a row for each token
+
+
+class Passes:
+    def __init__(
+        self, model: Model, ops: Ops, views: Views, table: Table, staging: Staging, graphed: list[Shape]
+    ) -> None:
+        self._model, self._ops, self._views, self._table, self._staging = model, ops, views, table, staging
+        # The layout is still empty, so every token of a captured step is padding.
+        self.graphs = Graphs(graphed, self._first)
+        tails = [shape for shape in graphed if not shape.prompts]
+        samples = self._front(tails[-1])[0] if tails else ()
+        self._tail_inputs = tuple(torch.zeros_like(sample) for sample in samples)
+        in_order = self._in_order = torch.arange(tails[-1].tokens if tails else 0, device=table.tokens.device)
+        self._tails = Graphs(tails, lambda shape: self._tail(self._tail_inputs, in_order[: shape.tokens], shape))
+
+    def run(self, shape: Shape, wanted: int | None) -> tuple[Tensor, Tensor]:
+        """The hidden states and places of the `wanted` tokens, or if None of all, both perhaps with padding."""
+        carried, context = self.graphs.replay(shape.tokens, shape.prompts) or self._first(shape)
+        if not shape.prompts:
+            return carried[0], context.batch.places
+        if wanted is None:
+            return self._model.finish(carried, context), context.batch.places
+        if wanted == 0:
+            return carried[0][:0], context.batch.places[:, :0]
+        tokens = self._staging.wanted[:wanted]
+        if wanted <= len(self._in_order):
+            for tensor, target in zip(carried, self._tail_inputs, strict=True):
+                torch.index_select(tensor, 0, tokens, out=target[:wanted])
+        shape = Shape(wanted, wanted, False, shape.drafts)
+        return self._tails.replay(wanted, prompts=False) or self._tail(carried, tokens, shape)
+
+    def _first(self, shape: Shape) -> tuple[Carried, StepContext]:
+        """Without prompts every token is wanted, so the tail follows at once."""
+        carried, context = self._front(shape)
+        return carried if shape.prompts else (self._model.finish(carried, context),), context
+
+    def _front(self, shape: Shape) -> tuple[Carried, StepContext]:
+        context = StepContext(self._ops.prepare(self._staging.layout, self._table, shape), self._views)
+        return self._model.forward(self._model.embed(context), context), context
+
+    def _tail(self, carried: Carried, tokens: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+        context = StepContext(self._ops.prepare(self._staging.wanted_layout, self._table, shape), self._views)
+        # As after the embedding, a gather stands between `prepare` and kernels that read the batch before they wait.
+        return self._model.finish(tuple(self._ops.gather(x, tokens) for x in carried), context), context.batch.places
