@@ -24,7 +24,7 @@ TYPES = {"Gemma2": "gemma2", "Gemma3": "gemma3_text", "Gemma4": "gemma4_text", "
 @pytest.fixture
 def describe(tmp_path):
     def run(family, changes=(), top=None, **options):
-        config = {"architectures": [f"{family}ForCausalLM"], "model_type": TYPES[family], **SHAPE, **dict(changes)}
+        config = {"architectures": [f"{family}ForCausalLM"], "model_type": TYPES.get(family), **SHAPE, **dict(changes)}
         if top is not None:
             config = {"architectures": [f"{family}ForConditionalGeneration"], "text_config": config, **top}
         (tmp_path / "config.json").write_text(json.dumps(config))
@@ -40,7 +40,7 @@ def describe(tmp_path):
         ("Gemma3", {}),
         ("Gemma3", {"rope_scaling": LINEAR, "rope_theta": 5e5, "rope_local_base_freq": 300}),
         ("Gemma4", {"num_global_key_value_heads": 1}),
-        ("Gemma4", K_IS_V),
+        ("Gemma4", {**K_IS_V, "rope_parameters": None}),
         ("Qwen3_5", {}),
         ("Qwen3_5", {"rope_parameters": {**YARN, "rope_theta": 1e7, "partial_rotary_factor": 0.5}}),
     ],
@@ -67,6 +67,22 @@ def test_layers_and_rotations_are_those_of_transformers_also_once_it_resaves_the
     assert (again.layers, again.ropes, again.context_length) == (spec.layers, spec.ropes, spec.context_length)
 
 
+def test_flat_rope_settings_that_say_nothing_leave_those_of_each_kind_alone(describe):
+    by_kind = {"full_attention": {**LINEAR, "rope_theta": 5e5}, "sliding_attention": {"rope_theta": 300}}
+    expected = describe("Gemma3", {"rope_scaling": LINEAR, "rope_theta": 5e5, "rope_local_base_freq": 300}).ropes
+    assert (
+        describe("Gemma3", {"rope_parameters": {**by_kind, "rope_type": "default", "rope_theta": None}}).ropes
+        == expected
+    )
+    changed = describe("Gemma3", {"rope_parameters": by_kind}, json_model_override_args={"rope_theta": 7e5}).ropes
+    assert changed == describe("Gemma3", {"rope_scaling": LINEAR, "rope_theta": 7e5, "rope_local_base_freq": 300}).ropes
+
+
+def test_float16_gets_a_warning_where_it_may_overflow(describe, caplog):
+    assert describe("Qwen3_5", dtype="float16") and describe("Gemma3") and not caplog.text
+    assert describe("Gemma3", {"torch_dtype": "float16"}).dtype == "float16" and "use bfloat16" in caplog.text
+
+
 def test_a_factor_for_one_kind_of_layer_does_not_lengthen_the_context(describe):
     assert describe("Gemma3", {"rope_scaling": LINEAR}).context_length == 131072
 
@@ -89,11 +105,11 @@ def test_a_nested_text_config_gives_the_shapes_and_the_top_level_the_rest(descri
         describe("Gemma3", top={"quantization_config": {"quant_method": "fp8"}})
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_an_override_reaches_a_nested_text_config(describe, nested):
+@pytest.mark.parametrize(("top", "nested"), [({}, False), ({}, True), (None, True)])
+def test_an_override_reaches_the_text_config(describe, top, nested):
     changes = {"rope_scaling": YARN, "num_hidden_layers": 4}
     overrides = {"text_config": changes} if nested else changes
-    spec = describe("Qwen3_5", {"rope_parameters": {"rope_theta": 1e7}}, {}, json_model_override_args=overrides)
+    spec = describe("Qwen3_5", {"rope_parameters": {"rope_theta": 1e7}}, top, json_model_override_args=overrides)
     assert spec.context_length == 131072
     assert spec.ropes == describe("Qwen3_5", {**changes, "rope_theta": 1e7}).ropes
 
@@ -109,6 +125,13 @@ def test_an_override_reaches_a_nested_text_config(describe, nested):
         ("Gemma4", {"num_kv_shared_layers": -1}, "'num_kv_shared_layers' in .* cannot be -1"),
         ("Gemma4", {**K_IS_V, "num_global_key_value_heads": 3}, "3 KV heads must divide"),
         ("Gemma4", {"per_layer_config": {"5": {"sliding_window": 9}}}, "sets 'sliding_window'"),
+        ("Gemma4", {"per_layer_config": {"x": {"head_dim": 8}}}, "has the key 'x'"),
+        ("Gemma4", {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 99}, "inputs for 99 tokens"),
+        ("Gemma3", {"rope_parameters": {"global": LINEAR}}, "rope settings for 'global'"),
+        ("Qwen3_5", {"partial_rotary_factor": 0.1}, "rotates 3 of a head's 32"),
+        ("JetNemotron", {}, "has no 'layer_types'"),
+        ("JetNemotron", {"layer_types": ["jet"] * 6}, "'jet' in 'efficient_attention_config' in .* no 'num_heads'"),
+        ("JetNemotron", {"layer_types": ["swa"] * 6, "efficient_attention_config": {}}, "'swa' in .* no 'window_size'"),
         ("Gemma2", {"hidden_activation": "relu"}, "activation 'relu' is not supported"),
         ("Qwen3_5", {"linear_num_value_heads": 24}, "16 key heads must divide"),
         ("Qwen3_5", {"linear_conv_kernel_dim": 1}, "'linear_conv_kernel_dim' in .* cannot be 1"),

@@ -58,6 +58,12 @@ def test_heads_rotation_and_windows_are_those_of_transformers(describe, tmp_path
         assert state == (Windowed(*shape, window) if window else Paged(*shape))
 
 
+def test_keys_of_other_families_change_nothing(describe):
+    stray = {"sliding_window_pattern": 2, "sliding_window": 64, "text_config": {"hidden_size": 32}}
+    spec = describe(stray, "Qwen3")
+    assert (spec.layers, spec.hidden_size) == (describe({}, "Qwen3").layers, 64)
+
+
 def test_a_window_as_long_as_the_context_is_full_attention(describe):
     assert describe({"sliding_window": 8192}, "Mistral").layers[0] == (Paged(2, 8),)
 

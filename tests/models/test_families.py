@@ -41,10 +41,13 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
     [reply] = run([first], 30)
     hit = 336 if name in ("qwen3.5", "jet-nemotron") else 368  # a snapshot is of the prompt alone
     assert meta(run([first + reply["output_ids"] + random_ids(9, seed=1)], 8), "cached_tokens") == [hit]
-    assert sum(meta(run([random_ids(9 + seed, seed) for seed in range(14)], 90), "num_retractions")) > 0
+    crowd = [random_ids(9 + seed, seed) for seed in range(14)]
+    assert sum(meta(run(crowd, 200 if name == "jet-nemotron" else 90), "num_retractions")) > 0  # its slabs are larger
     assert engine.core.overlapped_steps > 100
     if GPU:
-        assert engine.runner.ops is tuned() and engine.runner.graphs.replays > 100
+        assert (
+            engine.runner.ops is tuned() and engine.runner.passes.replays[0] > 100 and engine.runner.passes.replays[1]
+        )
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5", "jet-nemotron"])

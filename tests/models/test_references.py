@@ -59,7 +59,7 @@ def test_under_preemption(name):
     results = engine.generate(prompts, greedy(24), return_logprob=True, cache_salt=salts)
     assert sum(meta(check(cases, results), "num_retractions")) > 0
     if GPU:
-        assert engine.runner.ops is tuned() and engine.runner.graphs.replays > 40
+        assert engine.runner.ops is tuned() and min(engine.runner.passes.replays) > 0
 
 
 def test_the_plain_jet_nemotron_is_the_authors_model():

@@ -48,7 +48,7 @@ def prompt_step(checkpoint, ops, ranks):
         for group in range(len(kit.memory.groups))
     ]
     join = Join(1, Request(key=0, prompt=PROMPT, params=SamplingParams(), max_tokens=1), PROMPT)
-    return runner, StepPlan(rows=[1], counts=[len(PROMPT)], starts=[0], joins=[join], pages=pages)
+    return runner, StepPlan(rows=[1], counts=[len(PROMPT)], starts=[0], samples=[0], joins=[join], pages=pages)
 
 
 class Arithmetic(TorchDispatchMode):
@@ -106,9 +106,8 @@ def test_the_declared_splits_add_up_to_the_whole_model(tiny, name, count):
 
     def logits(index):
         runner, plan = prompt_step(checkpoint, REFERENCE, ThreadRank(index, parts, barrier))
-        runner.narrows = False
         return runner.model.logits(runner.hidden_states(plan)[0])
 
     with ThreadPoolExecutor(count) as pool:
         for result in pool.map(logits, range(count)):
-            torch.testing.assert_close(result.log_softmax(-1), checkpoint.logprobs(PROMPT), atol=1e-4, rtol=0)
+            torch.testing.assert_close(result.log_softmax(-1), checkpoint.logprobs(PROMPT)[-1:], atol=1e-4, rtol=0)

@@ -122,6 +122,22 @@ def test_decays_whose_product_underflows(dtype):
     check_delta((1, [100], 0), dtype, 4, 4, 24, 32, forget)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_overflow_in_one_sequence_reaches_no_other():
+    step, rule = Step((1, [5, 9, 4], 0), (1, 16, 16), torch.float32), Delta(randn(1), randn(1))
+    inputs = randn(step.tokens, 50)
+    inputs[step.spans[2]] = math.inf
+    for ops in (tuned(), REFERENCE):
+        step.states.buffer[step.pages] = step.initial
+        batch = ops.prepare(step.layout, step.table, step.shape)
+        out = ops.delta(*inputs.clone().split([16, 16, 16, 1, 1], dim=1), batch, step.states, rule)
+        finite = [
+            out[span].isfinite().all() & step.states.buffer[page].isfinite().all()
+            for span, page in zip(step.spans, step.pages, strict=True)
+        ]
+        assert finite == [True, True, False, True]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(12, 12, 96, 256), (16, 32, 128, 128)])

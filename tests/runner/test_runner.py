@@ -113,11 +113,11 @@ def test_graphs_and_run_ahead_agree_with_the_reference_path_at_real_shapes(prese
         }
         fast, plain = OpenEngine(folder, **options), OpenEngine(folder, REFERENCE, **options)
     results = fast.generate(prompts, params, return_logprob=True)
-    assert fast.runner.graphs.replays > 20 and fast.core.overlapped_steps > 20
+    assert min(fast.runner.passes.replays) > 5 and fast.core.overlapped_steps > 20
 
     texts = [prompt + result["output_ids"] for prompt, result in zip(prompts, results, strict=True)]
     scored = plain.generate(texts, greedy(0), return_logprob=True, logprob_start_len=[len(p) - 1 for p in prompts])
-    assert plain.runner.graphs.replays == 0
+    assert plain.runner.passes.replays == (0, 0)
     for own, expected in zip(meta(results, "output_token_logprobs"), meta(scored, "input_token_logprobs"), strict=True):
         assert [entry[0] for entry in own] == pytest.approx([entry[0] for entry in expected[1:]], abs=tolerance)
     if dtype == "float32":

@@ -69,10 +69,11 @@ def test_max_total_tokens_leaves_room_for_snapshots_and_more_requests_where_memo
     memory = plan_memory(spec.layers, spec.dtype)
     roomy, tight = (
         choose_limits(config, spec, memory, gpu=True, free=free * GIB, weights=2 * WEIGHTS, widest=8192)
-        for free in (80, 7)
+        for free in (80, 8)
     )
     least = memory.slabs_to_hold(100_000, 8192)
-    assert roomy.slabs == least + 2 + 97 and least < tight.slabs < roomy.slabs and tight.request_tokens >= 100_000
+    assert roomy.slabs == least + 99 + 8  # states, and windows for every token
+    assert least < tight.slabs < roomy.slabs and 100_000 <= tight.request_tokens == roomy.request_tokens < 112_000
 
 
 def test_a_step_has_room_for_every_row_and_without_chunks_for_the_longest_prompt(limits):

@@ -43,6 +43,7 @@ _QWEN3_5 = {"head_dim": 32, "num_hidden_layers": 3, "full_attention_interval": 2
 _QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _QWEN3_5 |= {"linear_key_head_dim": 12, "linear_value_head_dim": 20}
 _VISION = {"hidden_size": 16, "intermediate_size": 16}
+_TOWER = {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2}
 VARIANTS = {
     "llama": ("Llama", {}),
     "llama-biased": ("Llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
@@ -76,13 +77,18 @@ VARIANTS = {
         },
     ),
     "gemma4-k-is-v": ("Gemma4", {**_K_IS_V, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 1}),
+    "gemma4-multimodal": ("Gemma4", {**_K_IS_V, "hidden_size_per_layer_input": 0}),
     "gemma4-unified": ("Gemma4Unified", _K_IS_V),
     "qwen3.5": ("Qwen3_5", _QWEN3_5),
     "qwen3.5-multimodal": ("Qwen3_5", {**_QWEN3_5, "linear_conv_kernel_dim": 3}),
     "jet-nemotron": ("JetNemotron", {}),
 }
 _MULTIMODAL = {  # the rest of their configs
-    "gemma3-multimodal": {"vision_config": {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2}},
+    "gemma3-multimodal": {"vision_config": _TOWER},
+    "gemma4-multimodal": {
+        "vision_config": {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+        "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16},
+    },
     "gemma4-unified": {},
     "qwen3.5-multimodal": {"vision_config": {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 72}},
 }

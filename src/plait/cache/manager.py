@@ -102,7 +102,10 @@ class CacheManager:
                 lease.pages[group] = [NULL_PAGE] * first[group] + [node.pages[group] for node in nodes]
             elif nodes:
                 lease.resumed[group] = nodes[0].pages[group]
-        self._refresh(lease.path, len(lease.path))
+        if lease.path:
+            depths = range(len(lease.path), 0, -1)
+            self._refresh(lease.path, depths[0])
+            self._refresh(lease.path, next((depth for depth in depths if lease.path[depth - 1].opens_turn), depths[0]))
         return lease
 
     def chunk_end(self, lease: Lease, start: int, end: int) -> int:
@@ -213,12 +216,9 @@ class CacheManager:
             yield from ((index, group) for index in reversed(range(self._window_start(group, depth * PAGE), depth)))
 
     def _refresh(self, path: list[Node], depth: int) -> None:
-        """Makes the extras at this depth the youngest, but for those where its turn opened."""
-        if depth and (self._recurrent or self._windows):
-            turn = next((end for end in range(depth, 0, -1) if path[end - 1].opens_turn), depth)
-            for index, group in (extra for end in dict.fromkeys((depth, turn)) for extra in self._extras(end)):
-                if path[index].pages[group] != NULL_PAGE:
-                    self._tree.refresh(path[index], group)
+        for index, group in self._extras(depth):
+            if path[index].pages[group] != NULL_PAGE:
+                self._tree.refresh(path[index], group)
 
     def _drop_all(self, pages: dict[int, int]) -> None:
         while pages:

@@ -47,7 +47,8 @@ class Fields:
         return bool(self.read(bool, key, default=default))
 
     def section(self, *keys: str) -> "Fields":
-        return Fields(self.read(dict[str, Any], *keys, default={}), self.origin)
+        name = next(filter(self.has, keys), keys[0])
+        return Fields(self.read(dict[str, Any], *keys, default={}), f"{name!r} in {self.origin}")
 
 
 def read_fields(path: Path) -> Fields:

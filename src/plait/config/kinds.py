@@ -19,7 +19,7 @@ _HEAD_KEYS = ("num_key_value_heads", "head_dim")
 
 def layer_kinds(text: Fields, family: Family) -> tuple[Kind, ...]:
     layers = text.size("num_hidden_layers", "num_layers", "n_layer", "n_layers", most=4096)
-    if text.has("layer_types"):
+    if text.has("layer_types") or (family.recurrent and "full_attention_interval" not in family.defaults):
         known = {word: kind for word, kind in _KINDS.items() if kind != RECURRENT or family.recurrent}
         words = text.read(list[str], "layer_types")[:layers]
         if len(words) < layers or not known.keys() >= set(words):
@@ -30,7 +30,7 @@ def layer_kinds(text: Fields, family: Family) -> tuple[Kind, ...]:
         return tuple(known[word] for word in words)
     if family.recurrent:
         return _every(text.size("full_attention_interval"), layers, RECURRENT)
-    if text.has("sliding_window_pattern"):
+    if "sliding_window_pattern" in family.defaults:
         return _every(text.size("sliding_window_pattern"), layers, SLIDING)
     if text.has("use_sliding_window"):
         first = text.read(int, "max_window_layers", default=0) if text.flag("use_sliding_window") else layers
@@ -68,9 +68,9 @@ def _every(interval: int, layers: int, others: Kind) -> tuple[Kind, ...]:
 
 def _window(text: Fields) -> int:
     """0 if there is none."""
-    nested = text.section("efficient_attention_config").section("swa")
-    holder = nested if nested.values else text
-    return holder.size("sliding_window_size", "sliding_window", "window_size", default=0)
+    if text.has("efficient_attention_config"):
+        return text.section("efficient_attention_config").section("swa").size("window_size")
+    return text.size("sliding_window_size", "sliding_window", "window_size", default=0)
 
 
 def _head_shapes(text: Fields, kinds: tuple[Kind, ...], heads: int) -> list[tuple[int, int]]:
@@ -85,6 +85,10 @@ def _head_shapes(text: Fields, kinds: tuple[Kind, ...], heads: int) -> list[tupl
             raise ConfigError(
                 f"'per_layer_config' in {text.origin} sets {shown(other[0])}, but only {' and '.join(_HEAD_KEYS)} "
                 "may differ between layers; use another model."
+            )
+        if unknown := [index for index in changes if not (index.isascii() and index.isdigit())]:
+            raise ConfigError(
+                f"'per_layer_config' in {text.origin} has the key {shown(unknown[0])}; use layer numbers."
             )
         by_layer = {index.lstrip("0") or "0": Fields(change, text.origin) for index, change in changes.items()}
         own = [by_layer.get(str(layer), Fields({}, text.origin)) for layer in range(len(kinds))]

@@ -59,6 +59,10 @@ class MemoryPlan:
     places: tuple[tuple[Place, ...], ...]  # of each state of each layer
     slab_bytes: int
 
+    @property
+    def _slides_only(self) -> bool:
+        return not any(isinstance(group.state, Paged) for group in self.groups)
+
     def pages_needed(self, tokens: int, chunk: int) -> list[int]:
         """The most pages of each group that a sequence of this length holds, computed `chunk` tokens at a time."""
         needs = []
@@ -79,13 +83,19 @@ class MemoryPlan:
     def slabs_to_hold(self, tokens: int, chunk: int) -> int:
         """An arena for `tokens` tokens in all, in which one request of that length fits."""
         # Where every layer slides, no group would otherwise grow with the number asked for.
-        slides_only = not any(isinstance(group.state, Paged) for group in self.groups)
-        return self.slabs_needed(tokens, tokens if slides_only else chunk)
+        return self.slabs_needed(tokens, tokens if self._slides_only else chunk)
 
-    def slabs_for_more_states(self, tokens: int, rows: int) -> int:
-        """Beyond `slabs_to_hold`, for snapshots and for the shorter requests that may share these tokens."""
-        states = min(2 + tokens // _TOKENS_A_STATE, 3 * rows) if tokens > MIN_SNAPSHOT else 0
-        return sum(-(-states // group.pages_per_slab) for group in self.groups if isinstance(group.state, Recurrent))
+    def slabs_to_share(self, tokens: int, rows: int) -> int:
+        """Beyond `slabs_to_hold`: windows and recurrent states for the cache, and for several shorter requests."""
+        if tokens <= MIN_SNAPSHOT or self._slides_only:
+            return 0
+        more, slabs = min(2 + tokens // _TOKENS_A_STATE, 3 * rows), 0
+        for group in self.groups:
+            if isinstance(group.state, Recurrent):
+                slabs += -(-more // group.pages_per_slab)
+            elif isinstance(group.state, Windowed):
+                slabs += -(-pages_for(min(more * group.state.window, tokens)) // group.pages_per_slab)
+        return slabs
 
     def tokens_held(self, slabs: int, chunk: int) -> int:
         """The inverse of `slabs_to_hold`."""

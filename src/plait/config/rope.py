@@ -18,6 +18,7 @@ _LENGTH_KEYS = (
     "n_positions",
 )
 _ORIGINAL = "original_max_position_embeddings"
+_KINDS = (FULL, SLIDING)
 _PART = "partial_rotary_factor"
 _LOCAL = "rope_local_base_freq"  # of the sliding layers
 _LONGEST = 1 << 30  # positions are 32-bit
@@ -54,10 +55,10 @@ def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Ro
         raise ConfigError(f"'rope_theta' in {text.origin} cannot be {theta:g}; it must be above 1.")
     part = int(head_dim * settings.within(_PART, 0, 1, default=text.within(_PART, 0, 1, default=1)))
     span = head_dim if method == "proportional" else part  # the width that pairs and exponents are reckoned in
-    if span % 2 or part < 2 or (span < head_dim and not rotates_part):
-        raise ConfigError(
-            f"{text.origin} rotates only part of each head, in a way that this family does not; use another model."
-        )
+    if span < head_dim and not rotates_part:
+        raise ConfigError(f"{text.origin} rotates only part of each head, unlike its family; use another model.")
+    if span % 2 or part < 2:
+        raise ConfigError(f"{text.origin} rotates {part} of a head's {head_dim} numbers, which do not make pairs.")
     plain = [theta ** (-2 * pair / span) for pair in range(part // 2)]
     if method == "default":
         return Rope(tuple(plain), span // 2)
@@ -87,10 +88,18 @@ def rope_settings(*configs: Fields) -> Mapping[str, Any]:
     return _merged(*(config.section(key) for config in configs for key in ROPE_KEYS))
 
 
+def without_theta(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """So that the config's own `rope_theta` counts."""
+    cleared = {**settings, "rope_theta": None}
+    if isinstance(settings.get(FULL), dict):
+        cleared[FULL] = without_theta(settings[FULL])
+    return cleared
+
+
 def unscaled(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Without what stretches the context."""
     kept = ("rope_theta", _PART, "rope_type") if settings.get("rope_type") == "proportional" else ("rope_theta", _PART)
-    by_kind = {kind: unscaled(part) for kind in (FULL, SLIDING) if isinstance(part := settings.get(kind), dict)}
+    by_kind = {kind: unscaled(part) for kind in _KINDS if isinstance(part := settings.get(kind), dict)}
     return {key: settings[key] for key in kept if key in settings} | by_kind
 
 
@@ -101,22 +110,28 @@ def _merged(*parts: Fields) -> dict[str, Any]:
         merged = {**merged, **part.values}
         if method := part.read(str, "rope_type", "type", default=earlier.values.get("rope_type")):
             merged["rope_type"] = method
-        for kind in filter(part.has, (FULL, SLIDING)):
+        for kind in filter(part.has, _KINDS):
             merged[kind] = _merged(earlier.section(kind), part.section(kind))
     return merged
 
 
 def _by_kind(text: Fields) -> bool:
-    return text.has(_LOCAL) or not rope_settings(text).keys().isdisjoint((FULL, SLIDING))
+    return text.has(_LOCAL) or not rope_settings(text).keys().isdisjoint(_KINDS)
 
 
 def _settings(text: Fields, kind: Kind) -> tuple[Fields, str]:
     """Where each kind of layer has its own settings, those that name no kind are for the full layers."""
     settings = Fields(rope_settings(text), text.origin)
+    if other := [key for key, value in settings.values.items() if isinstance(value, dict) and key not in _KINDS]:
+        raise ConfigError(
+            f"{text.origin} has rope settings for {shown(other[0])}; the kinds of layer are {' and '.join(_KINDS)}."
+        )
     if kind == SLIDING and _by_kind(text):
-        parts = Fields({"rope_theta": text.values.get(_LOCAL)}, text.origin), settings.section(SLIDING)
+        parts = [Fields({"rope_theta": text.values.get(_LOCAL)}, text.origin), settings.section(SLIDING)]
     else:
-        parts = settings.section(FULL), settings
+        parts = [settings, settings.section(FULL)]
+        if settings.read(str, "rope_type", default="default") != "default":  # as model cards say to add
+            parts.append(Fields({k: v for k, v in settings.values.items() if k != "rope_theta"}, text.origin))
     values = _merged(*parts)
     method = values.get("rope_type") or "default"
     if method in ("llama3", "yarn") and text.has(_ORIGINAL):  # some configs keep it outside, and there it wins

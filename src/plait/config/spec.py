@@ -12,7 +12,7 @@ from plait.config.engine import DTYPES, EngineConfig
 from plait.config.families import Family, find_family
 from plait.config.fields import Fields, read_fields
 from plait.config.kinds import Kind, layer_kinds, layer_states
-from plait.config.rope import ROPE_KEYS, Rope, derived_length, read_rope, rope_settings, unscaled
+from plait.config.rope import ROPE_KEYS, Rope, derived_length, read_rope, rope_settings, unscaled, without_theta
 from plait.config.states import Recurrent, State, stored_state
 from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.protocol.params import SamplingParams
@@ -20,6 +20,7 @@ from plait.protocol.params import SamplingParams
 _LONGER_CONTEXT = ("PLAIT_ALLOW_LONGER_CONTEXT", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 _OTHER_ATTENTION = ("alibi", "compress_ratios", "dual_chunk_attention_config", "sparse_attention_config")
 _OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "compression_config", "tie_word_embeddings")
+_NULL_IS_MISSING = ("rope_parameters", "hidden_activation")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -46,7 +47,8 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     top = _overridden(published, config.overrides)
     architecture = next(iter(top.read(list[str], "architectures")), "")
     name, family = find_family(architecture)
-    text = _overridden(_text_config(top if top.has("text_config") else published, family), config.overrides)
+    text = _overridden(_text_config(published, architecture, family), config.overrides)
+    text = _overridden(text, Fields(config.overrides, "json_model_override_args").section("text_config").values)
     _refuse_quantized(text, read_fields(folder / "hf_quant_config.json"))
     if key := next(filter(text.values.get, _OTHER_ATTENTION), None):
         raise ConfigError(f"{key!r} in {text.origin} asks for a kind of attention that plait lacks; use another model.")
@@ -64,10 +66,14 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     rope_of = cache(partial(read_rope, text, rotates_part=family.rotates_part))
     states = (stored_state(layers, layer) for layer in range(len(layers)))
     eos_ids = _eos_ids(top) + _eos_ids(text) + _eos_ids(generation)
+    if (dtype := _dtype(text, config.dtype)) == "float16" and family.large_activations:
+        logging.getLogger(__name__).warning(
+            "%s can overflow float16 and then writes nonsense; use bfloat16.", architecture
+        )
     return ModelSpec(
         architecture=architecture,
         family=name,
-        dtype=_dtype(text, config.dtype),
+        dtype=dtype,
         context_length=length,
         vocab_size=vocab_size,
         hidden_size=text.size("hidden_size", "n_embd", "d_model"),
@@ -85,15 +91,16 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     )
 
 
-def _text_config(top: Fields, family: Family) -> Fields:
+def _text_config(top: Fields, architecture: str, family: Family) -> Fields:
     """Shapes come from a nested text config alone, since other parts of the model reuse the same keys."""
-    if not top.has("text_config"):
-        return Fields({**family.defaults, **top.values}, top.origin)
-    nested = top.section("text_config")
-    outer = {key: top.values[key] for key in _OUTER_KEYS if top.has(key)}
-    if nested.has("dtype") or nested.has("torch_dtype"):
-        outer = {key: value for key, value in outer.items() if "dtype" not in key}
-    return Fields({**family.defaults, **nested.values, **outer}, top.origin)
+    values = dict(top.values)
+    if top.has("text_config") and not (architecture.endswith("ForCausalLM") and top.has("hidden_size")):
+        nested = top.section("text_config")
+        typed = nested.has("dtype") or nested.has("torch_dtype")
+        outer = (key for key in _OUTER_KEYS if top.has(key) and not (typed and "dtype" in key))
+        values = {**nested.values, **{key: top.values[key] for key in outer}}
+    given = {key: value for key, value in values.items() if value is not None or key not in _NULL_IS_MISSING}
+    return Fields({**family.defaults, **given}, top.origin)
 
 
 def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
@@ -107,8 +114,7 @@ def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
         else:
             values[key] = value
     if "rope_theta" in overrides:  # which would lose to the one among the settings
-        merged = {**rope_settings(Fields(values, fields.origin)), "rope_theta": None}
-        values |= dict.fromkeys(ROPE_KEYS, merged)
+        values |= dict.fromkeys(ROPE_KEYS, without_theta(rope_settings(Fields(values, fields.origin))))
     return Fields(values, fields.origin)
 
 

@@ -49,13 +49,15 @@ class Frontend:
     def info(self) -> dict[str, Any]:
         spec, limits = self.spec, self.ready.limits
         memory = plan_memory(spec.layers, spec.dtype)
+        asked = self.config.max_total_tokens
+        slabs = memory.slabs_to_hold(asked, limits.step_tokens) if asked else limits.slabs
         return msgspec.structs.asdict(self.config) | {
             "dtype": spec.dtype,
             "device": self.ready.device,
             "context_length": spec.context_length,
             "max_running_requests": limits.rows,
             "chunked_prefill_size": limits.step_tokens,
-            "max_total_num_tokens": memory.tokens_held(limits.slabs, limits.step_tokens),
+            "max_total_num_tokens": memory.tokens_held(slabs, limits.step_tokens),
             "version": __version__,
         }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from plait.layers.attention import Attention, AttentionArgs, rotary_tables
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
-from plait.layers.mlp import GatedMLP
+from plait.layers.mlp import GatedMLP, activation_of
 from plait.layers.vocabulary import Vocabulary
 from plait.state.context import StepContext
 
@@ -52,7 +52,7 @@ def pre_norm_layers(
         else:
             mixer = Attention(kit, f"{name}.self_attn", layer, around, rotary, attention)
         around = Around(norms(f"{name}.post_attention_layernorm"))
-        layers.append((mixer, GatedMLP(kit, f"{name}.mlp", around, bias=mlp_bias)))
+        layers.append((mixer, GatedMLP(kit, f"{name}.mlp", around, activation_of(kit.spec.fields), bias=mlp_bias)))
     return layers
 
 
@@ -70,7 +70,8 @@ def sandwich_layer(
     around = Around(norms(f"{name}.input_layernorm"), norms(f"{name}.post_attention_layernorm"))
     mixer = Attention(kit, f"{name}.self_attn", layer, around, rotary, attention)
     around = Around(norms(f"{name}.pre_feedforward_layernorm"), norms(f"{name}.post_feedforward_layernorm"), scale)
-    return mixer, GatedMLP(kit, f"{name}.mlp", around, widened=widened)
+    gate = activation_of(kit.spec.fields, "hidden_activation")
+    return mixer, GatedMLP(kit, f"{name}.mlp", around, gate, widened=widened)
 
 
 def dense_decoder(kit: Kit, attention: AttentionArgs, *, mlp_bias: bool = False) -> Decoder:

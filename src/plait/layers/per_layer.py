@@ -7,13 +7,20 @@ from plait.layers.kit import Kit, Norms, Weight
 from plait.layers.mlp import activation_of
 from plait.layers.vocabulary import Embedding
 from plait.ops.types import Norm
+from plait.protocol.errors import ConfigError
 
 
 class PerLayerInputs:
     """(norm(projection(x) / sqrt(hidden)) + table[id] * sqrt(width)) / sqrt(2), as [tokens, layers * width]."""
 
     def __init__(self, kit: Kit, norms: Norms, width: int) -> None:
-        hidden, total = kit.spec.hidden_size, len(kit.spec.layers) * width
+        spec = kit.spec
+        hidden, total = spec.hidden_size, len(spec.layers) * width
+        if (rows := spec.fields.size("vocab_size_per_layer_input", default=spec.vocab_size)) != spec.vocab_size:
+            raise ConfigError(
+                f"{spec.fields.origin} has per-layer inputs for {rows} tokens and a vocabulary of {spec.vocab_size}; "
+                "resize both tables alike."
+            )
         self._ops = kit.ops
         self._table = Embedding(kit, "model.embed_tokens_per_layer", total, width**0.5)
         self._projection = kit.matrix([Weight("model.per_layer_model_projection.weight", (total, hidden))])
@@ -31,7 +38,8 @@ class PerLayerBlock:
 
     def __init__(self, kit: Kit, layer: int, norms: Norms, width: int, scale: Tensor) -> None:
         name, hidden = f"model.layers.{layer}", kit.spec.hidden_size
-        self._ops, self._activation, self._scale = kit.ops, activation_of(kit.spec.fields), scale
+        self._ops, self._scale = kit.ops, scale
+        self._activation = activation_of(kit.spec.fields, "hidden_activation")
         self._columns = slice(layer * width, (layer + 1) * width)
         self._gate = kit.matrix([Weight(f"{name}.per_layer_input_gate.weight", (width, hidden))])
         self._projection = kit.matrix([Weight(f"{name}.per_layer_projection.weight", (hidden, width))])

@@ -1,4 +1,4 @@
-"""Gemma 4 and its unified form, for text."""
+"""Gemma 4, for text."""
 
 import torch
 from torch import Tensor

@@ -23,16 +23,21 @@ class Passes:
     ) -> None:
         self._model, self._ops, self._views, self._table, self._staging = model, ops, views, table, staging
         # The layout is still empty, so every token of a captured step is padding.
-        self.graphs = Graphs(graphed, self._first)
+        self._firsts = Graphs(graphed, self._first)
         tails = [shape for shape in graphed if not shape.prompts]
         samples = self._front(tails[-1])[0] if tails else ()
         self._tail_inputs = tuple(torch.zeros_like(sample) for sample in samples)
         in_order = self._in_order = torch.arange(tails[-1].tokens if tails else 0, device=table.tokens.device)
         self._tails = Graphs(tails, lambda shape: self._tail(self._tail_inputs, in_order[: shape.tokens], shape))
 
+    @property
+    def replays(self) -> tuple[int, int]:
+        """Of the first passes' graphs, and of the tails'."""
+        return self._firsts.replays, self._tails.replays
+
     def run(self, shape: Shape, wanted: int | None) -> tuple[Tensor, Tensor]:
         """The hidden states and places of the `wanted` tokens, or if None of all, both perhaps with padding."""
-        carried, context = self.graphs.replay(shape.tokens, shape.prompts) or self._first(shape)
+        carried, context = self._firsts.replay(shape.tokens, shape.prompts) or self._first(shape)
         if not shape.prompts:
             return carried[0], context.batch.places
         if wanted is None:

@@ -66,8 +66,7 @@ class Runner:
         self._forwarded: _Forwarded | None = None
         graphed = graph_shapes(limits) if kit.device.type == "cuda" and kit.ops.name == "cuda" else []
         views = layer_views(self.arena, self.tables)
-        self._passes = Passes(model, kit.ops, views, self.tables.table, self._staging, graphed)
-        self.graphs = self._passes.graphs
+        self.passes = Passes(model, kit.ops, views, self.tables.table, self._staging, graphed)
 
     def forward(self, plan: StepPlan) -> None:
         hidden, places = self.hidden_states(plan)
@@ -107,7 +106,7 @@ class Runner:
         self.tables.update(plan)
         self._staging.send(plan, narrow=bool(wanted))
         self.arena.copy(plan.loads)
-        outputs = self._passes.run(shape, wanted)
+        outputs = self.passes.run(shape, wanted)
         self.arena.copy(plan.saves)
         return outputs
 

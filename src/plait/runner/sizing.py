@@ -36,7 +36,7 @@ def choose_limits(
         )
     if config.mem_fraction_static is not None:
         room = min(room, int(config.mem_fraction_static * free) - weights)
-    slabs = room // memory.slab_bytes - 1
+    slabs, spare = room // memory.slab_bytes - 1, 0
 
     if config.max_total_tokens is not None:
         wanted = memory.slabs_to_hold(config.max_total_tokens, chunk)
@@ -45,7 +45,8 @@ def choose_limits(
                 f"max_total_tokens={config.max_total_tokens} needs {_size(wanted * memory.slab_bytes)}, "
                 f"but {_size(max(room, 0))} is left beside {needs}; lower it or leave it out."
             )
-        slabs = min(wanted + memory.slabs_for_more_states(config.max_total_tokens, rows), slabs)
+        spare = min(memory.slabs_to_share(config.max_total_tokens, rows), int(slabs * _DEFAULT_SHARE[gpu]) - wanted)
+        slabs = wanted
     elif config.mem_fraction_static is None:
         whole_context = memory.slabs_needed(spec.context_length, chunk)
         slabs = min(slabs, max(int(slabs * _DEFAULT_SHARE[gpu]), 0 if gpu else whole_context, 1), _MOST_SLABS)
@@ -55,7 +56,7 @@ def choose_limits(
             f"mem_fraction_static={config.mem_fraction_static} of {_size(free)} leaves no cache beside "
             f"{_size(weights)} of weights; raise it or leave it out."
         )
-    return Limits(slabs=slabs, rows=rows, step_tokens=chunk, request_tokens=longest)
+    return Limits(slabs=slabs + max(spare, 0), rows=rows, step_tokens=chunk, request_tokens=longest)
 
 
 def _size(count: int) -> str:

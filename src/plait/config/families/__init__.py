@@ -18,6 +18,7 @@ class Family:
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # shapes to benchmark without a download
     recurrent: Callable[[Fields], DeltaShape] | None = None  # reads the shape of its recurrent layers
     rotates_part: bool = False  # whether `partial_rotary_factor` applies to every rope type
+    large_activations: bool = False  # they may overflow float16
     needs_bos: bool = False  # raw text must open with it, whatever the tokenizer's files say
 
 

@@ -23,6 +23,7 @@ FAMILY = Family(
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     },
+    large_activations=True,
     needs_bos=True,
     presets={"gemma-2-2b": {}},
 )

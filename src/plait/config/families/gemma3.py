@@ -10,6 +10,7 @@ FAMILY = Family(
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     },
+    large_activations=True,
     needs_bos=True,
     presets={
         "gemma-3-1b": {

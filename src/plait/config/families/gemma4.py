@@ -18,12 +18,7 @@ _SMALL = {"hidden_size_per_layer_input": 256}
 _LARGE = {"attention_k_eq_v": True, "sliding_window": 1024, "max_position_embeddings": 262144}
 
 FAMILY = Family(
-    (
-        "Gemma4ForCausalLM",
-        "Gemma4ForConditionalGeneration",
-        "Gemma4UnifiedForCausalLM",
-        "Gemma4UnifiedForConditionalGeneration",
-    ),
+    ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
     defaults={
         **gemma2.COMMON,
         "num_hidden_layers": 30,
@@ -36,6 +31,7 @@ FAMILY = Family(
         "rope_local_base_freq": 1e4,
         "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     },
+    large_activations=True,
     needs_bos=True,
     presets={
         "gemma-4-e2b": _preset(

@@ -13,7 +13,7 @@ def jet_settings(text: Fields) -> Fields:
 def delta_shape(text: Fields) -> DeltaShape:
     jet = jet_settings(text)
     heads, key_dim = jet.size("num_heads", most=4096), jet.size("head_dim", most=256)
-    value_dim = int(key_dim * jet.within("expand_v", 1 / key_dim, 16))
+    value_dim = int(key_dim * jet.within("expand_v", 2 / key_dim, 16))
     return DeltaShape(heads, heads, key_dim, value_dim, heads * value_dim, jet.size("conv_size", least=2, most=16))
 
 

@@ -33,9 +33,8 @@ def delta(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, batch: Batch, s
         tile = tiles.delta_chunks(v.element_size())
         # In bfloat16 a run of equal tokens would repeat one rounding error, until it came to several percent.
         kind = torch.float32 if v.dtype == torch.float32 else torch.float16
-        count = shape.tokens + tile.depth
-        vectors, matrices = (v.new_empty(2, heads, count, size, dtype=kind) for size in (width, tile.depth))
-        solved = (*vectors, *matrices, v.new_empty(heads, count, dtype=torch.float32), count)
+        vectors, matrices = (v.new_empty(2, heads, shape.tokens, size, dtype=kind) for size in (width, tile.depth))
+        solved = (*vectors, *matrices, v.new_empty(heads, shape.tokens, dtype=torch.float32), shape.tokens)
         solve_chunks[(heads, ceil_div(shape.tokens, tile.depth) + tiles.SPARE_TILES)](
             *inputs, *solved, layout.sizes, layout.offsets,
             SEQUENCES=power_of_two(len(layout.rows)), CHUNK=tile.depth, LEVELS=tile.depth.bit_length() - 1, **common,

@@ -68,9 +68,7 @@ def solve_chunks(
             tl.load(log_rate + head), tl.load(bias + head),
         )  # fmt: skip
         decay = tl.cumsum(tl.where(live, decay, 0.0), 0)
-        # The next kernel reads whole chunks, without a mask, so what follows the last token must be finite too.
-        stored = index[:, None] < tl.where(tile == tl.max(ends) - 1, CHUNK, left)
-        entries = head.to(tl.int64) * count + tokens
+        entries, stored = head.to(tl.int64) * count + tokens, live[:, None]
         tl.store(decays + entries, decay, mask=live)
         tl.store(queries + entries[:, None] * WIDTH + dims, query * tl.exp(decay)[:, None], mask=stored)
         tl.store(keys + entries[:, None] * WIDTH + dims, key, mask=stored)
@@ -107,8 +105,10 @@ def carry_chunks(
             origin, live = tl.cast(first, tl.int64), first + index < end
             entry = head.to(tl.int64) * count + origin
             vectors, matrices = index[:, None] * WIDTH + dims, index[:, None] * CHUNK + index[None, :]
-            key, query = tl.load(keys + entry * WIDTH + vectors), tl.load(queries + entry * WIDTH + vectors)
-            solver, reader = tl.load(solvers + entry * CHUNK + matrices), tl.load(readers + entry * CHUNK + matrices)
+            key = tl.load(keys + entry * WIDTH + vectors, mask=live[:, None], other=0)
+            query = tl.load(queries + entry * WIDTH + vectors, mask=live[:, None], other=0)
+            solver = tl.load(solvers + entry * CHUNK + matrices, mask=live[:, None], other=0)
+            reader = tl.load(readers + entry * CHUNK + matrices, mask=live[:, None], other=0)
             decay = tl.load(decays + entry + index, mask=live, other=0)[None, :]
             last = tl.load(decays + entry + tl.minimum(CHUNK, end - first) - 1)
             results = v + origin * v_stride + head * VALUE_DIM + (index[None, :] * v_stride + values)
@@ -120,6 +120,6 @@ def carry_chunks(
             updates = tl.dot(errors.to(KIND), tl.trans(solver), input_precision="ieee")
             out = tl.dot(narrow, tl.trans(query), input_precision="ieee")
             tl.store(results, tl.dot(updates.to(KIND), tl.trans(reader), out, input_precision="ieee"), mask=wanted)
-            updates *= tl.where(live[None, :], tl.exp(last - decay), 0.0)
+            updates *= tl.exp(last - decay)
             state = tl.dot(updates.to(KIND), key, state * tl.exp(last), input_precision="ieee")
         tl.store(own + places, state, mask=exists & (dims < KEY_DIM))

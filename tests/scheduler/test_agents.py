@@ -1,0 +1,49 @@
+"""The agent workload on real models' memory plans, sized as for an H100. Only the scheduler and the cache run."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from plait.bench.run import converse, preset_folder, reused_share
+from plait.bench.workloads import WORKLOADS
+from plait.cache.manager import CacheManager
+from plait.config.engine import EngineConfig
+from plait.config.memory import plan_memory
+from plait.config.spec import describe
+from plait.protocol.params import SamplingParams
+from plait.protocol.request import Request
+from plait.protocol.step import StepResult
+from plait.runner.load import survey_model
+from plait.runner.sizing import choose_limits
+from plait.scheduler.scheduler import Scheduler
+
+
+def reuse(preset, **options):
+    with preset_folder(preset) as folder:
+        config = EngineConfig(model_path=folder, **options)
+        spec = describe(Path(folder), config)
+    memory, weights = plan_memory(spec.layers, spec.dtype), survey_model(spec)[0].bytes
+    widest = spec.fields.size("intermediate_size")
+    limits = choose_limits(config, spec, memory, gpu=True, free=78 << 30, weights=weights, widest=widest)
+    scheduler = Scheduler(CacheManager(memory, limits.slabs), limits)
+
+    def generate(input_ids, sampling_params):
+        for key, (prompt, params) in enumerate(zip(input_ids, sampling_params, strict=True)):
+            scheduler.add(Request(key=key, prompt=prompt, params=SamplingParams(), max_tokens=params["max_new_tokens"]))
+        outputs = {}
+        while scheduler.busy:
+            result = StepResult([[7]] * len(scheduler.schedule().samples))
+            outputs |= {output.key: output for output in scheduler.record(result)}
+        return [
+            {"output_ids": output.tokens, "meta_info": {"cached_tokens": output.cached_tokens}}
+            for _, output in sorted(outputs.items())
+        ]
+
+    return reused_share(converse(SimpleNamespace(generate=generate), WORKLOADS["agent"](None).turns, 0))
+
+
+@pytest.mark.parametrize("tokens", [None, 100_000])
+@pytest.mark.parametrize("preset", ["jet-nemotron-4b", "qwen3.5-9b", "gemma-2-2b", "gemma-3-1b", "gemma-4-12b"])
+def test_nine_tenths_of_the_reusable_tokens_are_reused(preset, tokens):
+    assert reuse(preset, max_total_tokens=tokens) >= 0.9
