@@ -1,4 +1,7 @@
+import gc
+import operator
 from dataclasses import replace
+from itertools import product
 
 import msgspec
 import pytest
@@ -91,36 +94,39 @@ REAL_SHAPES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("preset", "dtype", "tolerance"),
-    [
-        ("qwen3-0.6b", "float16", 0.02),
-        *((preset, "float32", 1e-3) for preset in REAL_SHAPES),
-        *((preset, "bfloat16", 0.15) for preset in REAL_SHAPES),
-    ],
+    ("preset", "dtype"), [("qwen3-0.6b", "float16"), *product(REAL_SHAPES, ["float32", "bfloat16"])]
 )
-def test_graphs_and_run_ahead_agree_with_the_reference_path_at_real_shapes(preset, dtype, tolerance):
+def test_graphs_and_run_ahead_agree_with_the_reference_path_at_real_shapes(preset, dtype):
+    """How far 16 bits stray from float32 depends on the model, so the reference ops' own error is the measure."""
     prompts = [random_ids(5 + 37 * (seed % 20), seed) for seed in range(70)]
     params = [greedy(4 + seed // 2, temperature=seed % 2, top_p=0.9, seed=seed) for seed in range(70)]
-    with preset_folder(preset) as folder:
-        options = {
-            "dtype": dtype,
-            "load_format": "dummy",
-            "json_model_override_args": REAL_SHAPES[preset],
-            "context_length": 2048,
-            "max_total_tokens": 40_000,
-            "chunked_prefill_size": 2048,
-            "max_running_requests": 80,
-        }
-        fast, plain = OpenEngine(folder, **options), OpenEngine(folder, REFERENCE, **options)
-    results = fast.generate(prompts, params, return_logprob=True)
-    assert min(fast.runner.passes.replays) > 5 and fast.core.overlapped_steps > 20
+    options = {"load_format": "dummy", "json_model_override_args": REAL_SHAPES[preset], "context_length": 2048}
+    options |= {"max_total_tokens": 40_000, "chunked_prefill_size": 2048, "max_running_requests": 80}
 
-    texts = [prompt + result["output_ids"] for prompt, result in zip(prompts, results, strict=True)]
-    scored = plain.generate(texts, greedy(0), return_logprob=True, logprob_start_len=[len(p) - 1 for p in prompts])
-    assert plain.runner.passes.replays == (0, 0)
-    for own, expected in zip(meta(results, "output_token_logprobs"), meta(scored, "input_token_logprobs"), strict=True):
-        assert [entry[0] for entry in own] == pytest.approx([entry[0] for entry in expected[1:]], abs=tolerance)
+    def start(ops, dtype):
+        gc.collect()
+        with preset_folder(preset) as folder:
+            return OpenEngine(folder, ops, dtype=dtype, **options)
+
+    engine = start(None, dtype)
+    results = engine.generate(prompts, params, return_logprob=True)
+    assert min(engine.runner.passes.replays) > 5 and engine.core.overlapped_steps > 20
+    del engine
+    outputs = [result["output_ids"] for result in results]
+    tuned = torch.tensor([entry[0] for entries in meta(results, "output_token_logprobs") for entry in entries])
+
+    def scores(engine):
+        texts, starts = map(operator.add, prompts, outputs), [len(prompt) - 1 for prompt in prompts]
+        scored = engine.generate(list(texts), greedy(0), return_logprob=True, logprob_start_len=starts)
+        assert engine.runner.passes.replays == (0, 0)
+        return torch.tensor([entry[0] for entries in meta(scored, "input_token_logprobs") for entry in entries[1:]])
+
     if dtype == "float32":
-        assert [result["output_ids"] for result in plain.generate(prompts, params)] == [
-            r["output_ids"] for r in results
-        ]
+        plain = start(REFERENCE, dtype)
+        assert (tuned - scores(plain)).abs().max() < 1e-3
+        assert [result["output_ids"] for result in plain.generate(prompts, params)] == outputs
+        return
+    exact = scores(start(REFERENCE, "float32"))
+    error, usual = (tuned - exact).abs(), (scores(start(REFERENCE, dtype)) - exact).abs()
+    print("ERR", preset, dtype, error.mean(), usual.mean(), error.max(), usual.max())
+    assert usual.mean() < 0.3 and error.mean() < 1.25 * usual.mean() and error.max() < 2 * usual.max()
