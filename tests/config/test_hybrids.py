@@ -127,6 +127,7 @@ def test_an_override_reaches_the_text_config(describe, top, nested):
         ("Gemma4", {"per_layer_config": {"5": {"sliding_window": 9}}}, "sets 'sliding_window'"),
         ("Gemma4", {"per_layer_config": {"x": {"head_dim": 8}}}, "has the key 'x'"),
         ("Gemma4", {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 99}, "inputs for 99 tokens"),
+        ("Gemma4", {"rope_parameters": {"rope_type": "odd", "partial_rotary_factor": 0.5}}, "Rope type 'odd'"),
         ("Gemma3", {"rope_parameters": {"global": LINEAR}}, "rope settings for 'global'"),
         ("Qwen3_5", {"partial_rotary_factor": 0.1}, "rotates 3 of a head's 32"),
         ("JetNemotron", {}, "has no 'layer_types'"),

@@ -52,6 +52,13 @@ def test_the_longest_request_shrinks_to_what_fits(limits, gpu):
     assert 1000 < chosen.request_tokens == chosen.slabs * 16 < 3 * GIB // SLAB * 16
 
 
+def test_default_limits_shrink_rather_than_stop_the_launch(limits):
+    shrunk = limits(3.7)
+    assert (shrunk.rows, shrunk.step_tokens) == (64, 2048) and shrunk.request_tokens > 1000
+    with pytest.raises(ConfigError, match="does not fit"):
+        limits(3.7, max_running_requests=256, chunked_prefill_size=8192)
+
+
 def test_mem_fraction_static_covers_weights_and_cache(limits):
     assert (limits(80, mem_fraction_static=0.5).slabs + 1) * SLAB + WEIGHTS == 40 * GIB
 

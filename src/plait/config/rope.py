@@ -18,6 +18,7 @@ _LENGTH_KEYS = (
     "n_positions",
 )
 _ORIGINAL = "original_max_position_embeddings"
+_METHODS = ("default", "linear", "llama3", "proportional", "yarn")
 _KINDS = (FULL, SLIDING)
 _PART = "partial_rotary_factor"
 _LOCAL = "rope_local_base_freq"  # of the sliding layers
@@ -50,13 +51,17 @@ def derived_length(text: Fields) -> int:
 
 def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Rope:
     settings, method = _settings(text, kind)
+    if method not in _METHODS:
+        raise ConfigError(f"Rope type {shown(method)} in {text.origin} is not supported; use {', '.join(_METHODS)}.")
     theta = settings.positive("rope_theta", default=text.positive("rope_theta", default=10000.0))
     if theta <= 1:
         raise ConfigError(f"'rope_theta' in {text.origin} cannot be {theta:g}; it must be above 1.")
     part = int(head_dim * settings.within(_PART, 0, 1, default=text.within(_PART, 0, 1, default=1)))
     span = head_dim if method == "proportional" else part  # the width that pairs and exponents are reckoned in
     if span < head_dim and not rotates_part:
-        raise ConfigError(f"{text.origin} rotates only part of each head, unlike its family; use another model.")
+        raise ConfigError(
+            f"{text.origin} rotates only part of each head by rope type {method}, unlike its family; use another model."
+        )
     if span % 2 or part < 2:
         raise ConfigError(f"{text.origin} rotates {part} of a head's {head_dim} numbers, which do not make pairs.")
     plain = [theta ** (-2 * pair / span) for pair in range(part // 2)]
@@ -68,13 +73,8 @@ def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Ro
     elif method == "llama3":
         low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
         slowed = [1 - _ramp(original * frequency / math.tau, low, high) for frequency in plain]
-    elif method == "yarn":
-        slowed = _yarn_shares(settings, theta, span, original)
     else:
-        raise ConfigError(
-            f"Rope type {shown(method)} in {text.origin} is not supported; "
-            "use default, linear, llama3, proportional or yarn."
-        )
+        slowed = _yarn_shares(settings, theta, span, original)
     factor = settings.positive("factor", default=1) if method == "proportional" else settings.positive("factor")
     frequencies = tuple(value * (1 - share + share / factor) for value, share in zip(plain, slowed, strict=True))
     return Rope(frequencies, span // 2, _yarn_scale(settings, factor) if method == "yarn" else 1.0)

@@ -10,6 +10,7 @@ from plait.runner.runner import SCORED_AT_ONCE
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
 _STEP_TOKENS = {True: 8192, False: 512}
+_SHRINKING = (1, 4, 16)  # what those two are divided by, until there is room for a cache
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
 _DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
 
@@ -18,18 +19,17 @@ def choose_limits(
     config: EngineConfig, spec: ModelSpec, memory: MemoryPlan, *, gpu: bool, free: int, weights: int, widest: int
 ) -> Limits:
     """`free` is measured before loading `weights` bytes. `widest` is the most outputs of any layer's product."""
-    chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu]
-    if chunk < 0:
-        chunk = min(spec.context_length, config.max_total_tokens or spec.context_length)
-    rows = min(config.max_running_requests or _ROWS[gpu], chunk)
-    activations = chunk * (3 * widest + 6 * spec.hidden_size) * ITEM_BYTES[spec.dtype]
-    sampling = (rows + SCORED_AT_ONCE) * spec.vocab_size * 16
-    tables = spec.context_length * 4 * (rows + sum(2 * len(rope.frequencies) for rope in set(spec.ropes) if rope))
-    working = activations + sampling + tables + _FIXED_BYTES[gpu]
-
-    room = free - weights - working
-    needs = f"{_size(weights)} of {spec.dtype} weights and {_size(working)} of working space"
-    if memory.longest_request(room // memory.slab_bytes - 1, chunk, PAGE) < min(PAGE, spec.context_length):
+    for divisor in _SHRINKING:
+        chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu] // divisor
+        if chunk < 0:
+            chunk = min(spec.context_length, config.max_total_tokens or spec.context_length)
+        rows = min(config.max_running_requests or _ROWS[gpu] // divisor, chunk)
+        working = _working_bytes(spec, chunk, rows, widest) + _FIXED_BYTES[gpu]
+        room = free - weights - working
+        needs = f"{_size(weights)} of {spec.dtype} weights and {_size(working)} of working space"
+        if memory.longest_request(room // memory.slab_bytes - 1, chunk, PAGE) >= min(PAGE, spec.context_length):
+            break
+    else:
         raise ConfigError(
             f"The model does not fit: {needs} leave no room for a cache in the {_size(free)} that is free; "
             "use a smaller model, free some memory, or lower chunked_prefill_size and context_length."
@@ -57,6 +57,13 @@ def choose_limits(
             f"{_size(weights)} of weights; raise it or leave it out."
         )
     return Limits(slabs=slabs + max(spare, 0), rows=rows, step_tokens=chunk, request_tokens=longest)
+
+
+def _working_bytes(spec: ModelSpec, chunk: int, rows: int, widest: int) -> int:
+    activations = chunk * (3 * widest + 6 * spec.hidden_size) * ITEM_BYTES[spec.dtype]
+    sampling = (rows + SCORED_AT_ONCE) * spec.vocab_size * 16
+    tables = spec.context_length * 4 * (rows + sum(2 * len(rope.frequencies) for rope in set(spec.ropes) if rope))
+    return activations + sampling + tables
 
 
 def _size(count: int) -> str:
