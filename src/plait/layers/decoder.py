@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from plait.config.states import SharedFrom
 from plait.layers.attention import Attention, AttentionArgs, rotary_tables
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
@@ -12,31 +13,46 @@ from plait.layers.vocabulary import Vocabulary
 from plait.state.context import StepContext
 
 Mixer = Callable[[Tensor, StepContext], Tensor]
-Layer = tuple[Mixer, Callable[[Tensor], Tensor]]  # a block that has state, and one that takes each token alone
+Layer = tuple[Mixer, Callable[..., Tensor]]  # a block that has state, and one that takes each token alone
 BuildMixer = Callable[[str, int, Around], Mixer]  # from its layer's name and index
 
 UNUSED = r"lm_head\.weight|.*\.rotary_emb\.inv_freq"
 
 
 class Decoder:
+    """`side_input` is made once from the embeddings and their ids, and given to each layer's second block."""
+
     def __init__(
-        self, kit: Kit, vocabulary: Vocabulary, layers: Sequence[Layer], norms: Norms, unused: str = UNUSED
+        self,
+        kit: Kit,
+        vocabulary: Vocabulary,
+        layers: Sequence[Layer],
+        norms: Norms,
+        unused: str = UNUSED,
+        side_input: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
         self.unused_tensors, self.logits = unused, vocabulary.logits
-        self._ops, self._embed, self._layers, self._norm = kit.ops, vocabulary.embed, layers, norms("model.norm")
+        self._ops, self._embed, self._norm = kit.ops, vocabulary.embed, norms("model.norm")
+        self._side_input = side_input
+        last = max(layer for layer, [state] in enumerate(kit.spec.layers) if not isinstance(state, SharedFrom))
+        self._front, self._tail = layers[:last], layers[last + 1 :]
+        self._last_mixer, self._last_mlp = layers[last]  # of the last layer that stores state
 
     def embed(self, context: StepContext) -> Tensor:
         return self._embed(context.batch.ids)
 
     def forward(self, x: Tensor, context: StepContext) -> tuple[Tensor, ...]:
-        *layers, (last_mixer, _) = self._layers
-        for mixer, mlp in layers:
-            x = mlp(mixer(x, context))
-        return (last_mixer(x, context),)
+        side = (self._side_input(x, context.batch.ids),) if self._side_input else ()
+        for mixer, mlp in self._front:
+            x = mlp(mixer(x, context), *side)
+        return self._last_mixer(x, context), *side
 
     def finish(self, carried: tuple[Tensor, ...], context: StepContext) -> Tensor:
-        _, last_mlp = self._layers[-1]
-        return self._ops.norm(last_mlp(*carried), self._norm)
+        x, *side = carried
+        x = self._last_mlp(x, *side)
+        for mixer, mlp in self._tail:
+            x = mlp(mixer(x, context), *side)
+        return self._ops.norm(x, self._norm)
 
 
 def pre_norm_layers(

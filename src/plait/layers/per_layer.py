@@ -1,5 +1,7 @@
 """Per-layer inputs: each token brings a short vector for every layer, which a third block there takes in."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -34,11 +36,16 @@ class PerLayerInputs:
 
 
 class PerLayerBlock:
-    """(x + norm(projection(activation(gate(x)) * this layer's input))) * scale. Every rank has all of it."""
+    """(y + norm(projection(activation(gate(y)) * this layer's input))) * scale, where y = mlp(x).
 
-    def __init__(self, kit: Kit, layer: int, norms: Norms, width: int, scale: Tensor) -> None:
+    Every rank has all of it but the MLP.
+    """
+
+    def __init__(
+        self, kit: Kit, layer: int, norms: Norms, width: int, scale: Tensor, mlp: Callable[[Tensor], Tensor]
+    ) -> None:
         name, hidden = f"model.layers.{layer}", kit.spec.hidden_size
-        self._ops, self._scale = kit.ops, scale
+        self._ops, self._scale, self._mlp = kit.ops, scale, mlp
         self._activation = activation_of(kit.spec.fields, "hidden_activation")
         self._columns = slice(layer * width, (layer + 1) * width)
         self._gate = kit.matrix([Weight(f"{name}.per_layer_input_gate.weight", (width, hidden))])
@@ -46,6 +53,6 @@ class PerLayerBlock:
         self._norm = norms(f"{name}.post_per_layer_input_norm")
 
     def __call__(self, x: Tensor, inputs: Tensor) -> Tensor:
-        ops = self._ops
-        gated = ops.activate(ops.linear(x, self._gate), self._activation, inputs[:, self._columns])
-        return ops.norm(ops.linear(gated, self._projection), self._norm, residual=x, scale=self._scale)
+        ops, y = self._ops, self._mlp(x)
+        gated = ops.activate(ops.linear(y, self._gate), self._activation, inputs[:, self._columns])
+        return ops.norm(ops.linear(gated, self._projection), self._norm, residual=y, scale=self._scale)

@@ -1,5 +1,5 @@
 """For text, the unified Gemma 4 differs only in its config's defaults."""
 
-from plait.models.gemma4 import Gemma4
+from plait.models import gemma4
 
-build = Gemma4
+build = gemma4.build
