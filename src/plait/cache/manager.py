@@ -102,10 +102,12 @@ class CacheManager:
                 lease.pages[group] = [NULL_PAGE] * first[group] + [node.pages[group] for node in nodes]
             elif nodes:
                 lease.resumed[group] = nodes[0].pages[group]
-        if lease.path:
-            depths = range(len(lease.path), 0, -1)
-            self._refresh(lease.path, depths[0])
-            self._refresh(lease.path, next((depth for depth in depths if lease.path[depth - 1].opens_turn), depths[0]))
+        if lease.path and (self._windows or self._recurrent):
+            resumed = len(lease.path)
+            opened = next((depth for depth in range(resumed, 0, -1) if lease.path[depth - 1].opens_turn), resumed)
+            self._refresh(lease.path, resumed)
+            if opened < resumed:
+                self._refresh(lease.path, opened)
         return lease
 
     def chunk_end(self, lease: Lease, start: int, end: int) -> int:
