@@ -1,13 +1,11 @@
 """The standard workloads, and their limits against rooflines that were computed apart from plait."""
 
-from pathlib import Path
-
 import pytest
 
 from plait.bench.limits import Hardware, rate_limit
-from plait.bench.run import preset_folder, reused_share
+from plait.bench.run import reused_share
 from plait.bench.workloads import WORKLOADS
-from tests.support.cores import spec_of
+from tests.support.cores import preset_of
 
 H100 = Hardware("H100", bytes_per_second=3230e9, flops_per_second=700e12)
 
@@ -50,7 +48,6 @@ def test_each_repeat_has_new_prompts_inside_the_vocabulary():
     ],
 )
 def test_limits_on_an_h100(preset, rooflines):
-    with preset_folder(preset) as folder:
-        spec = spec_of(Path(folder))
+    _, spec = preset_of(preset)
     limits = {name: rate_limit(spec, WORKLOADS[name](None), H100) for name in rooflines}
     assert limits == pytest.approx(rooflines, rel=0.02)

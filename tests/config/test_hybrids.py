@@ -1,17 +1,15 @@
 """Configs of the hybrid families, in the forms in which they are published and resaved."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 import plait
-from plait.bench.run import preset_folder
 from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, Windowed
 from plait.runner.load import survey_model
-from tests.support.cores import spec_of
+from tests.support.cores import preset_of, spec_of
 
 SHAPE = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 6}
 SHAPE |= {"vocab_size": 200, "intermediate_size": 16, "head_dim": 32, "sliding_window": 64}
@@ -145,18 +143,15 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(describe, family, cha
         survey_model(describe(family, changes))
 
 
-def preset(name):
-    with preset_folder(name) as folder:
-        return spec_of(Path(folder))
-
-
 def test_the_state_of_jet_nemotron_2b():
-    states = [state for [state] in preset("jet-nemotron-2b").layers]
+    _, spec = preset_of("jet-nemotron-2b")
+    states = [state for [state] in spec.layers]
     assert states.count(Recurrent((Buffer((12, 256, 96), "float32"), Buffer((3, 3072))))) == 24
     assert (states[14], *states[19:22]) == (Paged(2, 128),) * 2 + (Windowed(2, 128, 1152),) * 2
 
 
 def test_the_state_of_gemma_4_e2b():
-    states = [state for [state] in preset("gemma-4-e2b").layers]
+    _, spec = preset_of("gemma-4-e2b")
+    states = [state for [state] in spec.layers]
     assert states[:15] == ([Windowed(1, 256, 512)] * 4 + [Paged(1, 512)]) * 3
     assert states[15:] == ([SharedFrom(13)] * 4 + [SharedFrom(14)]) * 4

@@ -1,18 +1,17 @@
 """How memory is divided, for a model of Llama-3.2-1B's shape on devices that are only numbers."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from plait import ConfigError
-from plait.bench.run import preset_folder
 from plait.config.engine import EngineConfig
 from plait.config.families.llama import FAMILY
 from plait.config.memory import plan_memory
 from plait.config.spec import describe
 from plait.runner import device
 from plait.runner.sizing import choose_limits
+from tests.support.cores import preset_of
 
 GIB = 1 << 30
 WEIGHTS = 2 * GIB
@@ -70,9 +69,7 @@ def test_max_total_tokens_is_rounded_up_to_pages(limits, tokens, held):
 
 
 def test_max_total_tokens_leaves_room_for_snapshots_and_more_requests_where_memory_allows():
-    with preset_folder("jet-nemotron-2b") as folder:
-        config = EngineConfig(model_path=folder, max_total_tokens=100_000)
-        spec = describe(Path(folder), config)
+    config, spec = preset_of("jet-nemotron-2b", max_total_tokens=100_000)
     memory = plan_memory(spec.layers, spec.dtype)
     roomy, tight = (
         choose_limits(config, spec, memory, gpu=True, free=free * GIB, weights=2 * WEIGHTS, widest=8192)

@@ -1,28 +1,24 @@
 """The agent workload on real models' memory plans, sized as for an H100. Only the scheduler and the cache run."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from plait.bench.run import converse, preset_folder, reused_share
+from plait.bench.run import converse, reused_share
 from plait.bench.workloads import WORKLOADS
 from plait.cache.manager import CacheManager
-from plait.config.engine import EngineConfig
 from plait.config.memory import plan_memory
-from plait.config.spec import describe
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Request
 from plait.protocol.step import StepResult
 from plait.runner.load import survey_model
 from plait.runner.sizing import choose_limits
 from plait.scheduler.scheduler import Scheduler
+from tests.support.cores import preset_of
 
 
 def reuse(preset, **options):
-    with preset_folder(preset) as folder:
-        config = EngineConfig(model_path=folder, **options)
-        spec = describe(Path(folder), config)
+    config, spec = preset_of(preset, **options)
     memory, weights = plan_memory(spec.layers, spec.dtype), survey_model(spec)[0].bytes
     widest = spec.fields.size("intermediate_size")
     limits = choose_limits(config, spec, memory, gpu=True, free=78 << 30, weights=weights, widest=widest)

@@ -1,7 +1,9 @@
 """The engine without its thread, for tests that look inside between steps."""
 
 from itertools import count
+from pathlib import Path
 
+from plait.bench.run import preset_folder
 from plait.cache.manager import CacheManager
 from plait.config.engine import EngineConfig
 from plait.config.source import find_model
@@ -15,6 +17,13 @@ from plait.scheduler.scheduler import Scheduler
 
 def spec_of(folder, **options):
     return describe(folder, EngineConfig.parse({"model_path": folder, **options}))
+
+
+def preset_of(name, **options):
+    """The engine's config and the model's spec."""
+    with preset_folder(name) as folder:
+        config = EngineConfig.parse({"model_path": folder, **options})
+        return config, describe(Path(folder), config)
 
 
 class OpenEngine:
