@@ -8,7 +8,6 @@ import argparse
 import gc
 import os
 import time
-from pathlib import Path
 
 import torch
 
@@ -16,10 +15,9 @@ from plait.bench.cost import Cost
 from plait.bench.limits import measure_hardware
 from plait.bench.run import preset_folder, run_benchmark
 from plait.cache.slabs import SlabPool
+from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.memory import PAGE, Place, pages_for
-from plait.config.source import find_model
-from plait.config.spec import describe
 from plait.config.states import Recurrent, Windowed
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Request
@@ -46,8 +44,8 @@ def long_context(folder: str, context: int) -> float:
     os.environ["PLAIT_ALLOW_LONGER_CONTEXT"] = "1"
     end = context + WARM_UP + STEPS
     config = EngineConfig(model_path=folder, load_format="dummy", context_length=end, max_running_requests=512)
-    spec = describe(Path(folder), config)
-    runner = load_runner(config, find_model(folder), spec)
+    blueprint = draw_up(config)
+    spec, runner = blueprint.target.spec, load_runner(blueprint)
     first = occupy(runner, context, end, spec.vocab_size)
     rows = [join.row for join in first.joins]
     runner.tables.update(first)

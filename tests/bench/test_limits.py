@@ -48,6 +48,6 @@ def test_each_repeat_has_new_prompts_inside_the_vocabulary():
     ],
 )
 def test_limits_on_an_h100(preset, rooflines):
-    _, spec = preset_of(preset)
+    spec = preset_of(preset).target.spec
     limits = {name: rate_limit(spec, WORKLOADS[name](None), H100) for name in rooflines}
     assert limits == pytest.approx(rooflines, rel=0.02)

@@ -79,7 +79,7 @@ def test_models_do_arithmetic_only_through_ops(tiny, name):
     runner.tables.update(plan)
     with Arithmetic() as arithmetic:
         runner.model.logits(
-            runner.hidden_states(StepPlan(rows=plan.rows, counts=plan.counts, starts=[0], samples=[0]))[0]
+            runner.hidden_states(StepPlan(rows=plan.rows, counts=plan.counts, starts=[0], samples=[0]))[1]
         )
     assert arithmetic.seen == [torch.ops.aten.copy_.default]  # the runner's, of the step's layout
     assert calls.count(REFERENCE.attention) + calls.count(REFERENCE.delta) == len(runner.arena.plan.places)
@@ -106,7 +106,7 @@ def test_the_declared_splits_add_up_to_the_whole_model(tiny, name, count):
 
     def logits(index):
         runner, plan = prompt_step(checkpoint, REFERENCE, ThreadRank(index, parts, barrier))
-        return runner.model.logits(runner.hidden_states(plan)[0])
+        return runner.model.logits(runner.hidden_states(plan)[1])
 
     with ThreadPoolExecutor(count) as pool:
         for result in pool.map(logits, range(count)):

@@ -2,13 +2,14 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from plait.ops.cuda import CUDA, attention, card, convolve, delta, linear, rowwise
+from plait.ops.cuda import CUDA, attention, card, clusters, convolve, delta, linear, rowwise
 from plait.ops.types import Attend, Delta, Layout, Norm, PagedKV, Shape, States
 from plait.protocol.limits import Limits
 from plait.state.table import TokenTable
@@ -23,7 +24,7 @@ class NoDriver:
 
 def compile_all(capability, shared_bytes):
     triton.runtime.driver.set_active(NoDriver(capability))
-    for module in (attention, convolve, delta, linear, rowwise):
+    for module in (attention, clusters, convolve, delta, linear, rowwise):
         module.card = lambda device: card.Card(132, shared_bytes, pdl=capability >= 90)
     kernels, launch = [], JITFunction.run
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **{**options, "warmup": True}))
@@ -44,11 +45,14 @@ def compile_all(capability, shared_bytes):
 
     cache, norm = PagedKV(empty(2, 1, 16, 512), empty(2, 1, 16, 512), tables.pages[0]), Norm(empty(512), 1e-6)
     wide = Attend(1.0, torch.empty(64, 128), 256, q_norm=norm, k_norm=norm, v_norm=True, cap=50.0)
-    states, tails = States(torch.empty(2, 12, 256, 96), tables.pages[0]), States(empty(2, 3, 3072), tables.pages[0])
-    for shape in (Shape(1, 1, False), Shape(4096, 1, True)):
+    states = States(torch.empty(2, 12, 256, 96), tables.pages[0], torch.empty(2, 5, 12, 356))
+    tails = States(empty(2, 3, 3072), tables.pages[0], empty(2, 5, 3072))
+    for shape in (Shape(1, 1, False), Shape(4096, 1, True), Shape(8, 8, False, True), Shape(8, 8, False, True, True)):
         batch = CUDA.prepare(layout, tables.table, shape)
         q, *kv = empty(shape.tokens, 10, 512).split([8, 1, 1], dim=1)
         CUDA.attention(q, kv, batch, cache, wide)
+        if shape.tentative:
+            CUDA.attention(q, None, CUDA.prepare(layout, tables.table, replace(shape, frozen=True)), cache, wide)
         q, k, v, a, b = empty(shape.tokens, 5400).split([1152, 1152, 3072, 12, 12], dim=1)
         v = CUDA.convolve(CUDA.activate(v, "gelu"), empty(shape.tokens, 4, 3072), batch, tails)
         v = CUDA.delta(q, k, v, a, b, batch, states, Delta(torch.empty(12), torch.empty(12)))
@@ -56,6 +60,12 @@ def compile_all(capability, shared_bytes):
     scores, places = empty(2, 151936), batch.places[:, :2]
     tokens = CUDA.sample(scores, places, tables.table, CUDA.cutoff(scores, places, tables.table))
     CUDA.commit(tokens, places, tables.table)
+    CUDA.perturb(scores, places, tables.table)
+    CUDA.look_up(layout.rows[:2], tables.table, 4, range(2, 17))
+    CUDA.clustered(empty(1, 256), empty(1, 2048), empty(262144, 256), torch.empty(2048, 128, dtype=torch.int32), 32)
+    paths = CUDA.accept(tokens, places, layout.offsets[:2], tables.table, 5)
+    CUDA.move(States(empty(2, 3, 16, 16, 128), tables.pages[0]), paths)
+    CUDA.fold(*(States(s.buffer[:, None], s.table, s.log[:, None]) for s in (states, tails)), paths)
     return kernels
 
 

@@ -19,6 +19,7 @@ STEPS = {  # (computed, new) of decode rows, the same of prompt rows, padding
     "decodes": ([(0, 1), (15, 1), (16, 1), (131, 1), (47, 1)], [], 3),
     "mixed": ([(70, 1), (3, 1)], [(0, 1), (0, 67), (48, 90), (32, 1)], 5),
     "trees": ([(60, 9), (14, 4), (31, 1)], [(16, 5)], 2),
+    "only trees": ([(45, 9), (0, 2)], [], 3),
 }
 HEADS = {"odd": (6, 2, 24), "plain": (2, 2, 64)}
 
@@ -52,7 +53,10 @@ class Step:
             )
         self.pages, offsets = pages, list(accumulate(counts, initial=0))
         decode_tokens, tokens = offsets[self.decodes], self.live + padding
-        sizes, starts = [len(counts), self.decodes, decode_tokens], [computed for computed, _ in self.sequences]
+        sizes, starts = (
+            [len(counts), self.decodes, decode_tokens],
+            [0] * self.decodes + [computed for computed, _ in prompts],
+        )
         self.layout = Layout(ints(sizes), ints(self.rows), ints(starts), ints(offsets))
         self.shape = Shape(tokens, decode_tokens + padding, bool(prompts), decode_tokens > self.decodes)
         self.qkv = randn(tokens, (query_heads + 2 * kv_heads) * dim, dtype=dtype)
@@ -104,13 +108,27 @@ def test_partial_rotation_normed_values_and_capped_scores(dtype, name, pairs, re
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["one decode", "mixed", "trees"])
+@pytest.mark.parametrize("name", ["one decode", "mixed", "trees", "only trees"])
 def test_a_layer_that_shares_a_cache_reads_what_its_owner_stored(dtype, name):
     step = Step(name, (2, 1, 24), dtype, 40, normed=True)
     expected, stored = step.check_tuned(), step.planes.clone()
     for ops in (tuned(), REFERENCE):
         assert_near(step.run(ops, step.planes, stores=False)[1], expected)
         assert torch.equal(step.planes.nan_to_num(1), stored.nan_to_num(1))
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_tree_in_several_passes_equals_one(window):
+    """As a draft model runs it: the root after the known token before it, and then a few nodes at a time."""
+    whole = Step(([(30, 9)], [], 0), HEADS["odd"], torch.float32, window)
+    expected, qkv = whole.check_tuned(), whole.qkv
+    for first, count in ((1, 2), (3, 3), (6, 1), (7, 1), (8, 1)):
+        whole.layout, whole.shape = (
+            Layout(*map(ints, ([1, 1, count], [1], [first], [0, count]))),
+            Shape(4, 4, False, True),
+        )
+        whole.qkv, whole.live = qkv.roll(-first, 0)[:4], count
+        assert_near(whole.check_tuned(), expected[first : first + count])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -135,6 +153,8 @@ def test_more_short_prompts_than_the_grid_has_programs():
 def test_real_sizes(dtype, heads, window):
     decodes = [(length, 1) for length in range(5, 3000, 41)]
     for step in ((decodes, [], 7), ([(5000, 1)], [], 0), (decodes[::9], [(0, 1500), (1024, 700)], 0)):
+        Step(step, heads, dtype, window, normed=True).check_tuned()
+    for step in (([(2000, 5)], [], 3), ([(length, 9) for length, _ in decodes], [], 0)):
         Step(step, heads, dtype, window, normed=True).check_tuned()
 
 

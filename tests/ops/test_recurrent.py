@@ -35,7 +35,9 @@ class Step:
         self.arena = torch.full((len(counts) + 2, size + 64 + page_gap), math.nan, dtype=dtype, device=DEVICE)
         self.states = States(self.arena[:, :size].view(-1, *state_shape), tables.pages[0])
         self.initial = randn(len(counts), *state_shape, dtype=dtype)
-        self.layout = Layout(ints([len(counts), decodes, decodes]), ints(rows), ints([32] * len(rows)), ints(offsets))
+        self.layout = Layout(
+            ints([len(counts), decodes, decodes]), ints(rows), ints([0] * decodes + [32] * len(chunks)), ints(offsets)
+        )
         self.shape = Shape(self.tokens, decodes + padding, bool(chunks))
 
     def check(self, run, expected, final, as_precise_as):

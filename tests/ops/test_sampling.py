@@ -46,6 +46,14 @@ def test_tuned_sampling_draws_the_same_tokens(dtype, shift):
         assert tokens.tolist() == REFERENCE.sample(scores, places, table, reference).tolist()
 
 
+def test_the_highest_perturbed_score_is_the_token_drawn():
+    table, places = settings(FILTERS[:4])
+    scores = randn(4, VOCABULARY, scale=3)
+    own, reference = (ops.perturb(scores, places, table) for ops in (tuned(), REFERENCE))
+    torch.testing.assert_close(own, reference, atol=1e-4, rtol=1e-5)
+    assert reference.argmax(1).tolist() == REFERENCE.sample(scores, places, table, None).tolist()
+
+
 def test_the_filters_keep_what_transformers_keeps():
     filters = FILTERS[1:]
     table, places = settings(filters)

@@ -12,6 +12,7 @@ from plait.config.memory import plan_memory
 from plait.config.states import Buffer, Paged, Recurrent
 from plait.layers.kit import Kit
 from plait.ops.reference import REFERENCE
+from plait.protocol.limits import Drafts
 from plait.protocol.step import PageCopy, StepPlan
 from plait.runner.runner import Runner
 from plait.state.arena import Arena
@@ -32,7 +33,7 @@ def test_each_node_of_a_verify_row_sees_only_its_ancestors(tiny, name):
     engine = OpenEngine(checkpoint.folder)
     plain = engine.runner
     kit = Kit(engine.intake.spec, plain.arena.plan, None, plain.ops, OneRank(), plain.device)
-    runner = Runner(plain.model, kit, msgspec.structs.replace(plain.limits, drafts=5))
+    runner = Runner(plain.model, kit, msgspec.structs.replace(plain.limits, drafts=Drafts(depth=3, most=5, branches=2)))
     plan = begin(engine, prompt, greedy(9))
     runner.forward(plan)
     [[root]], [row] = runner.sample().result().tokens, plan.rows
@@ -40,11 +41,11 @@ def test_each_node_of_a_verify_row_sees_only_its_ancestors(tiny, name):
     drafts, parents = [11, 12, 13, 14, 15], [0, 0, 1, 2, 3]
     runner.tables.table.tokens[row, 67:72] = ints(drafts)
     runner.tables.table.parents[row, 1:6] = ints(parents)
-    hidden, places = runner.hidden_states(StepPlan(rows=[row], counts=[6]))
+    _, hidden, batch = runner.hidden_states(StepPlan(rows=[row], counts=[6], depth=3))
     paths = [[root]]
     for draft, parent in zip(drafts, parents, strict=True):
         paths.append([*paths[parent], draft])
-    assert places[1, :6].tolist() == [65 + len(path) for path in paths]
+    assert batch.places[1, :6].tolist() == [65 + len(path) for path in paths]
     expected = torch.stack([checkpoint.logprobs(prompt + path)[-1] for path in paths])
     torch.testing.assert_close(runner.model.logits(hidden[:6]).log_softmax(-1).cpu(), expected, atol=1e-3, rtol=0)
 
@@ -62,7 +63,7 @@ def test_layers_and_recurrent_states_do_not_overlap_in_the_arena():
     plan = plan_memory([[state], [Paged(1, 8)], [state]], "bfloat16")
     arena = Arena(plan, 4, DEVICE)
     pages = {0: plan.groups[0].pages_per_slab, 1: 2 * plan.groups[1].pages_per_slab}
-    views = [(view, pages[place.group]) for [place] in plan.places for view in arena.views(place)]
+    views = [(stack[:, p.index], pages[p.group]) for [p] in plan.places for stack in arena.stacks(p.group)]
     assert [tuple(view.shape[1:]) for view, _ in views] == [(3, 5, 7), (2, 9), (2, 1, 16, 8), (3, 5, 7), (2, 9)]
     for number, (view, page) in enumerate(views, 1):
         view[page] = number
@@ -128,5 +129,4 @@ def test_graphs_and_run_ahead_agree_with_the_reference_path_at_real_shapes(prese
         return
     exact = scores(start(REFERENCE, "float32"))
     error, usual = (tuned - exact).abs(), (scores(start(REFERENCE, dtype)) - exact).abs()
-    print("ERR", preset, dtype, error.mean(), usual.mean(), error.max(), usual.max())
     assert usual.mean() < 0.3 and error.mean() < 1.25 * usual.mean() and error.max() < 2 * usual.max()

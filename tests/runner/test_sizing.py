@@ -5,10 +5,9 @@ import json
 import pytest
 
 from plait import ConfigError
+from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.families.llama import FAMILY
-from plait.config.memory import plan_memory
-from plait.config.spec import describe
 from plait.runner import device
 from plait.runner.sizing import choose_limits
 from tests.support.cores import preset_of
@@ -26,9 +25,7 @@ def limits(tmp_path):
 
     def choose(free, gpu=True, **options):
         config = EngineConfig.parse({"model_path": tmp_path, **options})
-        spec = describe(tmp_path, config)
-        memory = plan_memory(spec.layers, spec.dtype)
-        return choose_limits(config, spec, memory, gpu=gpu, free=int(free * GIB), weights=WEIGHTS, widest=8192)
+        return choose_limits(draw_up(config), gpu=gpu, free=int(free * GIB), weights=WEIGHTS, widest=8192)
 
     return choose
 
@@ -69,11 +66,10 @@ def test_max_total_tokens_is_rounded_up_to_pages(limits, tokens, held):
 
 
 def test_max_total_tokens_leaves_room_for_snapshots_and_more_requests_where_memory_allows():
-    config, spec = preset_of("jet-nemotron-2b", max_total_tokens=100_000)
-    memory = plan_memory(spec.layers, spec.dtype)
+    blueprint = preset_of("jet-nemotron-2b", max_total_tokens=100_000)
+    memory = blueprint.memory
     roomy, tight = (
-        choose_limits(config, spec, memory, gpu=True, free=free * GIB, weights=2 * WEIGHTS, widest=8192)
-        for free in (80, 8)
+        choose_limits(blueprint, gpu=True, free=free * GIB, weights=2 * WEIGHTS, widest=8192) for free in (80, 8)
     )
     least = memory.slabs_to_hold(100_000, 8192)
     assert roomy.slabs == least + 99 + 8  # states, and windows for every token

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from plait.config.memory import PAGE
 from plait.config.states import Recurrent, Windowed
+from plait.protocol.limits import MAX_DRAFTS
 from plait.protocol.request import Logprob
 from plait.protocol.step import StepResult
 
@@ -40,13 +41,17 @@ class Row:
     request: object
     digests: list  # one more than it has tokens
     pages: list  # for each group, index -> page
+    followed: int  # tokens that a stateful drafter has computed
 
 
 class SimulatedRunner:
+    """The groups that only a drafter has are written when it catches up, and spoiled by its drafts."""
+
     def __init__(self, memory, limits, draw, runs_ahead):
+        self.lagging = set(range(len(memory.groups))) - {place.group for layer in memory.places for place in layer}
         self.memory, self.limits, self.draw, self.runs_ahead = memory, limits, draw, runs_ahead
         self.rows, self.slabs, self.queue = {}, {}, deque()
-        self.accepted_drafts = self.mixed_steps = self.restored_snapshots = 0
+        self.accepted_drafts = self.mixed_steps = self.restored_snapshots = self.idle_catch_ups = 0
 
     def forward(self, plan):
         assert len(self.queue) <= 1, "more than one step is unseen"
@@ -62,7 +67,7 @@ class SimulatedRunner:
         plan = self.queue.popleft()
         for join in plan.joins:
             self.rows[join.row] = Row(
-                join.request, digests(join.request, join.tokens), [{} for _ in self.memory.groups]
+                join.request, digests(join.request, join.tokens), [{} for _ in self.memory.groups], len(join.tokens)
             )
         for write in plan.pages:
             self.rows[write.row].pages[write.group].update(enumerate(write.pages, write.start))
@@ -73,11 +78,13 @@ class SimulatedRunner:
             )
         self.mixed_steps += 0 < plan.decodes < len(plan.rows)
 
-        spans, tokens = [], []
+        if self.lagging:
+            self._follow(plan)
+        spans, tokens, targets = [], [], set(range(len(self.memory.groups))) - self.lagging
         for index, (row, count) in enumerate(zip((self.rows[row] for row in plan.rows), plan.counts, strict=True)):
             decoding = index < plan.decodes
             start = len(row.digests) - 2 if decoding else plan.starts[index - plan.decodes]
-            kept = self.draw.randint(1, count) if decoding else count
+            kept = self.kept(min(count, 1 + plan.depth)) if decoding else count
             self.accepted_drafts += decoding and kept > 1
             assert start + count < plan.longest and (
                 decoding or not row.request.whole or start + count == len(row.digests) - 1
@@ -88,18 +95,37 @@ class SimulatedRunner:
                 for _ in range(kept if decoding else 1):
                     tokens[-1].append(next_token(row.digests[-1]))
                     row.digests.append(fold(row.digests[-1], tokens[-1][-1]))
-            self._store(row, start, kept, count)
-            spans.append((row, start, kept))
+            assert not decoding or count <= 1 + self.limits.drafts.count(plan.depth)
+            groups = targets if decoding else targets | self.lagging
+            self._store(row, start, kept, count, groups)
+            spans.append((row, start, kept, groups))
         for span in spans:  # after every write, so that two sequences on one page are caught
             self._check(*span)
         for copy in plan.saves:
             self._write(copy.group, copy.target, 0, self._read(copy.group, copy.source, 0))
         return StepResult(tokens, *self._logprobs(plan, tokens, spans))
 
+    def kept(self, most):
+        return self.draw.randint(1, most)
+
+    def _follow(self, plan):
+        rows = [self.rows[row] for row in plan.rows[: plan.decodes]]
+        assert plan.unfollowed or not plan.depth
+        if not plan.unfollowed:
+            return
+        self.idle_catch_ups += not plan.depth
+        lags = [len(row.digests) - 1 - row.followed for row in rows]
+        assert sum(lags) <= plan.unfollowed and 0 < min(lags) <= max(lags) <= MAX_DRAFTS + 1
+        for row, lag in zip(rows, lags, strict=True):
+            drafts = max(self.limits.drafts.expanded(plan.depth) - 1, 0)
+            self._store(row, row.followed, lag, lag + drafts, self.lagging)
+            self._check(row, row.followed, lag, self.lagging)
+            row.followed += lag
+
     def _logprobs(self, plan, tokens, spans):
         """A scored token's value is the position that predicted it."""
         positions = [
-            start + offset for (_, start, _), count in zip(spans, plan.counts, strict=True) for offset in range(count)
+            start + offset for (_, start, *_), count in zip(spans, plan.counts, strict=True) for offset in range(count)
         ]
         sampled = zip(plan.samples, tokens, strict=True)
         return (
@@ -112,8 +138,8 @@ class SimulatedRunner:
             },
         )
 
-    def _store(self, row, start, kept, count):
-        for group, pages in enumerate(row.pages):
+    def _store(self, row, start, kept, count, groups):
+        for group, pages in ((group, row.pages[group]) for group in groups):
             if isinstance(self.memory.groups[group].state, Recurrent):
                 assert self._read(group, pages[0], 0) == (row.digests[start] if start else "zero")
                 self._write(group, pages[0], 0, row.digests[start + kept])
@@ -122,8 +148,8 @@ class SimulatedRunner:
                 value = row.digests[slot + 1] if slot < start + kept else "rejected"
                 self._write(group, pages[slot // PAGE], slot % PAGE, value)
 
-    def _check(self, row, start, kept):
-        for group, pages in enumerate(row.pages):
+    def _check(self, row, start, kept, groups):
+        for group, pages in ((group, row.pages[group]) for group in groups):
             state = self.memory.groups[group].state
             if isinstance(state, Recurrent):
                 assert self._read(group, pages[0], 0) == row.digests[start + kept]

@@ -7,7 +7,6 @@ import pytest
 from plait.bench.run import converse, reused_share
 from plait.bench.workloads import WORKLOADS
 from plait.cache.manager import CacheManager
-from plait.config.memory import plan_memory
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Request
 from plait.protocol.step import StepResult
@@ -18,10 +17,11 @@ from tests.support.cores import preset_of
 
 
 def reuse(preset, **options):
-    config, spec = preset_of(preset, **options)
-    memory, weights = plan_memory(spec.layers, spec.dtype), survey_model(spec)[0].bytes
+    blueprint = preset_of(preset, **options)
+    spec = blueprint.target.spec
+    memory, weights = blueprint.memory, survey_model(spec)[0].bytes
     widest = spec.fields.size("intermediate_size")
-    limits = choose_limits(config, spec, memory, gpu=True, free=78 << 30, weights=weights, widest=widest)
+    limits = choose_limits(blueprint, gpu=True, free=78 << 30, weights=weights, widest=widest)
     scheduler = Scheduler(CacheManager(memory, limits.slabs), limits)
 
     def generate(input_ids, sampling_params):
@@ -30,7 +30,7 @@ def reuse(preset, **options):
         outputs = {}
         while scheduler.busy:
             result = StepResult([[7]] * len(scheduler.schedule().samples))
-            outputs |= {output.key: output for output in scheduler.record(result)}
+            outputs |= {output.key: output for output in scheduler.record(result, 0)}
         return [
             {"output_ids": output.tokens, "meta_info": {"cached_tokens": output.cached_tokens}}
             for _, output in sorted(outputs.items())

@@ -8,7 +8,7 @@ from plait.cache.manager import CacheManager
 from plait.config.memory import PAGE, plan_memory
 from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, Windowed
 from plait.engine.core import Core
-from plait.protocol.limits import Limits
+from plait.protocol.limits import Drafts, Limits
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import LogprobOptions, Request
 from plait.scheduler.scheduler import Scheduler
@@ -22,17 +22,29 @@ MODELS = {
     "paged and windowed": [[FULL], [WINDOW], [SharedFrom(1)], [Windowed(1, 8, 7)]],
     "all three": [[STATE], [FULL], [WINDOW], [STATE]],
 }
+NO_DRAFTS = Drafts()
+DRAFTS = [
+    NO_DRAFTS,
+    Drafts(depth=4, most=4),
+    Drafts(depth=3, most=3, stateful=True),
+    Drafts(depth=4, most=5, branches=3, stateful=True),  # its drafter runs more nodes than are verified
+    Drafts(depth=6, most=6, stateful=True, adaptive=True, reach=90),
+]
+DRAFTER = [[Paged(1, 16)], [Windowed(1, 16, 20)], [Recurrent((Buffer((700,), "float32"),))]]
 
 
 class World:
-    def __init__(self, model, tokens=4000, chunk=64, rows=8, drafts=0, runs_ahead=True, seed=0, share=True, spare=0):
-        self.draw, self.memory = random.Random(seed), plan_memory(MODELS[model], "bfloat16")
+    def __init__(
+        self, model, tokens=4000, chunk=64, rows=8, drafts=NO_DRAFTS, runs_ahead=True, seed=0, share=True, spare=0
+    ):
+        drafter = DRAFTER[: 1 + seed % 3] if drafts.stateful else ()
+        self.draw, self.memory = random.Random(seed), plan_memory(MODELS[model], "bfloat16", drafter)
         slabs = self.memory.slabs_to_hold(tokens, chunk) + spare
         limits = Limits(slabs=slabs, rows=rows, step_tokens=chunk, request_tokens=tokens, drafts=drafts)
         self.cache = CacheManager(self.memory, slabs)
         self.runner = SimulatedRunner(self.memory, limits, self.draw, runs_ahead)
         self.scheduler = Scheduler(self.cache, limits, share)
-        self.core, self.keys = Core(self.scheduler, self.runner), count()
+        self.core, self.keys = Core(self.scheduler, self.runner, clock=count().__next__), count()
         self.requests, self.outputs = {}, defaultdict(list)
 
     def text(self, length):
@@ -77,7 +89,7 @@ def traffic(model, seed):
     draw = random.Random(seed)
     long = seed % 3 == 0  # enough for snapshots, and room to keep some
     tokens, chunk = draw.choice([420, 700] if long else [100, 150, 420]), draw.choice([5, 16, 100, 800])
-    rows, drafts, spare = draw.choice([1, 3, 12, 12]), draw.choice([0, 4]), draw.choice([2, 8, 40] if long else [0, 1])
+    rows, drafts, spare = draw.choice([1, 3, 12, 12]), draw.choice(DRAFTS), draw.choice([2, 8, 40] if long else [0, 1])
     world = World(model, tokens, chunk, rows, drafts, seed % 4 > 0, seed, seed % 7 > 0, spare)
     histories, aborted = [[], world.text(tokens * 2 // 3)], set()
     for _ in range(14):
@@ -128,17 +140,28 @@ def test_random_traffic_gives_every_request_its_own_answer(model):
         world.assert_nothing_leaked()
         runner = world.runner
         seen.update(drafts=runner.accepted_drafts, mixed=runner.mixed_steps, ahead=world.core.overlapped_steps)
-    assert min(seen["hits"], seen["drafts"], seen["mixed"], seen["ahead"]) > 10
+        seen.update(idle=runner.idle_catch_ups)
+    assert min(seen["hits"], seen["drafts"], seen["mixed"], seen["ahead"], seen["idle"]) > 10
     assert seen["preemptions"] > 10 or model == "recurrent"  # whose state never grows
 
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("chunk", [16, 300])
-def test_a_request_that_only_just_fits_finishes(model, chunk):
-    world = World(model, tokens=512, chunk=chunk, drafts=3)
+@pytest.mark.parametrize("drafts", DRAFTS[1:])
+def test_a_request_that_only_just_fits_finishes(model, chunk, drafts):
+    world = World(model, tokens=512, chunk=chunk, drafts=drafts, seed=2)
     for prompt in (511, 300, 1):
-        assert world.run(world.text(prompt), 512 - prompt).finish == "length"
+        output = world.run(world.text(prompt), 512 - prompt)
+        assert output.finish == "length" and output.preemptions <= 2
     world.assert_nothing_leaked()
+
+
+def test_a_request_whose_steps_ahead_scatter_its_window_over_two_slabs_finishes():
+    world = World("paged", tokens=420, chunk=100, drafts=DRAFTS[2], seed=2)
+    key, other = world.add(world.text(387), 33), world.add([1], 300)
+    world.finish()
+    assert world.outputs[key][-1].preemptions == 2
+    assert all(world.tokens(each) == expected_output(world.requests[each]) for each in (key, other))
 
 
 @pytest.mark.parametrize("model", MODELS)

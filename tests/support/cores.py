@@ -1,12 +1,11 @@
 """The engine without its thread, for tests that look inside between steps."""
 
 from itertools import count
-from pathlib import Path
 
 from plait.bench.run import preset_folder
 from plait.cache.manager import CacheManager
+from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
-from plait.config.source import find_model
 from plait.config.spec import describe
 from plait.engine.calls import generate_call
 from plait.engine.core import Core
@@ -20,25 +19,30 @@ def spec_of(folder, **options):
 
 
 def preset_of(name, **options):
-    """The engine's config and the model's spec."""
     with preset_folder(name) as folder:
-        config = EngineConfig.parse({"model_path": folder, **options})
-        return config, describe(Path(folder), config)
+        return draw_up(EngineConfig.parse({"model_path": folder, **options}))
 
 
 class OpenEngine:
-    """Its arena starts as NaN, and on a CPU too it runs a step ahead."""
+    """Its arena starts as NaN, and on a CPU too it runs a step ahead. By its clock all steps take as long."""
 
     def __init__(self, folder, ops=None, **options):
         config = EngineConfig.parse({"model_path": folder, "dtype": "float32", "max_total_tokens": 2048, **options})
-        source = find_model(config.model_path)
-        spec = describe(source.folder, config)
-        self.runner = load_runner(config, source, spec, ops)
+        blueprint = draw_up(config)
+        self.runner = load_runner(blueprint, ops)
         self.runner.arena.bytes.fill_(0xFF)
         self.runner.runs_ahead = True
         self.cache = CacheManager(self.runner.arena.plan, self.runner.limits.slabs)
-        self.core = Core(Scheduler(self.cache, self.runner.limits), self.runner)
-        self.intake = Intake(spec, self.runner.limits, None, count())
+        self.core = Core(Scheduler(self.cache, self.runner.limits), self.runner, clock=count().__next__)
+        self.intake = Intake(blueprint.target.spec, self.runner.limits, None, count())
+
+    def squeeze(self, pages):
+        """From now on, running requests find only so many pages in any group, however many a slab holds."""
+        pool, can_allocate = self.cache.pool, self.cache.pool.can_allocate
+        pool.can_allocate = lambda counts: (
+            can_allocate(counts)
+            and all(len(group.users) + count <= pages for group, count in zip(pool._groups, counts, strict=True))
+        )
 
     def submit(self, prompts, params, **keywords):
         call = generate_call(self.intake, None, prompts, params, keywords, stream=False)

@@ -14,6 +14,7 @@ from plait.protocol.errors import ConfigError
 
 _SLICE_ELEMENTS = 1 << 26
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_INTEGERS = ("I64", "I32")
 
 
 class Survey:
@@ -30,7 +31,11 @@ class Survey:
     def check(self, stored: Mapping[str, StoredTensor], unused: str) -> None:
         """A weight left unfilled or a tensor with no place would mean serving nonsense."""
         way_out = "check that config.json and the weights belong together and are complete"
-        if packed := next((name for name, tensor in stored.items() if tensor.dtype not in _FLOATS), None):
+        orderings = {name for name, weight in self.weights.items() if weight.ordering}
+        if cast := next((name for name in orderings if name in stored and stored[name].dtype not in _INTEGERS), None):
+            raise ConfigError(f"{cast} holds token ids, but as {stored[cast].dtype}; use the published checkpoint.")
+        numbers = (name for name in stored if name not in orderings and not re.fullmatch(unused, name))
+        if packed := next((name for name in numbers if stored[name].dtype not in _FLOATS), None):
             raise ConfigError(f"{packed} is quantized as {stored[packed].dtype}; use the model's 16-bit release.")
         if missing := [name for name in self.weights if name not in stored]:
             raise ConfigError(f"The checkpoint lacks {_some(missing)}; {way_out}.")
@@ -56,6 +61,8 @@ class RandomWeights:
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         if weight.neutral is not None:
             target.fill_(weight.neutral)
+        elif weight.ordering:
+            torch.randperm(len(target), generator=self._generator, out=target)
         else:
             target.normal_(0, 0.02, generator=self._generator)
 

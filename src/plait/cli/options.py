@@ -23,6 +23,12 @@ ENGINE_FLAGS: Flags = {
     "max_running_requests": (int, "Requests in a batch. Default: 256 on a GPU, 64 on a CPU."),
     "chunked_prefill_size": (int, "Tokens in a step, or -1 for no limit. Default: 8192 on a GPU, 512 on a CPU."),
     "disable_radix_cache": (bool, "Do not reuse prefixes."),
+    "speculative_algorithm": (str, "NGRAM, STANDALONE or NEXTN. Default: what the draft model is for."),
+    "speculative_draft_model_path": (str, "A smaller model, or an assistant.", "--speculative-draft-model"),
+    "speculative_num_steps": (int, "Drafts in a row. Default: as many as pay, down to none."),
+    "speculative_num_draft_tokens": (int, "Tokens verified in a round. Default: steps times top-k, plus 1."),
+    "speculative_eagle_topk": (int, "Above 1, drafts form a tree of this width."),
+    "speculative_config": (str, "The options above as vLLM's JSON object."),
 }
 SAMPLING_FLAGS: Flags = {
     "max_new_tokens": (int, "Default: until the model stops or the context ends.", "--max-tokens"),

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from plait.protocol.errors import ConfigError, checked, shown, unknown_name
+from plait.protocol.limits import MAX_DRAFTS
 
 DTYPES = {"float16": "float16", "half": "float16", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 
@@ -30,6 +31,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     disable_radix_cache: bool = False
     skip_tokenizer_init: bool = False
     incremental_streaming_output: bool = False
+    speculative_algorithm: str | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_num_steps: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] | None = None
+    speculative_num_draft_tokens: Annotated[int, Meta(ge=2, le=MAX_DRAFTS + 1)] | None = None
+    speculative_eagle_topk: Annotated[int, Meta(ge=1, le=16)] | None = None
+    speculative_config: str | dict[str, Any] = "{}"
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
@@ -58,8 +65,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def overrides(self) -> Mapping[str, Any]:
-        given = self.json_model_override_args
-        try:
-            return msgspec.convert(json.loads(given) if isinstance(given, str) else given, dict[str, Any])
-        except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            raise ConfigError(f"json_model_override_args must be a JSON object ({error}).") from None
+        return json_option("json_model_override_args", self.json_model_override_args)
+
+
+def json_option(name: str, given: str | dict[str, Any]) -> Mapping[str, Any]:
+    try:
+        return msgspec.convert(json.loads(given) if isinstance(given, str) else given, dict[str, Any])
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{name} must be a JSON object ({error}).") from None

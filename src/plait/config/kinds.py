@@ -35,14 +35,17 @@ def layer_kinds(text: Fields, family: Family) -> tuple[Kind, ...]:
     if text.has("use_sliding_window"):
         first = text.read(int, "max_window_layers", default=0) if text.flag("use_sliding_window") else layers
         return tuple(SLIDING if layer >= first else FULL for layer in range(layers))
-    return (SLIDING if _window(text) else FULL,) * layers
+    return (SLIDING if sliding_window(text) else FULL,) * layers
 
 
 def layer_states(
     text: Fields, family: Family, kinds: tuple[Kind, ...], heads: int, length: int
 ) -> tuple[tuple[State, ...], ...]:
-    """A window that is as long as the context is declared as no window."""
-    storing = len(kinds) - text.size("num_kv_shared_layers", default=0, least=0)
+    """A window that is as long as the context is declared as no window.
+
+    An assistant's layers declare what they expect to read, until they are fitted to a target.
+    """
+    storing = len(kinds) - (0 if family.assists else text.size("num_kv_shared_layers", default=0, least=0))
     owners: dict[Kind, int] = {}
     states: list[State] = []
     for layer, (kind, shape) in enumerate(zip(kinds, _head_shapes(text, kinds, heads), strict=True)):
@@ -50,7 +53,7 @@ def layer_states(
             assert family.recurrent
             states.append(family.recurrent(text).state)
         elif layer < storing:
-            owners[kind], window = layer, (_window(text) if kind == SLIDING else 0)
+            owners[kind], window = layer, (sliding_window(text) if kind == SLIDING else 0)
             states.append(Windowed(*shape, window) if 0 < window < length else Paged(*shape))
         elif kind in owners:
             states.append(SharedFrom(owners[kind]))
@@ -66,7 +69,7 @@ def _every(interval: int, layers: int, others: Kind) -> tuple[Kind, ...]:
     return tuple(others if (layer + 1) % interval else FULL for layer in range(layers))
 
 
-def _window(text: Fields) -> int:
+def sliding_window(text: Fields) -> int:
     """0 if there is none."""
     if text.has("efficient_attention_config"):
         return text.section("efficient_attention_config").section("swa").size("window_size")

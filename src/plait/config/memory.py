@@ -7,9 +7,9 @@ one sequence if the group is recurrent. The arena is cut into equal slabs, which
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, State, Stored, Windowed
+from plait.config.states import Borrowed, Buffer, Paged, Recurrent, SharedFrom, State, Stored, Windowed
 
 PAGE = 16  # tokens
 MIN_SNAPSHOT = 256  # tokens; a snapshot costs as much memory as thousands of tokens of KV
@@ -41,6 +41,7 @@ def buffer_bytes(buffer: Buffer, dtype: str) -> int:
 @dataclass(frozen=True)
 class Group:
     state: Stored
+    layers: int  # the target's come first
     layer_bytes: int
     page_bytes: int  # with padding, so that page p begins at p * page_bytes
     pages_per_slab: int
@@ -58,6 +59,18 @@ class MemoryPlan:
     groups: tuple[Group, ...]
     places: tuple[tuple[Place, ...], ...]  # of each state of each layer
     slab_bytes: int
+    drafter_places: tuple[tuple[Place, ...], ...] = ()
+
+    @property
+    def for_drafter(self) -> "MemoryPlan":
+        return replace(self, places=self.drafter_places)
+
+    def log_bytes(self, rows: int, nodes: int) -> int:
+        """What the drafts of recurrent layers take, outside the arena."""
+        logged = (
+            (group.layers, buffer) for group in self.groups for buffer in buffers_of(group.state) if buffer.logged
+        )
+        return rows * nodes * sum(n * math.prod(b.logged) * ITEM_BYTES[b.dtype or self.dtype] for n, b in logged)
 
     @property
     def _slides_only(self) -> bool:
@@ -105,23 +118,32 @@ class MemoryPlan:
         return bisect_right(range(1, limit + 1), slabs, key=lambda tokens: self.slabs_needed(tokens, chunk))
 
 
-def plan_memory(layers: Sequence[Sequence[State]], dtype: str) -> MemoryPlan:
+def plan_memory(layers: Sequence[Sequence[State]], dtype: str, drafter: Sequence[Sequence[State]] = ()) -> MemoryPlan:
     members: dict[Stored, int] = {}
+    places = _place(layers, members, ())
+    drafter_places = _place(drafter, members, places)
+    layer_bytes = {state: sum(buffer_bytes(buffer, dtype) for buffer in buffers_of(state)) for state in members}
+    slab, counts = _cut_slab([layer_bytes[state] * count for state, count in members.items()])
+    groups = (Group(s, members[s], layer_bytes[s], slab // n, n) for s, n in zip(members, counts, strict=True))
+    return MemoryPlan(dtype, tuple(groups), places, slab, drafter_places)
+
+
+def _place(
+    layers: Sequence[Sequence[State]], members: dict[Stored, int], target: Sequence[Sequence[Place]]
+) -> tuple[tuple[Place, ...], ...]:
+    """Adds the layers to their groups, whose sizes `members` counts."""
     places: list[tuple[Place, ...]] = []
     for states in layers:
         placed: list[Place] = []
         for state in states:
-            if isinstance(state, SharedFrom):
-                placed.append(places[state.layer][len(placed)])
+            if isinstance(state, SharedFrom | Borrowed):
+                placed.append((target if isinstance(state, Borrowed) else places)[state.layer][len(placed)])
             else:
                 index = members.setdefault(state, 0)
                 placed.append(Place(list(members).index(state), index))
                 members[state] += 1
         places.append(tuple(placed))
-    layer_bytes = {state: sum(buffer_bytes(buffer, dtype) for buffer in buffers_of(state)) for state in members}
-    slab, counts = _cut_slab([layer_bytes[state] * count for state, count in members.items()])
-    groups = tuple(Group(s, layer_bytes[s], slab // count, count) for s, count in zip(members, counts, strict=True))
-    return MemoryPlan(dtype, groups, tuple(places), slab)
+    return tuple(places)
 
 
 def _cut_slab(page_sizes: list[int]) -> tuple[int, list[int]]:

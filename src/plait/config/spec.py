@@ -37,6 +37,7 @@ class ModelSpec:
     layers: tuple[tuple[State, ...], ...]
     ropes: tuple[Rope | None, ...]
     needs_bos: bool
+    assists: tuple[str, ...]
     eos_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
     fields: Fields  # the text config itself, for the keys that only this family reads
@@ -85,6 +86,7 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
             for kind, state in zip(kinds, states, strict=True)
         ),
         needs_bos=family.needs_bos,
+        assists=family.assists,
         eos_ids=frozenset(token for token in eos_ids if 0 <= token < vocab_size),
         sampling_defaults=_sampling_defaults(generation),
         fields=text,
@@ -97,7 +99,7 @@ def _text_config(top: Fields, architecture: str, family: Family) -> Fields:
     if top.has("text_config") and not (architecture.endswith("ForCausalLM") and top.has("hidden_size")):
         nested = top.section("text_config")
         typed = nested.has("dtype") or nested.has("torch_dtype")
-        outer = (key for key in _OUTER_KEYS if top.has(key) and not (typed and "dtype" in key))
+        outer = (key for key in _OUTER_KEYS + family.outer_keys if top.has(key) and not (typed and "dtype" in key))
         values = {**nested.values, **{key: top.values[key] for key in outer}}
     given = {key: value for key, value in values.items() if value is not None or key not in _NULL_IS_MISSING}
     return Fields({**family.defaults, **given}, top.origin)
@@ -133,10 +135,14 @@ def _dtype(text: Fields, wanted: str) -> str:
     return "float16" if text.read(str, "dtype", "torch_dtype", default="") == "float16" else "bfloat16"
 
 
+def longer_context_allowed() -> bool:
+    return any(os.environ.get(name, "").lower() in ("1", "true") for name in _LONGER_CONTEXT)
+
+
 def _context_length(derived: int, wanted: int | None) -> int:
     if wanted is not None and wanted > derived:
         problem = f"context_length {wanted} is more than the {derived} tokens that this model was made for"
-        if not any(os.environ.get(name, "").lower() in ("1", "true") for name in _LONGER_CONTEXT):
+        if not longer_context_allowed():
             raise ConfigError(f"{problem}; lower it, or set {_LONGER_CONTEXT[0]}=1 to accept worse output.")
         logging.getLogger(__name__).warning("%s, so output may be worse.", problem)
     return wanted or derived

@@ -27,6 +27,7 @@ class Windowed:
 class Buffer:
     shape: tuple[int, ...]
     dtype: str | None = None  # None: the model's
+    logged: tuple[int, ...] = ()  # the shape of what a draft leaves beside it, to be folded in if it is accepted
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,24 @@ class SharedFrom:
 
 
 Stored = Paged | Windowed | Recurrent
-State = Stored | SharedFrom
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A drafter's layer that reads the state of one of its target's, and stores nothing."""
+
+    layer: int
+    state: Stored
+
+
+State = Stored | SharedFrom | Borrowed
 
 
 def stored_state(layers: Sequence[Sequence[State]], layer: int) -> Stored:
     """What a layer with one state reads: its own, or its owner's."""
     [state] = layers[layer]
+    if isinstance(state, Borrowed):
+        return state.state
     return stored_state(layers, state.layer) if isinstance(state, SharedFrom) else state
 
 
@@ -66,6 +79,7 @@ class DeltaShape:
 
     @property
     def state(self) -> Recurrent:
-        """The rule's matrices, and the convolution's last inputs."""
-        matrices = Buffer((self.heads, self.value_dim, self.key_dim), "float32")
-        return Recurrent((matrices, Buffer((self.taps - 1, self.channels))))
+        """The rule's matrices and the convolution's last inputs. A draft logs a key, update and decay, and an input."""
+        record = (self.key_dim + self.value_dim) // 4 * 4 + 4  # whole vectors of 16 bytes
+        matrices = Buffer((self.heads, self.value_dim, self.key_dim), "float32", (self.heads, record))
+        return Recurrent((matrices, Buffer((self.taps - 1, self.channels), logged=(self.channels,))))

@@ -12,8 +12,8 @@ from queue import SimpleQueue
 import msgspec
 import zmq
 
+from plait.config.blueprint import draw_up
 from plait.config.source import ModelSource
-from plait.config.spec import describe
 from plait.engine.process import Launch, open_socket
 from plait.protocol.messages import Command, Event, Ready
 
@@ -48,8 +48,8 @@ def main() -> None:
             gc.freeze()  # or a full collection would walk all of torch in the middle of a step
         events.send(msgspec.msgpack.encode(event))
 
-    source = ModelSource(launch.config.model_path, Path(launch.model_folder), launch.on_hub)
-    run_engine(launch.config, source, describe(source.folder, launch.config), inbox, send)
+    sources = [ModelSource(name, Path(folder), on_hub) for name, folder, on_hub in launch.sources]
+    run_engine(draw_up(launch.config, sources), inbox, send)
     threading.Event().wait()  # the parent ends this process once it has read why the loop did
 
 

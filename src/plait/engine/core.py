@@ -1,5 +1,7 @@
 """One step of the engine: schedule, run, record."""
 
+import time
+from collections.abc import Callable
 from typing import Protocol
 
 from plait.protocol.request import Output
@@ -20,17 +22,23 @@ class StepRunner(Protocol):
 
 
 class Core:
-    def __init__(self, scheduler: Scheduler, runner: StepRunner) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: StepRunner, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.overlapped_steps = 0
         self._unseen: Pending | None = None
+        self._clock = clock
+        self._began = 0.0  # when the unseen step was queued, or the one before it ended
 
     def step(self) -> list[Output]:
         """Queues a step, and reads the one before it while the device works."""
         plan = self.scheduler.schedule()
         if plan is None:
             return self.drain()
+        if self._unseen is None:
+            self._began = self._clock()
         self.runner.forward(plan)
         self.overlapped_steps += self._unseen is not None
         outputs = self.drain()
@@ -40,4 +48,7 @@ class Core:
     def drain(self) -> list[Output]:
         """Waits for the unseen step, if there is one."""
         pending, self._unseen = self._unseen, None
-        return [] if pending is None else self.scheduler.record(pending.result())
+        if pending is None:
+            return []
+        result, began, self._began = pending.result(), self._began, self._clock()
+        return self.scheduler.record(result, self._began - began)

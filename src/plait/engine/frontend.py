@@ -9,10 +9,8 @@ from typing import Any
 import msgspec
 
 from plait import __version__
+from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
-from plait.config.memory import plan_memory
-from plait.config.source import find_model
-from plait.config.spec import describe
 from plait.engine.calls import Call
 from plait.engine.client import Client
 from plait.engine.intake import Intake
@@ -33,13 +31,13 @@ class Frontend:
         self.config = config
         self.client = Client(link)
         try:
-            source = find_model(config.model_path)
-            self.spec = describe(source.folder, config)
+            self._blueprint = draw_up(config)
+            source, self.spec = self._blueprint.target.source, self._blueprint.target.spec
             # Random weights need only config.json.
             ids_only = config.skip_tokenizer_init or (config.load_format == "dummy" and not has_tokenizer(source))
             tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length, self.spec.needs_bos)
             with signals_deferred():
-                link.start(config, source, self.spec, self.client.deliver)
+                link.start(self._blueprint, self.client.deliver)
             self.ready = self.client.ready.result()
         except BaseException:
             self.client.close()
@@ -47,11 +45,10 @@ class Frontend:
         self.intake = Intake(self.spec, self.ready.limits, tokenizer, self.client.keys, quota)
 
     def info(self) -> dict[str, Any]:
-        spec, limits = self.spec, self.ready.limits
-        memory = plan_memory(spec.layers, spec.dtype)
+        spec, limits, memory = self.spec, self.ready.limits, self._blueprint.memory
         asked = self.config.max_total_tokens
         slabs = memory.slabs_to_hold(asked, limits.step_tokens) if asked else limits.slabs
-        return msgspec.structs.asdict(self.config) | {
+        info = msgspec.structs.asdict(self.config) | {
             "dtype": spec.dtype,
             "device": self.ready.device,
             "context_length": spec.context_length,
@@ -60,6 +57,14 @@ class Frontend:
             "max_total_num_tokens": memory.tokens_held(slabs, limits.step_tokens),
             "version": __version__,
         }
+        if speculation := self._blueprint.speculation:
+            drafts, drafter = speculation.drafts, self._blueprint.drafter
+            info["speculative_algorithm"] = speculation.algorithm
+            info["speculative_draft_model_path"] = drafter.source.name if drafter else None
+            info["speculative_num_steps"] = None if drafts.adaptive else drafts.depth
+            info["speculative_num_draft_tokens"] = 1 + drafts.most
+            info["speculative_eagle_topk"] = drafts.branches
+        return info
 
     def stream(self, replies: list[Reply]) -> Generator[Update, None, None]:
         queue, unfinished = SimpleQueue[Output | Failed](), _by_key(replies)

@@ -8,17 +8,13 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Protocol
 
-from plait.config.engine import EngineConfig
-from plait.config.source import ModelSource
-from plait.config.spec import ModelSpec
+from plait.config.blueprint import Blueprint
 from plait.protocol.messages import Command, Event, Stop, Submit
 from plait.runner.threads import release_team
 
 
 class Link(Protocol):
-    def start(
-        self, config: EngineConfig, source: ModelSource, spec: ModelSpec, deliver: Callable[[Event], None]
-    ) -> None:
+    def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         """Begins loading, and returns at once. `deliver` is called from another thread."""
         ...
 
@@ -53,15 +49,13 @@ class ThreadLink:
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def start(
-        self, config: EngineConfig, source: ModelSource, spec: ModelSpec, deliver: Callable[[Event], None]
-    ) -> None:
+    def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         import torch
 
         from plait.engine.loop import run_engine
 
         def run() -> None:
-            run_engine(config, source, spec, self._inbox, deliver)
+            run_engine(blueprint, self._inbox, deliver)
             if torch.cuda.is_initialized():
                 gc.collect()
                 torch.cuda.empty_cache()

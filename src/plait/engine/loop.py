@@ -7,9 +7,7 @@ from queue import Empty, SimpleQueue
 import torch
 
 from plait.cache.manager import CacheManager
-from plait.config.engine import EngineConfig
-from plait.config.source import ModelSource
-from plait.config.spec import ModelSpec
+from plait.config.blueprint import Blueprint
 from plait.engine.core import Core
 from plait.protocol.errors import ConfigError
 from plait.protocol.messages import Abort, Command, Event, Failed, Flush, Flushed, Load, Progress, Ready, Stop, Submit
@@ -21,17 +19,11 @@ from plait.scheduler.scheduler import Scheduler
 _IDLE_SECONDS = 0.25
 
 
-def run_engine(
-    config: EngineConfig,
-    source: ModelSource,
-    spec: ModelSpec,
-    inbox: SimpleQueue[Command],
-    send: Callable[[Event], None],
-) -> None:
+def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
     try:
-        runner = load_runner(config, source, spec)
+        runner = load_runner(blueprint)
         cache = CacheManager(runner.arena.plan, runner.limits.slabs)
-        core = Core(Scheduler(cache, runner.limits, not config.disable_radix_cache), runner)
+        core = Core(Scheduler(cache, runner.limits, not blueprint.config.disable_radix_cache), runner)
         send(Ready(runner.limits, str(runner.device)))
         with torch.inference_mode():
             _serve(core, inbox, send)

@@ -14,9 +14,8 @@ from tempfile import TemporaryDirectory
 import msgspec
 import zmq
 
+from plait.config.blueprint import Blueprint
 from plait.config.engine import EngineConfig
-from plait.config.source import ModelSource
-from plait.config.spec import ModelSpec
 from plait.protocol.errors import ConfigError
 from plait.protocol.messages import Command, Event, Failed
 
@@ -28,8 +27,7 @@ class Launch(msgspec.Struct, frozen=True):
     """The first line of the child's standard input. The child exits when that input closes."""
 
     config: EngineConfig
-    model_folder: str
-    on_hub: bool
+    sources: list[tuple[str, str, bool]]  # of the blueprint's parts: the name, the folder, whether it is on the hub
     socket_folder: str
 
 
@@ -48,16 +46,15 @@ class ProcessLink:
         self._folder = TemporaryDirectory(prefix="plait-")
         self._context = zmq.Context()
 
-    def start(
-        self, config: EngineConfig, source: ModelSource, spec: ModelSpec, deliver: Callable[[Event], None]
-    ) -> None:
+    def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         if len(os.fsencode(self._folder.name)) + len("/commands") > zmq.IPC_PATH_MAX_LEN:
             raise ConfigError("The temporary folder's path is too long for a socket; set TMPDIR to a shorter one.")
         # -P keeps the working folder off the import path. In its own session, Ctrl-C reaches only the parent.
         command = [sys.executable, "-P", "-m", "plait.engine.child"]
         child = self.child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         assert child.stdin is not None
-        child.stdin.write(msgspec.json.encode(Launch(config, str(source.folder), source.on_hub, self._folder.name)))
+        sources = [(part.source.name, str(part.source.folder), part.source.on_hub) for part in blueprint.parts]
+        child.stdin.write(msgspec.json.encode(Launch(blueprint.config, sources, self._folder.name)))
         child.stdin.write(b"\n")
         child.stdin.flush()
         self._threads = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import regex
 
-from plait.protocol.request import FinishReason, Logprob, Output, Request
+from plait.protocol.request import FinishReason, Logprob, Output, Request, Rounds
 from plait.text.detokenizer import Detokenizer
 from plait.text.stops import StopFinder
 from plait.text.tokenizer import Tokenizer
@@ -30,6 +30,7 @@ class Reply:
         self.offsets: list[int] = []  # where each token's text begins; kept only beside log-probabilities
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = self.preemptions = 0
+        self.rounds: Rounds | None = None
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None
         self.latency = 0.0
@@ -43,6 +44,7 @@ class Reply:
         """Takes the request's next output; returns the text that it releases."""
         self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
         self.prompt_logprobs += output.prompt_logprobs
+        sent = len(self.tokens) + len(output.tokens)
         stop_token = output.tokens[-1:] if output.finish == "stop" else []
         tokens = output.tokens[: len(output.tokens) - len(stop_token)]
         runs = [[token] for token in tokens] if self._stops or self.request.logprobs else [tokens]
@@ -55,6 +57,8 @@ class Reply:
             if output.finish:
                 text += self._end(output.finish, stop_token)
         self.logprobs += output.logprobs[: len(self.tokens) - len(self.logprobs)]
+        if rounds := output.rounds:  # of the tokens past a stop string, all but the last were drafts
+            self.rounds = Rounds(rounds.count, rounds.proposed, rounds.accepted - max(sent - len(self.tokens) - 1, 0))
         self.text += text
         self.latency = time.monotonic() - self._started
         return text

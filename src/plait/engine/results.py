@@ -34,6 +34,14 @@ def partial_result(reply: Reply, text: str, first_token: int) -> Result:
     }
     if reply.finish:
         meta["e2e_latency"] = reply.latency
+    if rounds := reply.rounds:
+        meta |= {
+            "spec_verify_ct": rounds.count,
+            "spec_accept_length": len(reply.tokens) / rounds.count if rounds.count else 0.0,
+            "spec_accept_rate": rounds.accepted / rounds.proposed if rounds.proposed else 0.0,
+            "spec_num_correct_drafts": rounds.accepted,
+            "spec_num_proposed_drafts": rounds.proposed,
+        }
     if options := reply.request.logprobs:
         start = options.prompt_start
         if start is None or first_token:

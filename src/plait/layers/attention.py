@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from plait.config.rope import Rope
-from plait.config.states import Recurrent, SharedFrom, Windowed, stored_state
+from plait.config.states import Borrowed, Recurrent, SharedFrom, Windowed, stored_state
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
 from plait.ops.types import Attend
@@ -50,7 +50,7 @@ class Attention:
         assert rope and rotary is not None and not isinstance(state, Recurrent)
         self._ops, self._dim, self._gated = kit.ops, (dim := state.head_dim), args.gated
         [self._place] = kit.memory.places[layer]
-        stores = not isinstance(spec.layers[layer][0], SharedFrom)
+        stores = not isinstance(spec.layers[layer][0], SharedFrom | Borrowed)
         per_head, others = dim * (1 + args.gated), (["k_proj"] if args.k_is_v else ["k_proj", "v_proj"]) * stores
         weights = [projection(kit, f"{name}.q_proj", spec.heads * per_head, per_head)]
         weights += [projection(kit, f"{name}.{part}", state.heads * dim, dim) for part in others]

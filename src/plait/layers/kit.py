@@ -25,6 +25,7 @@ class Weight:
     section: range | None = None  # of that axis, where the tensor is several weights in one
     neutral: float | None = None  # its value among random weights, if it is a norm's or a scale
     vocabulary: bool = False  # it has a row for each token id
+    ordering: bool = False  # it holds each of its indices once
     twin: str | None = None  # the name under which a checkpoint may hold a copy
 
     def share(self, ranks: Ranks) -> tuple[slice, ...]:

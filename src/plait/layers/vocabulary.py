@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from plait.layers.kit import Kit, Weight
+from plait.protocol.errors import ConfigError
 
 HEAD = "lm_head.weight"
 
@@ -32,3 +33,26 @@ class Vocabulary:
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._ops.linear(hidden, self._head)
         return logits if self._cap is None else self._ops.cap(logits, self._cap)
+
+
+class ClusteredHead:
+    """An output layer that scores only the tokens of the clusters whose centroids score best."""
+
+    def __init__(self, kit: Kit, name: str, head: Weight) -> None:
+        fields, (vocabulary, width) = kit.spec.fields, head.shape
+        clusters = fields.size("num_centroids", default=2048, most=1 << 14)
+        self._ops, self._chosen = kit.ops, fields.size("centroid_intermediate_top_k", default=32)
+        if vocabulary % clusters or self._chosen > clusters:
+            raise ConfigError(
+                f"'num_centroids' in {fields.origin} is {clusters}; it must divide the vocabulary of {vocabulary}, "
+                f"and be at least the {self._chosen} of 'centroid_intermediate_top_k'."
+            )
+        self._centroids = kit.matrix([Weight(f"{name}.centroids.weight", (clusters, width))])
+        self._head = kit.load([head])
+        order = kit.load([Weight(f"{name}.token_ordering", (vocabulary,), ordering=True)], torch.int32)
+        if not order.is_meta and order.sort().values.tolist() != list(range(vocabulary)):
+            raise ConfigError(f"{name}.token_ordering does not hold each token once; download the checkpoint again.")
+        self._members = order.view(clusters, -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ops.clustered(x, self._ops.linear(x, self._centroids), self._head, self._members, self._chosen)

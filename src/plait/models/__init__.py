@@ -1,5 +1,6 @@
 """One module a family, with a function `build(kit)`: wiring and tensor names only."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Protocol
 
@@ -27,6 +28,22 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary]"""
         ...
+
+
+class Assistant(Protocol):
+    """A drafter that has no embeddings and no state, but reads its target's."""
+
+    unused_tensors: str
+    logits: Callable[[Tensor], Tensor]
+
+    def __call__(self, embedded: Tensor, hidden: Tensor, context: StepContext) -> tuple[Tensor, Tensor]:
+        """From a token's embedding and the hidden state before it: what `logits` reads, and a guess at the next."""
+        ...
+
+
+def build_assistant(kit: Kit) -> Assistant:
+    assistant: Assistant = import_module(f"{__name__}.{kit.spec.family}").build(kit)
+    return assistant
 
 
 def build_model(kit: Kit) -> Model:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from plait.ops.types import Activation, Attend, Batch, Biases, Delta, Layout, Norm, PagedKV, Shape, States, Table
+from plait.ops.types import Activation, Attend, Batch, Biases, Delta, Layout, Norm, PagedKV, Paths, Shape, States, Table
 
 
 class GatherOp(Protocol):
@@ -48,19 +48,26 @@ class Ops:
 
     name: str
     prepare: Callable[[Layout, Table, Shape], Batch]
+    catch_up: Callable[[Layout, Table], tuple[Layout, Tensor]]
     gather: GatherOp
     norm: NormOp
     activate: ActivateOp
     cap: Callable[[Tensor, float], Tensor]
     pack: Callable[[Tensor], Tensor]
     linear: LinearOp
+    clustered: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
     attention: Callable[[Tensor, tuple[Tensor, Tensor] | None, Batch, PagedKV, Attend], Tensor]
     convolve: Callable[[Tensor, Tensor, Batch, States], Tensor]
     delta: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Batch, States, Delta], Tensor]
-    penalize: Callable[[Tensor, Tensor, Table, int], Tensor]
+    penalize: Callable[[Tensor, Tensor, Table, int, Tensor | None], Tensor]
     bias: Callable[[Tensor, Tensor, Table, Biases], Tensor]
     mask: Callable[[Tensor, Tensor], Tensor]
     cutoff: Callable[[Tensor, Tensor, Table], Tensor]
     sample: Callable[[Tensor, Tensor, Table, Tensor | None], Tensor]
+    perturb: Callable[[Tensor, Tensor, Table], Tensor]
     commit: Callable[[Tensor, Tensor, Table], None]
     logprobs: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+    look_up: Callable[[Tensor, Table, int, range], None]
+    accept: Callable[[Tensor, Tensor, Tensor, Table, int], Paths]
+    move: Callable[[States, Paths], None]
+    fold: Callable[[States, States, Paths], None]

@@ -4,6 +4,30 @@ import msgspec
 
 MAX_DRAFTS = 62  # a verify row's ancestors fit one signed 64-bit mask
 SLACK = 2 * (MAX_DRAFTS + 2)  # positions past a request's end that steps already queued may still reach
+GRAPHED_DECODES = 512  # tokens; above this a step is bound by arithmetic, and no draft is cheap
+
+
+class Drafts(msgspec.Struct, frozen=True, kw_only=True):
+    """What a drafter may propose for one sequence in one step. The default is nothing."""
+
+    depth: int = 0
+    most: int = 0  # tokens to verify beside the sequence's own
+    branches: int = 1  # nodes that each level continues from; 1 makes a chain
+    adaptive: bool = False  # whether the depth may be less, if that is faster
+    stateful: bool = False  # whether the drafter has state in the arena, which it must bring up to date
+    reach: int = 1 << 62  # no draft lies past this position
+
+    def count(self, depth: int) -> int:
+        """Of the drafts that are verified at this depth."""
+        return self.most if depth == self.depth else min(self.most, depth * self.branches)
+
+    def expanded(self, depth: int) -> int:
+        """Nodes that the drafter itself runs, the root among them."""
+        return 1 + (depth - 1) * self.branches if depth else 0
+
+    @property
+    def nodes(self) -> int:
+        return max(1 + self.most, self.expanded(self.depth))
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -11,4 +35,10 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     rows: int  # requests that run at once
     step_tokens: int  # the budget of one step
     request_tokens: int  # the longest request, prompt and output together
-    drafts: int = 0  # tokens that a decode row verifies beside its own
+    drafts: Drafts = Drafts()
+
+    @property
+    def decode_tokens(self) -> int:
+        """The most that a step's decode and verify rows bring."""
+        most = min(self.rows * (1 + self.drafts.most), self.step_tokens)
+        return min(most, max(self.rows, GRAPHED_DECODES)) if self.drafts.adaptive else most

@@ -43,6 +43,14 @@ class Logprob(msgspec.Struct, frozen=True, array_like=True):
 FinishReason = Literal["stop", "length", "abort"]
 
 
+class Rounds(msgspec.Struct, array_like=True):
+    """A request's decode steps so far, and their drafts."""
+
+    count: int = 0
+    proposed: int = 0
+    accepted: int = 0
+
+
 class Output(msgspec.Struct, frozen=True, array_like=True):
     """What a request has gained since its previous output."""
 
@@ -53,3 +61,4 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     cached_tokens: int
     preemptions: int
     finish: FinishReason | None
+    rounds: Rounds | None = None  # with a drafter

@@ -47,6 +47,8 @@ class StepPlan(msgspec.Struct, kw_only=True):
     starts: list[int] = []  # of the prompt chunks
     samples: list[int] = []  # indices into `rows` of the sequences that gain a token
     scores: list[Score] = []
+    depth: int = 0  # levels that the drafter proposes; a verify row takes as many of its best drafts as it has room for
+    unfollowed: int = 0  # if not 0, a stateful drafter catches up with the decode rows, by at most so many tokens
     longest: int = 0  # no sequence is longer than this after the step
     joins: list[Join] = []
     pages: list[PageWrite] = []
@@ -62,3 +64,4 @@ class StepResult(msgspec.Struct, frozen=True):
     tokens: list[list[int]]  # for each of the plan's samples: the accepted drafts, then one more token
     logprobs: dict[int, list[Logprob]] = {}  # by row, for the requests that asked
     scores: dict[int, list[Logprob]] = {}  # by row
+    proposed: list[int] = []  # drafts that each sample's row verified, if any had some

@@ -1,60 +1,97 @@
 """From a description to a runner that is ready. All that can be refused is refused before weights are read."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from plait.checkpoint.files import list_tensors
 from plait.checkpoint.sources import FileWeights, RandomWeights, Survey, same_values
-from plait.config.engine import EngineConfig
-from plait.config.memory import plan_memory
-from plait.config.source import ModelSource
+from plait.config.blueprint import Blueprint, Part
+from plait.config.memory import MemoryPlan, plan_memory
 from plait.config.spec import ModelSpec
+from plait.config.states import Recurrent
 from plait.layers.kit import Kit, WeightSource
-from plait.models import Model, build_model
+from plait.models import Assistant, Model, build_assistant, build_model
 from plait.ops import ops_for
 from plait.ops.interface import Ops
 from plait.protocol.errors import ConfigError
 from plait.runner.device import choose_device, free_bytes
 from plait.runner.runner import Runner
 from plait.runner.sizing import choose_limits
+from plait.speculative.assistant import Assisted
+from plait.speculative.drafter import Drafter, Shared
+from plait.speculative.lookup import Lookup
+from plait.speculative.standalone import Standalone
 from plait.state.ranks import OneRank
 
 
-def survey_model(spec: ModelSpec) -> tuple[Survey, Model]:
+def survey_model(spec: ModelSpec, memory: MemoryPlan | None = None) -> tuple[Survey, Model | Assistant]:
     """The model's weights, and an outline of it that holds no memory."""
     survey, nowhere = Survey(), torch.device("meta")
-    memory = plan_memory(spec.layers, spec.dtype)
-    return survey, build_model(Kit(spec, memory, survey, ops_for(nowhere), OneRank(), nowhere))
+    kit = Kit(spec, memory or plan_memory(spec.layers, spec.dtype), survey, ops_for(nowhere), OneRank(), nowhere)
+    return survey, build_assistant(kit) if spec.assists else build_model(kit)
 
 
-def load_runner(config: EngineConfig, source: ModelSource, spec: ModelSpec, ops: Ops | None = None) -> Runner:
+def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
     """`ops` replaces the device's own back end."""
-    device = choose_device(config.device)
-    memory = plan_memory(spec.layers, spec.dtype)
-    survey, outline = survey_model(spec)
-    widest = max(weight.shape[0] for weight in survey.weights.values() if weight.split == 0)
+    device, memory = choose_device(blueprint.config.device), blueprint.memory
+    parts, surveys = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
+    for part, plan in parts:
+        with part.errors():
+            surveys.append(survey_model(part.spec, plan))
+    weights = [weight for survey, _ in surveys for weight in survey.weights.values()]
     limits = choose_limits(
-        config, spec, memory, gpu=device.type == "cuda", free=free_bytes(device), weights=survey.bytes, widest=widest
+        blueprint,
+        gpu=device.type == "cuda",
+        free=free_bytes(device),
+        weights=sum(survey.bytes for survey, _ in surveys),
+        widest=max(weight.shape[0] for weight in weights if weight.split == 0),
     )
-    weights: WeightSource
-    if config.load_format == "dummy":
-        weights = RandomWeights(device)
-    else:
-        stored = list_tensors(source)
-        twins = survey.twins(stored)
-        stored = twins | stored  # of two tied tensors, a checkpoint may keep either
-        survey.check(stored, outline.unused_tensors)
-        if not all(same_values(stored[name], twin) for name, twin in twins.items()):
+    kits = []
+    for (part, plan), (survey, outline) in zip(parts, surveys, strict=True):
+        with part.errors():
+            source = _weights(blueprint, part, survey, outline.unused_tensors, device)
+        if source is None:
             # A fine-tune that trained its own output layer but kept the config; transformers unties it too.
-            fields = replace(spec.fields, values={**spec.fields.values, "tie_word_embeddings": False})
-            return load_runner(config, source, replace(spec, fields=fields), ops)
-        weights = FileWeights(stored)
-    kit = Kit(spec, memory, weights, ops or ops_for(device), OneRank(), device)
+            fields = replace(part.spec.fields, values={**part.spec.fields.values, "tie_word_embeddings": False})
+            untied = replace(part, spec=replace(part.spec, fields=fields))
+            return load_runner(replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts)), ops)
+        kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device))
     try:
-        return Runner(build_model(kit), kit, limits)
+        with blueprint.parts[-1].errors():
+            make_drafter = _load_drafter(blueprint, kits)
+        model = build_model(kits[0])
+        return Runner(model, kits[0], limits, make_drafter and partial(make_drafter, model))
     except (torch.OutOfMemoryError, MemoryError):
         raise ConfigError(
             f"{device} ran out of memory while the model was loading; "
             "stop whatever else is using it, or lower mem_fraction_static."
         ) from None
+
+
+def _weights(
+    blueprint: Blueprint, part: Part, survey: Survey, unused: str, device: torch.device
+) -> WeightSource | None:
+    """None if the checkpoint has two different tensors where the config ties them."""
+    if blueprint.config.load_format == "dummy":
+        return RandomWeights(device)
+    stored = list_tensors(part.source)
+    twins = survey.twins(stored)
+    stored = twins | stored  # of two tied tensors, a checkpoint may keep either
+    survey.check(stored, unused)
+    return FileWeights(stored) if all(same_values(stored[name], twin) for name, twin in twins.items()) else None
+
+
+def _load_drafter(blueprint: Blueprint, kits: list[Kit]) -> Callable[[Model, Shared], Drafter] | None:
+    if (speculation := blueprint.speculation) is None:
+        return None
+    if blueprint.drafter is None:
+        return lambda target, shared: Lookup(shared, speculation.matches)
+    targets, kit = kits
+    if kit.spec.assists:
+        assistant = build_assistant(kit)
+        return lambda target, shared: Assisted(shared, assistant, target, targets.spec.hidden_size, kit.dtype)
+    model, recurrent = build_model(kit), any(isinstance(state, Recurrent) for [state] in kit.spec.layers)
+    return lambda target, shared: Standalone(shared, model, recurrent)

@@ -9,25 +9,28 @@ from torch import Tensor
 
 from plait.models import Model
 from plait.ops.interface import Ops
-from plait.ops.types import Shape, Table
-from plait.runner.graphs import Graphs
-from plait.runner.staging import Staging
+from plait.ops.types import Batch, Shape, Table
+from plait.protocol.limits import Limits
 from plait.state.context import StepContext, Views
+from plait.state.graphs import Graphs, bucketed
+from plait.state.staging import Staging
 
 Carried = tuple[Tensor, ...]  # each has a row for each token
 
 
 class Passes:
     def __init__(
-        self, model: Model, ops: Ops, views: Views, table: Table, staging: Staging, graphed: list[Shape]
+        self, model: Model, ops: Ops, views: Views, table: Table, staging: Staging, graphed: Limits | None
     ) -> None:
+        """`graphed` has the limits of the steps to capture, if any are."""
         self._model, self._ops, self._views, self._table, self._staging = model, ops, views, table, staging
         # The layout is still empty, so every token of a captured step is padding.
-        self._firsts = Graphs(graphed, self._first)
-        tails = [shape for shape in graphed if not shape.prompts]
-        samples = self._front(tails[-1])[0] if tails else ()
+        kinds = _largest_steps(graphed) if graphed else []
+        self._firsts = Graphs(kinds, self._first)
+        tails = [shape for shape in kinds if not shape.prompts]
+        samples = self._front(bucketed(tails[-1])[-1])[0] if tails else ()
         self._tail_inputs = tuple(torch.zeros_like(sample) for sample in samples)
-        in_order = self._in_order = torch.arange(tails[-1].tokens if tails else 0, device=table.tokens.device)
+        in_order = self._in_order = torch.arange(len(samples[0]) if tails else 0, device=table.tokens.device)
         self._tails = Graphs(tails, lambda shape: self._tail(self._tail_inputs, in_order[: shape.tokens], shape))
 
     @property
@@ -35,21 +38,21 @@ class Passes:
         """Of the first passes' graphs, and of the tails'."""
         return self._firsts.replays, self._tails.replays
 
-    def run(self, shape: Shape, wanted: int | None) -> tuple[Tensor, Tensor]:
-        """The hidden states and places of the `wanted` tokens, or if None of all, both perhaps with padding."""
-        carried, context = self._firsts.replay(shape.tokens, shape.prompts) or self._first(shape)
+    def run(self, shape: Shape, wanted: int | None) -> tuple[Tensor, Batch]:
+        """The hidden states and the batch of the `wanted` tokens, or if None of all, both perhaps with padding."""
+        carried, context = self._firsts(shape)
         if not shape.prompts:
-            return carried[0], context.batch.places
+            return carried[0], context.batch
         if wanted is None:
-            return self._model.finish(carried, context), context.batch.places
+            return self._model.finish(carried, context), context.batch
         if wanted == 0:
-            return carried[0][:0], context.batch.places[:, :0]
+            return carried[0][:0], context.batch
         tokens = self._staging.wanted[:wanted]
         if wanted <= len(self._in_order):
             for tensor, target in zip(carried, self._tail_inputs, strict=True):
                 torch.index_select(tensor, 0, tokens, out=target[:wanted])
         shape = Shape(wanted, wanted, False, shape.drafts)
-        return self._tails.replay(wanted, prompts=False) or self._tail(carried, tokens, shape)
+        return self._tails.replay(shape) or self._tail(carried, tokens, shape)
 
     def _first(self, shape: Shape) -> tuple[Carried, StepContext]:
         """Without prompts every token is wanted, so the tail follows at once."""
@@ -60,7 +63,16 @@ class Passes:
         context = StepContext(self._ops.prepare(self._staging.layout, self._table, shape), self._views)
         return self._model.forward(self._model.embed(context), context), context
 
-    def _tail(self, carried: Carried, tokens: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    def _tail(self, carried: Carried, tokens: Tensor, shape: Shape) -> tuple[Tensor, Batch]:
         context = StepContext(self._ops.prepare(self._staging.wanted_layout, self._table, shape), self._views)
         # As after the embedding, a gather stands between `prepare` and kernels that read the batch before they wait.
-        return self._model.finish(tuple(self._ops.gather(x, tokens) for x in carried), context), context.batch.places
+        return self._model.finish(tuple(self._ops.gather(x, tokens) for x in carried), context), context.batch
+
+
+def _largest_steps(limits: Limits) -> list[Shape]:
+    """Of each kind. Steps without drafts have graphs of their own, so that an idle drafter costs them nothing."""
+    kinds = []
+    for drafts in (False, True) if limits.drafts.depth else (False,):
+        decodes = limits.decode_tokens if drafts else min(limits.rows, limits.step_tokens)
+        kinds += [Shape(decodes, decodes, False, drafts), Shape(limits.step_tokens, decodes, True, drafts)]
+    return kinds

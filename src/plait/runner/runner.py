@@ -1,25 +1,27 @@
 """Turns step plans into work on the device. Neither `forward` nor `sample` waits for it."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from plait.layers.kit import Kit
 from plait.models import Model
-from plait.ops.types import Shape
+from plait.ops.types import Batch, Paths, Shape
 from plait.protocol.limits import Limits
-from plait.protocol.request import Logprob
-from plait.protocol.step import StepPlan, StepResult
-from plait.runner.graphs import graph_shapes
+from plait.protocol.step import Score, StepPlan
 from plait.runner.passes import Passes
-from plait.runner.staging import Staging
+from plait.runner.pending import PendingStep
 from plait.sampling.logprobs import PendingLogprobs, score
-from plait.sampling.sampler import Draws, Sampler
+from plait.sampling.sampler import Sampler
+from plait.speculative.drafter import Drafter, Shared
+from plait.speculative.verify import verify
 from plait.state.arena import Arena
 from plait.state.context import layer_views
+from plait.state.staging import Staging
 from plait.state.table import TokenTable
 from plait.state.transfer import upload
 
@@ -27,88 +29,109 @@ SCORED_AT_ONCE = 128  # prompt positions; a whole prompt times the vocabulary wo
 
 
 @dataclass(frozen=True)
-class _Forwarded:
-    plan: StepPlan
-    logits: tuple[Tensor, Tensor] | None  # with their places; None if no sequence samples
-    scores: list[tuple[int, PendingLogprobs]]  # by row
+class _Samples:
+    """Each token of a decode or verify row, and then the last of each prompt that ends in this step."""
+
+    rows: list[int]
+    hidden: Tensor
+    logits: Tensor
+    places: Tensor
+    ancestors: Tensor | None  # in trees
 
 
 @dataclass(frozen=True)
-class PendingStep:
-    done: torch.cuda.Event | None
-    draws: Draws | None  # with its tokens on the host
-    scores: list[tuple[int, PendingLogprobs]]
-
-    def result(self) -> StepResult:
-        """Waits for the step."""
-        if self.done is not None:
-            self.done.synchronize()
-        scores: dict[int, list[Logprob]] = defaultdict(list)
-        for row, pending in self.scores:
-            scores[row] += pending.read()
-        if self.draws is None:
-            return StepResult([], {}, scores)
-        entries = self.draws.logprobs.read() if self.draws.logprobs else []
-        logprobs = {row: [entry] for row, entry in zip(self.draws.scored_rows, entries, strict=True)}
-        return StepResult(self.draws.tokens[:, None].tolist(), logprobs, scores)
+class _Forwarded:
+    plan: StepPlan
+    samples: _Samples | None
+    scores: list[tuple[int, PendingLogprobs]]  # by row
 
 
 class Runner:
     narrows = True  # whether the model's tail skips the tokens whose output nobody reads; off only to measure that
 
-    def __init__(self, model: Model, kit: Kit, limits: Limits) -> None:
+    def __init__(
+        self, model: Model, kit: Kit, limits: Limits, make_drafter: Callable[[Shared], Drafter] | None = None
+    ) -> None:
         self.model, self.ops, self.device, self.limits = model, kit.ops, kit.device, limits
         self.runs_ahead = kit.device.type == "cuda"
         self.arena = Arena(kit.memory, limits.slabs, kit.device)
         self.tables = TokenTable(limits, len(kit.memory.groups), kit.device)
-        self._staging = Staging(limits, kit.device)
-        self._sampler = Sampler(kit.ops, self.tables.table)
+        self._staging, table = Staging(limits, kit.device), self.tables.table
+        self._sampler = Sampler(kit.ops, table)
         self._forwarded: _Forwarded | None = None
-        graphed = graph_shapes(limits) if kit.device.type == "cuda" and kit.ops.name == "cuda" else []
-        views = layer_views(self.arena, self.tables)
-        self.passes = Passes(model, kit.ops, views, self.tables.table, self._staging, graphed)
+        graphed = kit.device.type == "cuda" and kit.ops.name == "cuda"
+        views = layer_views(self.arena, self.tables, limits)
+        self.passes = Passes(model, kit.ops, views, table, self._staging, limits if graphed else None)
+        self._shared = Shared(kit.ops, table, views, self._staging.layout, self._sampler, limits, graphed)
+        self.drafter = make_drafter(self._shared) if make_drafter else None
 
     def forward(self, plan: StepPlan) -> None:
-        hidden, places = self.hidden_states(plan)
-        logits = None
-        if samples := len(plan.samples):
-            if plan.starts or self.limits.drafts:
-                wanted = self._staging.sampled[:samples]
-                logits = self.model.logits(self.ops.gather(hidden, wanted)), places.index_select(1, wanted)
-            else:
-                logits = self.model.logits(hidden[:samples]), places[:, :samples]
-        self._forwarded = _Forwarded(plan, logits, self._score_prompts(plan, hidden))
+        plan, hidden, batch = self.hidden_states(plan)
+        samples = self._samples(plan, hidden, batch) if plan.samples else None
+        self._forwarded = _Forwarded(plan, samples, self._score_prompts(plan, hidden))
 
     def sample(self, masks: Tensor | None = None) -> PendingStep:
         """Finishes the step that `forward` began. `masks` has a row of bits for each sample: its allowed tokens."""
         assert self._forwarded is not None
         step, self._forwarded = self._forwarded, None
-        draws = None
-        if step.logits is not None:
-            rows = [step.plan.rows[index] for index in step.plan.samples]
-            draws = self._sampler.sample(*step.logits, rows, step.plan.longest, masks)
-            draws = Draws(self._staging.receive(draws.tokens), draws.scored_rows, draws.logprobs)
+        plan, drawn, logprobs = step.plan, None, None
+        if samples := step.samples:
+            tokens = self._sampler.draw(
+                samples.logits, samples.places, samples.rows, plan.longest, samples.ancestors, masks
+            )
+            logprobs = self._sampler.score(samples.logits, tokens, samples.rows)
+            drawn = self._commit(plan, samples, tokens)
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        return PendingStep(done, draws, step.scores)
+        return PendingStep(done, drawn, logprobs, step.scores)
 
-    def hidden_states(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
-        """Runs the model: [wanted tokens, hidden] and their places, both perhaps with padding.
+    def hidden_states(self, plan: StepPlan) -> tuple[StepPlan, Tensor, Batch]:
+        """Drafts and runs the model: the plan as it ran, and the wanted tokens' states and batch, perhaps with padding.
 
         Decode and verify rows are wanted, and each prompt chunk's last token. A step that scores a prompt wants
         every token, and one that samples nothing wants none.
         """
         for join in plan.joins:
             self._sampler.join(join.row, join.request)
-        shape = Shape(sum(plan.counts), sum(plan.counts[: plan.decodes]), bool(plan.starts), self.limits.drafts > 0)
-        wanted = None
-        if self.narrows and shape.prompts and not plan.scores:
-            wanted = shape.decodes + len(plan.starts) if plan.samples else 0
+        narrow = self.narrows and bool(plan.starts) and not plan.scores
         self.tables.update(plan)
-        self._staging.send(plan, narrow=bool(wanted))
+        self._staging.send(plan, narrow)
         self.arena.copy(plan.loads)
-        outputs = self.passes.run(shape, wanted)
+        if self.drafter:
+            self.drafter.propose(plan)
+            if plan.depth and not self.runs_ahead:
+                plan = _without_filling(plan, self.tables.table.offered.tolist())
+                self._staging.send(plan, narrow)
+        shape = Shape(sum(plan.counts), sum(plan.counts[: plan.decodes]), bool(plan.starts), plan.depth > 0)
+        wanted = (shape.decodes + len(plan.starts) if plan.samples else 0) if narrow else None
+        hidden, batch = self.passes.run(shape, wanted)
         self.arena.copy(plan.saves)
-        return outputs
+        return plan, hidden, batch
+
+    def _samples(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> _Samples:
+        rows, decodes = [plan.rows[index] for index in plan.samples], plan.decodes
+        if plan.depth:
+            rows[:decodes] = [
+                row for row, count in zip(rows[:decodes], plan.counts, strict=False) for _ in range(count)
+            ]
+        chosen = self._staging.sampled[: len(rows)] if plan.starts else slice(len(rows))
+        if isinstance(chosen, Tensor):
+            hidden, places = self.ops.gather(hidden, chosen), batch.places.index_select(1, chosen)
+        else:
+            hidden, places = hidden[chosen], batch.places[:, chosen]
+        ancestors = batch.ancestors[chosen] if plan.depth and self.limits.drafts.branches > 1 else None
+        return _Samples(rows, hidden, self.model.logits(hidden), places, ancestors)
+
+    def _commit(self, plan: StepPlan, samples: _Samples, tokens: Tensor) -> Tensor | Paths:
+        """What the host will read."""
+        paths = None
+        if plan.depth:
+            spans = self._staging.spans[: len(plan.samples) + 1]
+            paths = verify(self._shared, tokens, samples.places, spans, plan.decodes)
+        else:
+            self.ops.commit(tokens, samples.places, self.tables.table)
+        if self.drafter:
+            self.drafter.observe(samples.hidden, samples.places, paths)
+        return Paths(self._staging.receive(paths.cells)) if paths else self._staging.receive(tokens)
 
     def _score_prompts(self, plan: StepPlan, hidden: Tensor) -> list[tuple[int, PendingLogprobs]]:
         scores = []
@@ -119,3 +142,13 @@ class Runner:
                 scores.append((span.row, score(self.ops, logits, targets, [options] * len(targets))))
                 first += len(targets)
         return scores
+
+
+def _without_filling(plan: StepPlan, offered: list[int]) -> StepPlan:
+    """A host that does not run ahead can see how many drafts each row got, and spare the model the rest."""
+    decodes = plan.decodes
+    counts = [min(count, 1 + offered[row]) for row, count in zip(plan.rows[:decodes], plan.counts, strict=False)]
+    dropped = sum(plan.counts[:decodes]) - sum(counts)
+    scores = [Score(span.row, span.first - dropped, span.targets) for span in plan.scores]
+    depth = min(plan.depth, max(counts) - 1)
+    return msgspec.structs.replace(plan, counts=counts + plan.counts[decodes:], scores=scores, depth=depth)

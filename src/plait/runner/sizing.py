@@ -1,10 +1,11 @@
 """Divides the device's memory between weights, a step's working space and the arena."""
 
-from plait.config.engine import EngineConfig
+from msgspec.structs import replace
+
+from plait.config.blueprint import Blueprint
 from plait.config.memory import ITEM_BYTES, PAGE, MemoryPlan
-from plait.config.spec import ModelSpec
 from plait.protocol.errors import ConfigError
-from plait.protocol.limits import Limits
+from plait.protocol.limits import Drafts, Limits
 from plait.runner.runner import SCORED_AT_ONCE
 
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
@@ -15,16 +16,17 @@ _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and librar
 _DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
 
 
-def choose_limits(
-    config: EngineConfig, spec: ModelSpec, memory: MemoryPlan, *, gpu: bool, free: int, weights: int, widest: int
-) -> Limits:
+def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, widest: int) -> Limits:
     """`free` is measured before loading `weights` bytes. `widest` is the most outputs of any layer's product."""
+    config, spec, memory = blueprint.config, blueprint.target.spec, blueprint.memory
+    drafts = blueprint.speculation.drafts if blueprint.speculation else Drafts()
     for divisor in _SHRINKING:
         chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu] // divisor
         if chunk < 0:
             chunk = min(spec.context_length, config.max_total_tokens or spec.context_length)
         rows = min(config.max_running_requests or _ROWS[gpu] // divisor, chunk)
-        working = _working_bytes(spec, chunk, rows, widest) + _FIXED_BYTES[gpu]
+        limits = Limits(slabs=0, rows=rows, step_tokens=chunk, request_tokens=0, drafts=drafts)
+        working = _working_bytes(blueprint, memory, limits, widest) + _FIXED_BYTES[gpu]
         room = free - weights - working
         needs = f"{_size(weights)} of {spec.dtype} weights and {_size(working)} of working space"
         if memory.longest_request(room // memory.slab_bytes - 1, chunk, PAGE) >= min(PAGE, spec.context_length):
@@ -56,14 +58,16 @@ def choose_limits(
             f"mem_fraction_static={config.mem_fraction_static} of {_size(free)} leaves no cache beside "
             f"{_size(weights)} of weights; raise it or leave it out."
         )
-    return Limits(slabs=slabs + max(spare, 0), rows=rows, step_tokens=chunk, request_tokens=longest)
+    return replace(limits, slabs=slabs + max(spare, 0), request_tokens=longest)
 
 
-def _working_bytes(spec: ModelSpec, chunk: int, rows: int, widest: int) -> int:
-    activations = chunk * (3 * widest + 6 * spec.hidden_size) * ITEM_BYTES[spec.dtype]
-    sampling = (rows + SCORED_AT_ONCE) * spec.vocab_size * 16
-    tables = spec.context_length * 4 * (rows + sum(2 * len(rope.frequencies) for rope in set(spec.ropes) if rope))
-    return activations + sampling + tables
+def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits, widest: int) -> int:
+    spec = blueprint.target.spec
+    activations = limits.step_tokens * (3 * widest + 6 * spec.hidden_size) * ITEM_BYTES[spec.dtype]
+    sampling = (limits.decode_tokens + SCORED_AT_ONCE) * spec.vocab_size * 16
+    angles = sum(2 * len(rope.frequencies) for part in blueprint.parts for rope in set(part.spec.ropes) if rope)
+    logs = memory.log_bytes(limits.rows + 1, limits.drafts.nodes) if limits.drafts.depth else 0
+    return activations + sampling + logs + spec.context_length * 4 * (limits.rows + angles)
 
 
 def _size(count: int) -> str:

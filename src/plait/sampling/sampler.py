@@ -1,7 +1,5 @@
 """Chooses each sequence's next token. A step pays only for what its requests use."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,13 +13,6 @@ from plait.state.transfer import upload
 
 _ALWAYS = 2**31
 _LARGEST_BIAS = 1e30  # still finite in float32 once divided by the lowest temperature
-
-
-@dataclass(frozen=True)
-class Draws:
-    tokens: Tensor  # [samples]
-    scored_rows: list[int]
-    logprobs: PendingLogprobs | None  # of those rows
 
 
 class Sampler:
@@ -48,26 +39,37 @@ class Sampler:
         if request.logprobs:
             self.logprob_options[row] = request.logprobs
 
-    def sample(self, logits: Tensor, places: Tensor, rows: list[int], longest: int, masks: Tensor | None) -> Draws:
-        ops, table = self._ops, self._table
-        scores = logits
+    def adjust(self, logits: Tensor, places: Tensor, rows: list[int], longest: int, ancestors: Tensor | None) -> Tensor:
+        """With penalties and biases. `rows` has each sample's, and `ancestors` is needed only in trees."""
         if not self._penalized.isdisjoint(rows):
-            scores = ops.penalize(scores, places, table, longest)
+            logits = self._ops.penalize(logits, places, self._table, longest, ancestors)
         if not self._biases.keys().isdisjoint(rows):
-            scores = ops.bias(scores, places, table, self._gather_biases(rows, logits.device))
+            logits = self._ops.bias(logits, places, self._table, self._gather_biases(rows, logits.device))
+        return logits
+
+    def draw(
+        self,
+        logits: Tensor,
+        places: Tensor,
+        rows: list[int],
+        longest: int,
+        ancestors: Tensor | None = None,
+        masks: Tensor | None = None,
+    ) -> Tensor:
+        ops, scores = self._ops, self.adjust(logits, places, rows, longest, ancestors)
         if masks is not None:
             scores = ops.mask(scores, masks)
-        floors = None if self._filtered.isdisjoint(rows) else ops.cutoff(scores, places, table)
-        tokens = ops.sample(scores, places, table, floors)
-        ops.commit(tokens, places, table)
-        if self.logprob_options.keys().isdisjoint(rows):
-            return Draws(tokens, [], None)
+        floors = None if self._filtered.isdisjoint(rows) else ops.cutoff(scores, places, self._table)
+        return ops.sample(scores, places, self._table, floors)
 
+    def score(self, logits: Tensor, tokens: Tensor, rows: list[int]) -> tuple[list[int], PendingLogprobs] | None:
+        """The samples whose requests asked for log-probabilities: their rows, and those."""
+        if self.logprob_options.keys().isdisjoint(rows):
+            return None
         asking = {sample: row for sample, row in enumerate(rows) if row in self.logprob_options}
-        index = upload(np.array(list(asking)), logits.device)
+        index, gather = upload(np.array(list(asking)), logits.device), self._ops.gather
         options = [self.logprob_options[row] for row in asking.values()]
-        logprobs = score(ops, ops.gather(logits, index), ops.gather(tokens, index), options)
-        return Draws(tokens, list(asking.values()), logprobs)
+        return list(asking.values()), score(self._ops, gather(logits, index), gather(tokens, index), options)
 
     def _gather_biases(self, rows: list[int], device: torch.device) -> Biases:
         biased = {sample: self._biases[row] for sample, row in enumerate(rows) if row in self._biases}

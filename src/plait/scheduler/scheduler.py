@@ -1,15 +1,18 @@
 """Admission, the token budget and preemption."""
 
-from bisect import insort
+from bisect import bisect, insort
 from collections import deque
 from itertools import count
 
 from plait.cache.manager import CacheManager
 from plait.config.memory import PAGE
-from plait.protocol.limits import Limits
+from plait.protocol.limits import GRAPHED_DECODES, Limits
 from plait.protocol.request import Output, Request
 from plait.protocol.step import Join, Score, StepPlan, StepResult
+from plait.scheduler.depth import AdaptiveDepth
 from plait.scheduler.sequence import Run, Sequence
+
+_LONGEST_LAG = 2 * PAGE  # tokens that an idle stateful drafter may fall behind, to take them in one pass
 
 
 class Scheduler:
@@ -20,6 +23,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Run] = []
         self._limits = limits
+        self._depths = AdaptiveDepth(limits.drafts.depth) if limits.drafts.adaptive else None
         self._share_prefixes = share_prefixes
         self._sequences: dict[int, Sequence] = {}
         self._arrivals = count()
@@ -31,7 +35,7 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def add(self, request: Request) -> None:
-        sequence = self._sequences[request.key] = Sequence(request, next(self._arrivals))
+        sequence = self._sequences[request.key] = Sequence(request, next(self._arrivals), self._limits.drafts.depth > 0)
         sequence.cacheable &= self._share_prefixes
         self._enqueue(sequence)
 
@@ -45,11 +49,18 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """The next step; None if nothing can run until the last one has been recorded."""
-        plan = StepPlan()
-        while (batch := self._continue_running(plan)) is None:
+        if self._unseen and self._solitary:
+            return None
+        plan, drafting = StepPlan(), self._limits.drafts.depth > 0 and not self._solitary
+        while (batch := self._continue_running(plan, drafting)) is None:
             if self._unseen:
                 return None  # its result may free memory, and a victim must have no step under way
-            self._preempt()
+            if plan.depth:  # drafts give way before a request does
+                drafting = False
+            else:
+                self._preempt()
+        if self._limits.drafts.stateful:
+            self._plan_following(plan, [(run, tokens) for run, tokens in batch if run.bound >= run.prefill])
         self._admit(plan, batch)
         if not batch:
             assert self._unseen or not self.busy, "requests are waiting that no step can serve"
@@ -68,15 +79,19 @@ class Scheduler:
             plan.rows.append(run.row)
             plan.counts.append(tokens)
             offset += tokens
-        plan.longest = max(run.bound for run, _ in batch) + 1
+        plan.longest = max(run.bound for run, _ in batch) + 1 + self._limits.drafts.expanded(plan.depth)
         self._unseen.append((plan, [run for run, _ in batch]))
         return plan
 
-    def record(self, result: StepResult) -> list[Output]:
-        """Takes the result of the oldest unseen step."""
+    def record(self, result: StepResult, seconds: float) -> list[Output]:
+        """Takes the result of the oldest unseen step, and the time that it took."""
         plan, runs = self._unseen.popleft()
         sampled = dict(zip(plan.samples, result.tokens, strict=True))
         decodes = plan.decodes
+        if self._depths and decodes:
+            pairs = zip(plan.counts[:decodes], result.tokens, strict=False)
+            outcomes = [(min(plan.depth, planned - 1), len(tokens) - 1) for planned, tokens in pairs]
+            self._depths.record(plan.depth, outcomes, None if plan.starts else seconds)
         outputs = []
         for index, (run, planned) in enumerate(zip(runs, plan.counts, strict=True)):
             sequence, tokens = run.sequence, sampled.get(index)
@@ -95,9 +110,11 @@ class Scheduler:
             if index < decodes:
                 assert tokens
                 run.bound -= planned - len(tokens)
-                run.confirmed += added
-                if run.confirmed % PAGE < added:
-                    self.cache.advance(run.lease, run.confirmed)
+                self._confirm_round(plan, run, added)
+                if rounds := sequence.rounds:
+                    rounds.count += 1
+                    rounds.proposed += result.proposed[index] if result.proposed else 0
+                    rounds.accepted += min(len(tokens) - 1, added)
             else:
                 self._confirm_chunk(run, planned)
                 sequence.prompt_logprobs += result.scores.get(run.row, ())
@@ -110,22 +127,26 @@ class Scheduler:
         self._retire()
         return outputs
 
-    def _continue_running(self, plan: StepPlan) -> list[tuple[Run, int]] | None:
+    @property
+    def _solitary(self) -> bool:
+        return bool(self.running) and self.running[0].sequence.solitary
+
+    def _continue_running(self, plan: StepPlan, drafting: bool) -> list[tuple[Run, int]] | None:
         """How many tokens each running sequence brings, decodes first; None if memory is short."""
-        budget, width = self._limits.step_tokens, 1 + self._limits.drafts
-        batch, prefilling = [], []
-        for run in self.running:
-            sequence = run.sequence
-            if sequence.finish:
-                continue
-            if run.bound < run.prefill:
-                prefilling.append(run)
-            elif budget and (room := sequence.limit - len(sequence.tokens) - run.promised) > 0:
-                tokens = min(width, room, budget)
-                if not self.cache.reserve(run.lease, run.bound + tokens, plan):
-                    return None
-                batch.append((run, tokens))
-                budget -= tokens
+        drafts, budget = self._limits.drafts, self._limits.step_tokens
+        unfinished = [run for run in self.running if not run.sequence.finish]
+        prefilling = [run for run in unfinished if run.bound < run.prefill]
+        decoding = [run for run in unfinished if run.bound >= run.prefill and run.room > 0][:budget]
+        counts, plan.depth = [1] * len(decoding), 0
+        if drafting and decoding:
+            depth = self._depth(len(decoding), prompts=bool(prefilling or (self.waiting and self._free_rows)))
+            counts = [max(min(1 + drafts.count(depth), run.room, drafts.reach - run.bound), 1) for run in decoding]
+            plan.depth = min(depth, max(counts) - 1)
+        expanded = drafts.expanded(plan.depth) if drafts.stateful else 0
+        batch = list(zip(decoding, counts, strict=True))
+        if not all(self.cache.reserve(run.lease, run.bound + max(tokens, expanded), plan) for run, tokens in batch):
+            return None
+        budget -= sum(counts)
         batch.sort(key=lambda entry: -entry[0].bound)  # attention ends up to a tenth sooner if the longest start first
         for run in prefilling:
             if budget:
@@ -135,24 +156,42 @@ class Scheduler:
                 budget -= tokens
         return batch
 
+    def _depth(self, rows: int, prompts: bool) -> int:
+        """Every row gets the same share of the budget, and waiting prompts keep half of what the rows leave."""
+        limits, drafts = self._limits, self._limits.drafts
+        spare = min(limits.decode_tokens - rows, (limits.step_tokens - rows) // (2 if prompts else 1))
+        deepest = bisect(range(1, drafts.depth + 1), spare // rows, key=drafts.count)
+        return self._depths.choose(rows, deepest) if self._depths else deepest
+
+    def _plan_following(self, plan: StepPlan, decodes: list[tuple[Run, int]]) -> None:
+        """A stateful drafter catches up before it drafts, and now and then while it does not."""
+        lags = [run.unfollowed for run, _ in decodes]
+        most = min(self._limits.step_tokens, max(2 * len(lags), GRAPHED_DECODES))
+        if plan.depth or max(lags, default=0) >= _LONGEST_LAG or sum(lags) + len(lags) > most:
+            plan.unfollowed = sum(lags)
+        for run, tokens in decodes:
+            run.unfollowed = (0 if plan.unfollowed else run.unfollowed) + min(tokens, 1 + plan.depth)
+
     def _admit(self, plan: StepPlan, batch: list[tuple[Run, int]]) -> None:
         budget = self._limits.step_tokens - sum(tokens for _, tokens in batch)
-        while self.waiting and self._free_rows and budget:
+        while self.waiting and self._free_rows and budget and not self._solitary:
             sequence = self.waiting[0]
             request, known = sequence.request, len(sequence.tokens)
-            if request.whole and known > budget:
+            if (request.whole and known > budget) or (sequence.solitary and self.running):
                 return
+            if sequence.solitary:
+                self.cache.flush()
             namespace = request.namespace if sequence.cacheable else None
             match = self.cache.match(namespace, sequence.tokens, sequence.hit_limit)
             if self.running and not self.cache.has_room(match, known, budget, len(self.running)):
                 return
             lease = self.cache.open(match, namespace, sequence.tokens, request)
-            run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length)
+            run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length, match.length)
             if not (tokens := self._reserve_chunk(plan, run, budget)):
                 self.cache.close(lease)
                 if self.running:
                     return
-                assert sequence.cacheable, "a request was accepted that does not fit an empty arena"
+                assert not sequence.solitary, "a request was accepted that does not fit an empty arena"
                 self._start_afresh(sequence)
                 continue
             if not sequence.preemptions:
@@ -176,8 +215,19 @@ class Scheduler:
             plan.scores.append(Score(run.row, offset + sequence.unscored - start, targets))
             sequence.unscored += len(targets)
 
+    def _confirm_round(self, plan: StepPlan, run: Run, added: int) -> None:
+        """Pages are shared and freed only as far as the target and the drafter have both come."""
+        before = run.settled
+        if not self._limits.drafts.stateful:
+            run.settled += added
+        elif plan.unfollowed:
+            run.settled = run.confirmed + 1
+        run.confirmed += added
+        if run.settled // PAGE > before // PAGE:
+            self.cache.advance(run.lease, run.settled)
+
     def _confirm_chunk(self, run: Run, tokens: int) -> None:
-        run.confirmed += tokens
+        run.settled = run.confirmed = run.confirmed + tokens
         self.cache.advance(run.lease, run.confirmed)
 
     def _preempt(self) -> None:
@@ -191,7 +241,7 @@ class Scheduler:
     def _start_afresh(self, sequence: Sequence) -> None:
         """A request that fits, but not even alone: its pages lie scattered over slabs that other groups need."""
         self.cache.flush()
-        sequence.cacheable = False
+        sequence.solitary, sequence.restarted, sequence.cacheable = sequence.restarted, True, False
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=lambda waiting: waiting.rank)

@@ -2,22 +2,28 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from plait.cache.manager import Lease
-from plait.protocol.request import FinishReason, Logprob, Output, Request
+from plait.protocol.request import FinishReason, Logprob, Output, Request, Rounds
 
 
 class Sequence:
     """What is known of a request from its arrival to its end. It outlives preemption."""
 
-    def __init__(self, request: Request, arrival: int) -> None:
+    def __init__(self, request: Request, arrival: int, drafted: bool) -> None:
         self.request = request
         self.rank = (-request.priority, arrival)  # lower is served first
         self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.max_tokens
         self.finish: FinishReason | None = None
         self.cacheable = not request.whole
+        self.restarted = False
+        # After a second restart: no other request, no step ahead and no draft can scatter its pages again.
+        self.solitary = False
         self.cached_tokens = 0
         self.preemptions = 0
+        self.rounds = Rounds() if drafted else None
         start = request.logprobs.prompt_start if request.logprobs else None
         self.unscored = len(request.prompt) if start is None else start  # the next position whose logits are owed
         self.logprobs: list[Logprob] = []
@@ -51,6 +57,7 @@ class Sequence:
             self.cached_tokens,
             self.preemptions,
             self.finish,
+            self.rounds and msgspec.structs.replace(self.rounds),
         )
         self._reported, self.logprobs, self.prompt_logprobs = len(self.tokens), [], []
         return output
@@ -66,5 +73,12 @@ class Run:
     prefill: int  # tokens that were known when it was admitted
     confirmed: int  # tokens computed in steps that the host has seen
     bound: int  # the most that can be computed once all its steps have run
+    settled: int  # of the confirmed tokens, those that a stateful drafter has computed too
+    unfollowed: int = 1  # the most known tokens that it can lack once all steps have run
     steps: int = 0  # planned and not yet seen
     promised: int = 0  # of those, the ones that yield a token
+
+    @property
+    def room(self) -> int:
+        """The most tokens that it can still have a use for."""
+        return self.sequence.limit - len(self.sequence.tokens) - self.promised

@@ -6,7 +6,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from plait.config.memory import MemoryPlan, Place, buffer_bytes, buffers_of
+from plait.config.memory import MemoryPlan, buffer_bytes, buffers_of
 from plait.protocol.step import PageCopy
 
 
@@ -24,16 +24,16 @@ class Arena:
         self.bytes[: plan.slab_bytes] = 0  # the null pages
         self._pages = [self.bytes.view(-1, group.page_bytes) for group in plan.groups]
 
-    def views(self, place: Place) -> list[Tensor]:
-        """Each of one layer's buffers, with a first axis for pages."""
-        group = self.plan.groups[place.group]
-        offset, views = place.index * group.layer_bytes, []
+    def stacks(self, index: int) -> list[Tensor]:
+        """Each of a group's buffers, with axes for pages and layers before its own."""
+        group, offset, stacks = self.plan.groups[index], 0, []
+        layers = self._pages[index][:, : group.layers * group.layer_bytes].unflatten(1, (group.layers, -1))
         for buffer in buffers_of(group.state):
             dtype = getattr(torch, buffer.dtype or self.plan.dtype)
-            flat = self._pages[place.group][:, offset : offset + math.prod(buffer.shape) * dtype.itemsize]
-            views.append(flat.view(dtype).unflatten(1, buffer.shape))
+            flat = layers[:, :, offset : offset + math.prod(buffer.shape) * dtype.itemsize]
+            stacks.append(flat.view(dtype).unflatten(2, buffer.shape))
             offset += buffer_bytes(buffer, self.plan.dtype)
-        return views
+        return stacks
 
     def copy(self, copies: list[PageCopy]) -> None:
         for copy in copies:

@@ -14,8 +14,8 @@ from plait.protocol.step import Join, StepPlan
 from plait.state.arena import reserve
 from plait.state.transfer import upload
 
-_SETTINGS = struct.Struct("=iiQi6f")  # the one-number fields of Table, in order
-_INTEGERS = 5
+_SETTINGS = struct.Struct("=iiiiQi6f")  # the one-number fields of Table, in order
+_INTEGERS = 7
 _NODES = MAX_DRAFTS + 2
 
 
@@ -59,6 +59,8 @@ def _settings(join: Join) -> bytes:
     request, params = join.request, join.request.params
     return _SETTINGS.pack(
         len(join.tokens),
+        len(join.tokens),
+        MAX_DRAFTS,
         len(request.prompt),
         request.seed,
         min(max(params.top_k, 0), 2**31 - 1),

@@ -20,6 +20,8 @@ class Family:
     rotates_part: bool = False  # whether `partial_rotary_factor` applies to every rope type
     large_activations: bool = False  # they may overflow float16
     needs_bos: bool = False  # raw text must open with it, whatever the tokenizer's files say
+    assists: tuple[str, ...] = ()  # the families that it drafts for, from their caches; it cannot run alone
+    outer_keys: tuple[str, ...] = ()  # that it reads from around a nested text config
 
 
 def all_families() -> dict[str, Family]:
@@ -31,5 +33,5 @@ def find_family(architecture: str) -> tuple[str, Family]:
     for name, family in families.items():
         if architecture in family.architectures:
             return name, family
-    served = ", ".join(known for family in families.values() for known in family.architectures)
+    served = ", ".join(known for family in families.values() if not family.assists for known in family.architectures)
     raise ConfigError(f"The architecture {shown(architecture)} is not supported; use a model that is one of {served}.")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from plait.ops.cuda import attention, batch, convolve, delta, linear, rowwise, sampling
+from plait.ops.cuda import attention, batch, clusters, convolve, delta, delta_drafts, drafts, linear, rowwise, sampling
 from plait.ops.reference import REFERENCE
 
 CUDA = replace(
@@ -13,10 +13,16 @@ CUDA = replace(
     activate=rowwise.activate,
     cap=rowwise.cap,
     linear=linear.linear,
+    clustered=clusters.clustered,
     attention=attention.attention,
     convolve=convolve.convolve,
     delta=delta.delta,
     cutoff=sampling.cutoff,
     sample=sampling.sample,
+    perturb=sampling.perturb,
     commit=batch.commit,
+    look_up=drafts.look_up,
+    accept=drafts.accept,
+    move=drafts.move,
+    fold=delta_drafts.fold,
 )

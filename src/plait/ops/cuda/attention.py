@@ -14,12 +14,12 @@ from plait.ops.types import Attend, Batch, PagedKV
 
 
 def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
-    """A step of plain decodes is one kernel. Any other rotates first, leaving the queries where the result goes."""
+    """One kernel, unless a token reads another's new keys. Then `rotate` first leaves the queries in the result."""
     shape, layout, gpu = batch.shape, batch.layout, card(q.device)
     (_, heads, dim), kv_heads, item_bytes = q.shape, cache.keys.shape[1], q.element_size()
     group, width = heads // kv_heads, max(power_of_two(dim), 16)
     out = q.new_empty(shape.tokens, heads * dim)
-    fused = not (shape.prompts or shape.drafts)
+    fused = not (shape.prompts or (shape.drafts and kv))
 
     common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": width, **gpu.launch}
     store = (cache.keys, cache.values, cache.table, cache.keys.stride(0), cache.table.stride(0))
@@ -38,7 +38,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
             *inputs, ROWS=rows, num_warps=warps, **turning, **common
         )
     if shape.decodes:
-        tile = tiles.decode(gpu, shape.decodes * kv_heads, group, dim, item_bytes)
+        tile = tiles.decode(gpu, shape.decodes, kv_heads, group, dim, item_bytes, shape.drafts)
         parts = totals = None
         if tile.splits > 1:
             parts = q.new_empty(shape.decodes, heads, tile.splits, dim, dtype=torch.float32)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from plait.ops.cuda.card import Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
+from plait.ops.cuda.card import Block, Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
 from plait.ops.cuda.rowwise import activated
 from plait.ops.types import Batch, States
 
@@ -14,26 +14,37 @@ _BLOCK = 512  # channels
 
 def convolve(x: Tensor, taps: Tensor, batch: Batch, tails: States) -> Tensor:
     """A step of decodes is one kernel. In a prompt, several programs read a tail, so a second kernel replaces it."""
-    assert not batch.shape.drafts, "a recurrent state cannot give back a rejected draft"
-    (tokens, channels), layout, prompts = x.shape, batch.layout, batch.shape.prompts
-    out, blocks, at_once = x.new_empty(x.shape), ceil_div(channels, _BLOCK), 4 if prompts else 1
+    (tokens, channels), layout, shape = x.shape, batch.layout, batch.shape
+    out, blocks, at_once = x.new_empty(x.shape), ceil_div(channels, _BLOCK), 4 if shape.prompts else 1
     store = (x, x.stride(0), tails.buffer, tails.buffer.stride(0), tails.table, tails.table.stride(0))
     common = {"CHANNELS": channels, "TAIL": taps.shape[1] - 1, "BLOCK": _BLOCK, **card(x.device).launch}
+    log = tails.log if shape.tentative else None
     _convolve[(ceil_div(tokens, at_once), blocks)](
         *store, taps, taps.stride(0) if len(taps) > 1 else 0, out, batch.places[0], batch.slots, batch.starts, tokens,
-        SHIFT=not prompts, TOKENS=at_once, num_warps=4 if prompts else 2, **common,
+        log, 0 if log is None else log.stride(0), layout.sizes, batch.places[1], batch.ancestors,
+        SHIFT=not (shape.prompts or shape.drafts), TOKENS=at_once, num_warps=4 if shape.prompts else 2, **common,
     )  # fmt: skip
-    if prompts:
+    if shape.prompts or shape.certain:
         _keep_tail[(min(tokens, len(layout.rows)), blocks)](
-            *store, layout.sizes, layout.rows, layout.offsets, ROWS=power_of_two(taps.shape[1] - 1), **common
-        )
+            *store, layout.sizes, layout.rows, layout.offsets,
+            TENTATIVE=shape.tentative, ROWS=power_of_two(taps.shape[1] - 1), **common,
+        )  # fmt: skip
     return out
+
+
+@triton.jit
+def _highest_bit(bits: Block) -> Block:
+    index = tl.zeros(bits.shape, tl.int64)
+    for level in tl.static_range(6):
+        index += tl.where(bits >> (index + (32 >> level)) > 0, 32 >> level, 0)
+    return index
 
 
 @triton.jit(do_not_specialize=["count"])
 def _convolve(
     x: Pointer, stride: constexpr, tails: Pointer, page_stride: constexpr, table: Pointer, table_stride: Scalar,
     taps: Pointer, taps_stride: constexpr, out: Pointer, rows: Pointer, slots: Pointer, starts: Pointer, count: Scalar,
+    log: Pointer, log_stride: constexpr, sizes: Pointer, positions: Pointer, ancestors: Pointer,
     CHANNELS: constexpr, TAIL: constexpr, SHIFT: constexpr, TOKENS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
@@ -41,24 +52,43 @@ def _convolve(
     channels = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     inside = (token < count) & (channels < CHANNELS)
     row = tl.load(rows + token, mask=token < count, other=0)
-    # Of its sequence in this step; the tail holds those before them.
-    earlier = tl.load(slots + token, mask=row > 0, other=0) - tl.load(starts + token, mask=row > 0, other=0)
+    start = tl.load(starts + token, mask=row > 0, other=0)
+    earlier = tl.load(positions + token, mask=row > 0, other=0) - start  # the tail holds the tokens before those
     tail = tails + tl.load(table + row * table_stride).to(tl.int64) * page_stride + channels
     kept = ()
     for tap in tl.static_range(TAIL):
         needed = inside & (row > 0) & (tap + earlier < TAIL)
         kept += (tl.load(tail + (tap + earlier) * CHANNELS, mask=needed, other=0),)  # type: ignore[assignment]
+    sources = ()  # of each tap's input, going back
+    if log is not None:
+        tentative = token < tl.load(sizes + 2)
+        node, seen = (
+            tl.load(slots + token, mask=row > 0, other=0) - start,
+            tl.load(ancestors + token, mask=row > 0, other=1),
+        )
+        records = log + row.to(tl.int64) * log_stride + channels
+    for back in tl.static_range(TAIL + 1):
+        source = x + (token - back) * stride + channels
+        if log is not None:  # an ancestor is in this pass, or an earlier one has logged it
+            above = _highest_bit(seen)
+            seen &= ~(tl.full(seen.shape, 1, tl.int64) << above)
+            other = token - tl.where(tentative, node - above, back)
+            here = ~tentative | (tl.load(rows + other, mask=tentative & (other >= 0), other=0) == row)
+            source = tl.where(here, x + other * stride + channels, records + above * CHANNELS)
+        sources += (source,)  # type: ignore[assignment]
     wait_for_previous(PDL)
     total, inputs = tl.zeros([TOKENS, BLOCK], tl.float32), ()
     for tap in tl.static_range(TAIL + 1):
         back = TAIL - tap
-        value = tl.load(x + (token - back) * stride + channels, mask=inside & (back <= earlier), other=0)
+        value = tl.load(sources[TAIL - tap], mask=inside & (back <= earlier), other=0)
         if tap < TAIL:
             value = tl.where(back <= earlier, value, kept[tap])
         weight = tl.load(taps + token * taps_stride + tap * CHANNELS + channels, mask=inside, other=0)
         total += weight.to(tl.float32) * value.to(tl.float32)
         inputs += (value,)  # type: ignore[assignment]
     tl.store(out + token * CHANNELS + channels, activated(total, "silu"), mask=inside)
+    if log is not None:
+        tl.store(records + node * CHANNELS, inputs[TAIL], mask=inside & tentative)
     if SHIFT:
         tl.debug_barrier()
         for tap in tl.static_range(TAIL):
@@ -69,11 +99,11 @@ def _convolve(
 def _keep_tail(
     x: Pointer, stride: constexpr, tails: Pointer, page_stride: constexpr, table: Pointer, table_stride: Scalar,
     sizes: Pointer, rows: Pointer, offsets: Pointer,
-    CHANNELS: constexpr, TAIL: constexpr, ROWS: constexpr, BLOCK: constexpr, PDL: constexpr,
+    CHANNELS: constexpr, TAIL: constexpr, TENTATIVE: constexpr, ROWS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """The new tail is the end of the old one followed by the step's tokens, however few those are."""
     let_next_start(PDL)
-    sequence = tl.program_id(0)
+    sequence = tl.program_id(0) + (tl.load(sizes + 1) if TENTATIVE else 0)
     wait_for_previous(PDL)
     if sequence < tl.load(sizes):
         end = tl.load(offsets + sequence + 1).to(tl.int64)

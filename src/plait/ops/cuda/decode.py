@@ -20,7 +20,11 @@ def decode(
     V_NORM: constexpr, WINDOW: constexpr, CAP: constexpr, FUSED: constexpr, TREE: constexpr, ROWS: constexpr,
     KEYS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """If FUSED, it rotates the queries and stores K and V, if given. Otherwise the queries are ready in `out`."""
+    """If FUSED, it rotates the queries and stores K and V, if given. Otherwise the queries are ready in `out`.
+
+    In a TREE step, the program of one token also serves as many of its row's next as fit into ROWS, so that they read
+    the keys once. Their own programs end at once.
+    """
     STORES: tl.constexpr = FUSED and k is not None
     let_next_start(PDL)
     head, token, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -28,15 +32,26 @@ def decode(
         if token >= tl.load(sizes + 2):
             wait_for_previous(PDL)
             return
-    pages = table + tl.load(rows + token) * table_stride
-    slot, position = tl.load(slots + token), tl.load(positions + token)
-    oldest = 0
+    row, slot, position = tl.load(rows + token), tl.load(slots + token), tl.load(positions + token)
+    pages, members, oldest = table + row * table_stride, tl.arange(0, ROWS), 0
     if WINDOW is not None:
         oldest = tl.maximum(position - WINDOW + 1, 0)
+    tokens, served, own_heads = token, members < GROUP, members
     if TREE:
-        start, seen = tl.load(starts + token), tl.load(ancestors + token)
-        for _ in range(start, oldest):  # ancestors behind the window
-            seen &= seen - 1
+        start = tl.load(starts + token)
+        skipped = (slot - start) % (ROWS // GROUP)
+        if (skipped > 0) & (tl.load(rows + token - 1, mask=token > 0, other=0) == row):
+            wait_for_previous(PDL)
+            return
+        tokens, own_heads = token + members // GROUP, members % GROUP
+        fits = (skipped + members // GROUP < ROWS // GROUP) & (tokens < tl.load(sizes + 2))
+        served |= tl.load(rows + tokens, mask=fits, other=-1) == row
+        tokens = tl.where(served, tokens, token)
+        slot, position = tl.max(tl.load(slots + tokens)), tl.load(positions + tokens)[:, None]
+        seen = tl.load(ancestors + tokens)[:, None]
+        if WINDOW is not None:
+            for behind in range(start, tl.max(position) - WINDOW + 1):  # ancestors behind the window
+                seen = tl.where(behind <= position - WINDOW, seen & (seen - 1), seen)
     base, stop = oldest // PAGE * PAGE, slot + (0 if STORES else 1)
     share = tl.cdiv(tl.cdiv(stop - base, splits), KEYS) * KEYS
     begin = base + split * share
@@ -48,9 +63,9 @@ def decode(
         prefetch(keys + lines, PDL)
         prefetch(values + lines, PDL)
 
-    dims, members = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)
-    heads = (token.to(tl.int64) * KV_HEADS + head) * GROUP + members
-    inside = (members < GROUP)[:, None] & (dims < DIM)
+    dims = tl.arange(0, WIDTH)[None, :]
+    heads = (tokens.to(tl.int64) * KV_HEADS + head) * GROUP + own_heads
+    inside = served[:, None] & (dims < DIM)
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)
     peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     if FUSED:
@@ -58,12 +73,12 @@ def decode(
         if STORES:
             target = address(tl.load(pages + slot // PAGE), slot, head, page_stride, DIM) + dims
             k_cos, k_sin = turn_factors(rotary, position, k_norm, DIM, WIDTH, PAIRS, REACH)
-        origin = token.to(tl.int64) * stride
+        origin = tokens.to(tl.int64) * stride
         wait_for_previous(PDL)
         if STORES:
             own_v = load_value(v + origin + head * DIM, eps, DIM, WIDTH, V_NORM)
             own_k = turn(k + origin + head * DIM, dims < DIM, k_cos, k_sin, k_norm, eps, DIM, WIDTH, REACH)
-        sources = q + origin + (head * GROUP + members[:, None]) * q_step
+        sources = q + (origin + (head * GROUP + own_heads) * q_step)[:, None]
         queries = turn(sources, inside, q_cos, q_sin, q_norm, eps, DIM, WIDTH, REACH)
         if STORES:  # noqa: SIM102 (the outer test is decided when compiling)
             if split == splits - 1:  # the split with the fewest keys also takes the token's own
@@ -81,12 +96,15 @@ def decode(
 
     for first in range(begin, end, KEYS):
         here = first + tl.arange(0, KEYS)
-        visible = (here >= oldest) & (here < end)
+        stored = (here >= oldest) & (here < end)
+        visible = stored[None, :]
         if TREE:
-            nodes = tl.minimum(tl.maximum(here - start, 0), 62).to(tl.int64)
-            visible &= (here < start) | ((seen >> nodes & 1) == 1)
-        past_k, past_v = load_keys(keys, values, pages, page_stride, head, first, visible, 0, DIM, WIDTH, WIDTH, KEYS)
-        mixed, peak, total = absorb(mixed, peak, total, queries, past_k, past_v, visible[None, :], scale, CAP)
+            nodes = (here - start)[None, :]
+            visible &= (nodes < 0) | ((seen >> tl.minimum(tl.maximum(nodes, 0), 62) & 1) == 1)
+            if WINDOW is not None:
+                visible &= here[None, :] > position - WINDOW
+        past_k, past_v = load_keys(keys, values, pages, page_stride, head, first, stored, 0, DIM, WIDTH, WIDTH, KEYS)
+        mixed, peak, total = absorb(mixed, peak, total, queries, past_k, past_v, visible, scale, CAP)
 
     total = tl.maximum(total, 1e-30)
     mixed /= total[:, None]
@@ -94,7 +112,7 @@ def decode(
         tl.store(out + heads[:, None] * DIM + dims, mixed, mask=inside)
     else:
         tl.store(parts + (heads * splits + split)[:, None] * DIM + dims, mixed, mask=inside)
-        tl.store(totals + heads * splits + split, peak + tl.log2(total), mask=members < GROUP)
+        tl.store(totals + heads * splits + split, peak + tl.log2(total), mask=served)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -9,6 +9,7 @@ from triton.language import constexpr
 from plait.ops.cuda import tiles
 from plait.ops.cuda.card import Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
 from plait.ops.cuda.delta_chunks import carry_chunks, gates, solve_chunks, unit
+from plait.ops.cuda.delta_drafts import delta_rows
 from plait.ops.types import Batch, Delta, States
 
 _SEQUENCES_AT_ONCE = 16
@@ -17,13 +18,20 @@ _SEQUENCES_AT_ONCE = 16
 def delta(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, batch: Batch, states: States, rule: Delta) -> Tensor:
     """The result replaces `v`. q and k must be views of one tensor, and so must a and b."""
     shape, layout, gpu = batch.shape, batch.layout, card(v.device)
-    assert not shape.drafts, "a recurrent state cannot give back a rejected draft"
     _, heads, value_dim, key_dim = states.buffer.shape
     width = max(power_of_two(key_dim), 16)
     common = {"HEADS": heads, "KEY_DIM": key_dim, "WIDTH": width, **gpu.launch}
     inputs = (q, k, q.stride(0), a, b, a.stride(0), rule.log_rate, rule.bias, heads * key_dim // q.shape[1])
     store = (v, v.stride(0), states.buffer, states.buffer.stride(0), states.table, states.table.stride(0))
-    if shape.decodes:
+    if shape.decodes and shape.drafts:
+        sequences = min(ceil_div(shape.decodes, 4), len(layout.rows))  # a guess; programs take more if need be
+        tile, log = tiles.delta_rows(gpu, sequences * heads), states.log if shape.tentative else None
+        delta_rows[(ceil_div(value_dim, tile.rows), heads, sequences)](
+            *inputs, *store, log, *((0, 0) if log is None else (log.stride(0), log.stride(2))),
+            layout.sizes, layout.rows, layout.offsets, batch.slots, batch.starts, batch.ancestors,
+            VALUE_DIM=value_dim, ROWS=tile.rows, num_warps=tile.warps, **common,
+        )  # fmt: skip
+    elif shape.decodes:
         tile = tiles.delta_step(gpu, shape.decodes * heads)
         _delta_step[(ceil_div(value_dim, tile.rows), heads, shape.decodes)](
             *inputs, *store, layout.sizes, batch.places[0],

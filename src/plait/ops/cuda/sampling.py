@@ -40,6 +40,15 @@ def sample(scores: Tensor, places: Tensor, table: Table, floors: Tensor | None) 
     return tokens
 
 
+def perturb(scores: Tensor, places: Tensor, table: Table) -> Tensor:
+    out = torch.empty_like(scores, dtype=torch.float32)
+    _race[(len(scores), ceil_div(scores.shape[1], _RACE_BLOCK))](
+        scores, places, None, out, None, table.temperature, table.seed_low, table.seed_high,
+        table.prompt_lengths, places.stride(0), VOCABULARY=scores.shape[1], BLOCK=_RACE_BLOCK, **FUSE,
+    )  # fmt: skip
+    return out
+
+
 @triton.jit
 def _load_scores(scores: Pointer, ids: Block, VOCABULARY: constexpr) -> Block:
     values = tl.load(scores + ids, mask=ids < VOCABULARY, other=float("-inf")).to(tl.float32)
@@ -136,6 +145,7 @@ def _race(
     seed_low: Pointer, seed_high: Pointer, prompt_lengths: Pointer, places_stride: Scalar,
     VOCABULARY: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
+    """Without `winners`, `bests` takes every token's value."""
     sample, block = tl.program_id(0), tl.program_id(1)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     values = _load_scores(scores + sample.to(tl.int64) * VOCABULARY, ids, VOCABULARY)
@@ -149,9 +159,12 @@ def _race(
         index = tl.load(places + places_stride + sample) + 1 - tl.load(prompt_lengths + row)
         low, high = tl.load(seed_low + row).to(tl.uint32), tl.load(seed_high + row).to(tl.uint32)
         values = values / temperature + _gumbel(low, high, index.to(tl.uint32), ids.to(tl.uint32))
-    best, place = tl.max(values, 0, return_indices=True)
-    tl.store(bests + sample * tl.num_programs(1) + block, best)
-    tl.store(winners + sample * tl.num_programs(1) + block, block * BLOCK + place)
+    if winners is None:
+        tl.store(bests + sample.to(tl.int64) * VOCABULARY + ids, values, mask=ids < VOCABULARY)
+    else:
+        best, place = tl.max(values, 0, return_indices=True)
+        tl.store(bests + sample * tl.num_programs(1) + block, best)
+        tl.store(winners + sample * tl.num_programs(1) + block, block * BLOCK + place)
 
 
 @triton.jit

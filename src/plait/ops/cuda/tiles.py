@@ -7,6 +7,7 @@ from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
 SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
+_USUAL_NODES = 5  # of a verify row
 _LARGE_SHARED = 200 << 10
 
 
@@ -43,9 +44,10 @@ def few_rows(card: Card, rows: int, outputs: int, inputs: int, gated: bool, item
 
 
 @cache
-def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int) -> Tile:
-    """For `programs` pairs of a token and a KV head. Page numbers take up stages: five buffer the keys twice."""
+def decode(card: Card, tokens: int, kv_heads: int, group: int, head_dim: int, item_bytes: int, drafts: bool) -> Tile:
+    """Page numbers take up stages: five buffer the keys twice."""
     rows, keys = max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes)
+    programs = ceil_div(tokens, min(rows // group, _USUAL_NODES) if drafts else 1) * kv_heads
     splits = min(max(card.processors // programs, 1), 32 if head_dim > 128 else 16)
     warps = 8 if head_dim > 256 else 4
     if head_dim > 128 and splits >= 16:  # small passes, so that a short context still reaches many processors
@@ -71,6 +73,12 @@ def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
 def delta_step(card: Card, heads: int) -> Tile:
     """Rows of the state in one program, for this many heads in the step. One warp sums them without a barrier."""
     return Tile(4 if heads < card.processors else 8, 1, warps=1)
+
+
+@cache
+def delta_rows(card: Card, heads: int) -> Tile:
+    """The same for rows of several tokens, where each program also repeats the work on q and k for every token."""
+    return Tile(4 if heads < card.processors else 16, 1, warps=1)
 
 
 @cache

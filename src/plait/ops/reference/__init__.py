@@ -1,17 +1,19 @@
 """Plain PyTorch that runs anywhere: the oracle for tuned ops, and the CPU's back end."""
 
 from plait.ops.interface import Ops
-from plait.ops.reference import attention, batch, linear, recurrent, rowwise, sampling
+from plait.ops.reference import attention, batch, drafts, linear, recurrent, rowwise, sampling
 
 REFERENCE = Ops(
     name="reference",
     prepare=batch.prepare,
+    catch_up=batch.catch_up,
     gather=rowwise.gather,
     norm=rowwise.rms_norm,
     activate=rowwise.activate,
     cap=rowwise.cap,
     pack=linear.pack,
     linear=linear.linear,
+    clustered=linear.clustered,
     attention=attention.attention,
     convolve=recurrent.convolve,
     delta=recurrent.delta,
@@ -20,6 +22,11 @@ REFERENCE = Ops(
     mask=sampling.mask,
     cutoff=sampling.cutoff,
     sample=sampling.sample,
+    perturb=sampling.perturb,
     commit=batch.commit,
     logprobs=sampling.logprobs,
+    look_up=drafts.look_up,
+    accept=drafts.accept,
+    move=drafts.move,
+    fold=recurrent.fold,
 )

@@ -23,6 +23,7 @@ class _Block:
     tokens: Tensor | slice  # of the step, sequence by sequence
     addresses: Tensor  # [sequences * kv_heads * keys]
     mask: Tensor  # [sequences, 1, queries, keys]; 0 or -inf
+    decoding: bool
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
     stored this step's.
     """
     (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[1]
-    shared = _shared(batch, cache, attend)
+    shared = _shared(batch, cache, attend, heads // kv_heads)
     if attend.q_norm:
         q = rms_norm(q, attend.q_norm)
     if kv is None:
@@ -60,12 +61,13 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
 
     out = q.new_zeros(tokens, heads, dim)
     for block in shared.blocks:
-        sequences, _, queries, _ = block.mask.shape
+        sequences = len(block.mask)
         keys, values = (
             _read(x, block.addresses).view(sequences, kv_heads, -1, dim) for x in (cache.keys, cache.values)
         )
-        if queries == 1:  # the heads that share K and V act as its queries
-            mixed = _mix(q[block.tokens].view(sequences, kv_heads, -1, dim), keys, values, block.mask, attend)
+        if block.decoding:  # the heads that share K and V act as further queries
+            rows = q[block.tokens].view(sequences, -1, kv_heads, heads // kv_heads, dim).transpose(1, 2)
+            mixed = _mix(rows.flatten(2, 3), keys, values, block.mask, attend).view(rows.shape).transpose(1, 2)
         else:  # with many queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly
             chunk = q[None, block.tokens].transpose(1, 2).float()
             mixed = _mix(chunk, keys.float(), values.float(), block.mask.float(), attend).transpose(1, 2)
@@ -97,15 +99,15 @@ def _read(store: Tensor, addresses: Tensor) -> Tensor:
     return store.as_strided((last + 1, dim), (1, 1)).index_select(0, addresses)
 
 
-def _shared(batch: Batch, cache: PagedKV, attend: Attend) -> _Shared:
+def _shared(batch: Batch, cache: PagedKV, attend: Attend, group: int) -> _Shared:
     known = _steps.setdefault(batch, {})
-    key = (id(cache.table), id(attend.rotary), attend.window, attend.causal)
+    key = (id(cache.table), id(attend.rotary), attend.window, attend.causal, group)
     if key not in known:
         rows, positions = batch.places
         cos, sin = attend.rotary[positions, None].chunk(2, dim=-1)
         if still := attend.reach - cos.shape[-1]:
             cos, sin = pad(cos, (0, still), value=1.0), pad(sin, (0, still))
-        blocks = list(_decode_blocks(batch, cache, attend))
+        blocks = list(_decode_blocks(batch, cache, attend, group))
         if batch.shape.prompts:
             blocks += _prompt_blocks(batch, cache, attend)
         pages, offsets = cache.table[rows, batch.slots // PAGE].long(), batch.slots.long() % PAGE
@@ -113,22 +115,31 @@ def _shared(batch: Batch, cache: PagedKV, attend: Attend) -> _Shared:
     return known[key]
 
 
-def _decode_blocks(batch: Batch, cache: PagedKV, attend: Attend) -> Iterator[_Block]:
-    """Each token of a decode or verify row is a sequence of one query. Those of like length go together."""
-    rows, positions = batch.places[:, : int(batch.layout.sizes[2])]
+def _decode_blocks(batch: Batch, cache: PagedKV, attend: Attend, group: int) -> Iterator[_Block]:
+    """Decode and verify rows with as many tokens and about as many keys go together."""
+    sequences, _, decode_tokens = batch.layout.sizes.tolist()
+    offsets = batch.layout.offsets[: sequences + 1]
+    firsts, ends = offsets[:-1][offsets[:-1] < decode_tokens], offsets[1:][offsets[1:] <= decode_tokens]
+    rows, positions = batch.places[:, firsts]  # no later token of a row has an earlier position
     oldest = (positions - attend.window + 1).clamp(min=0) if attend.window else torch.zeros_like(positions)
-    lengths = batch.slots[: len(rows)] + 1 - oldest
-    classes = lengths.clamp(min=256).float().log2().ceil()
-    for size in classes.unique().tolist():
-        for tokens in (classes == size).nonzero()[:, 0].split(max(1, _KEYS >> int(size))):
-            own, ancestors = batch.slots[tokens, None], batch.ancestors[tokens, None]
-            slots = oldest[tokens, None] + torch.arange(int(lengths[tokens].max()), device=rows.device)
-            nodes = slots - batch.starts[tokens, None]
-            visible = (slots <= own) & ((nodes < 0) | (ancestors >> nodes.clamp(0, 62) & 1).bool())
+    newest = batch.slots[ends - 1]
+    lengths = newest + 1 - oldest
+    classes = (ends - firsts) * 32 + lengths.clamp(min=256).float().log2().ceil().int()
+    for kind in classes.unique().tolist():
+        queries, size = divmod(kind, 32)
+        for alike in (classes == kind).nonzero()[:, 0].split(max(1, _KEYS >> size)):
+            tokens = firsts[alike, None] + torch.arange(queries, device=rows.device)
+            slots = oldest[alike, None] + torch.arange(int(lengths[alike].max()), device=rows.device)
+            nodes = slots[:, None] - batch.starts[tokens, None]  # [sequences, queries, keys]
+            visible = slots[:, None] <= batch.slots[tokens, None]
+            if batch.shape.drafts:
+                visible &= (nodes < 0) | (batch.ancestors[tokens, None] >> nodes.clamp(0, 62) & 1).bool()
             if attend.window:  # in a tree, distance is counted in ancestors and not in slots
-                visible &= visible.flip(1).cumsum(1).flip(1) <= attend.window
-            # A hidden key is replaced by the token's own, since even a masked NaN would spread.
-            yield _block(tokens, rows[tokens], torch.where(visible, slots, own), visible[:, None], cache)
+                visible &= visible.flip(2).cumsum(2).flip(2) <= attend.window
+            # A key that no query sees is replaced by one that is stored, since even a masked NaN would spread.
+            slots = torch.where(visible.any(1), slots, newest[alike, None])
+            visible = visible.repeat_interleave(group, dim=1) if queries > 1 else visible
+            yield _block(tokens.flatten(), rows[alike], slots, visible, cache)
 
 
 def _prompt_blocks(batch: Batch, cache: PagedKV, attend: Attend) -> Iterator[_Block]:
@@ -150,4 +161,4 @@ def _block(tokens: Tensor | slice, rows: Tensor, slots: Tensor, visible: Tensor,
     starts = cache.table[rows[:, None], slots // PAGE].long() * page_stride + slots % PAGE * slot_stride
     heads = torch.arange(cache.keys.shape[1], device=rows.device)[:, None] * head_stride
     mask = torch.where(visible[:, None], 0.0, -torch.inf).to(cache.keys.dtype)
-    return _Block(tokens, (starts[:, None] + heads).flatten(), mask)
+    return _Block(tokens, (starts[:, None] + heads).flatten(), mask, decoding=not isinstance(tokens, slice))

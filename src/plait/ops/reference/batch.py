@@ -1,31 +1,56 @@
-"""Reading a step's inputs from the token table, and writing its result back."""
+"""Reading a step's inputs from the token table, and writing its result back.
+
+`catch_up` reads no device value on the host, so any back end can use it.
+"""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from plait.ops.types import Batch, Layout, Shape, Table
 
 
 def prepare(layout: Layout, table: Table, shape: Shape) -> Batch:
-    sequences, decodes, decode_tokens = layout.sizes.tolist()
-    offsets, rows = layout.offsets[: sequences + 1], layout.rows[:sequences]
+    sequences, decodes, _ = layout.sizes.tolist()
+    offsets = layout.offsets[: sequences + 1]
     owners = torch.repeat_interleave(offsets.diff())  # [tokens]
-    starts = torch.cat([table.lengths[rows[:decodes]] - 1, layout.starts[decodes:sequences]])[owners]
-    rows = rows[owners]
-    nodes = torch.arange(len(owners), dtype=torch.int32, device=rows.device) - offsets[owners]
-    slots = starts + nodes
+    rows, starts = layout.rows[owners], layout.starts[owners]
+    slots = starts + torch.arange(len(owners), dtype=torch.int32, device=rows.device) - offsets[owners]
+    positions, ancestors = slots.clone(), torch.ones(shape.tokens, dtype=torch.int64, device=rows.device)
 
-    depths, ancestors = nodes.clone(), torch.ones(shape.tokens, dtype=torch.int64, device=rows.device)
-    node = nodes[:decode_tokens]
-    depths[:decode_tokens] = 0
+    # In decode rows, all three have counted from the root so far.
+    own = slice(int(offsets[decodes]))
+    roots, start = table.lengths[rows[own]] - 1, starts[own].clamp_(max=1)
+    node, position = slots[own].clamp(min=0), positions[own].clamp_(max=0)
+    ancestors[own] = (1 << (position - start + 1).long()) - 1
     while node.any():
-        depths[:decode_tokens] += node > 0
-        ancestors[:decode_tokens] |= 1 << node.long()
-        node = torch.where(node > 0, table.parents[rows[:decode_tokens], node], 0)
+        position += node > 0
+        ancestors[own] |= (node > 0) << (node - start).long()
+        node = torch.where(node > 0, table.parents[rows[own], node], 0)
+    for field in (starts, slots, positions):
+        field[own] += roots
 
+    ids = table.tokens[rows, slots]
+    if shape.frozen:
+        positions = slots = starts = roots - 1
+        ancestors.fill_(1)
     fields = rows.new_zeros(5, shape.tokens)
-    fields[:, : len(owners)] = torch.stack([table.tokens[rows, slots], rows, starts + depths, slots, starts])
+    fields[:, : len(owners)] = torch.stack([ids, rows, positions, slots, starts])
     return Batch(shape, layout, fields[0], fields[1:3], fields[3], fields[4], ancestors)
+
+
+def catch_up(layout: Layout, table: Table) -> tuple[Layout, Tensor]:
+    """For a layout of decode rows, one of the tokens that the drafter lacks; and the last of each row among them.
+
+    Those tokens then count as followed.
+    """
+    live = torch.arange(len(layout.rows), device=layout.rows.device) < layout.sizes[1]
+    rows = layout.rows * live
+    lengths = table.lengths[rows]
+    counts = (lengths - table.followed[rows]) * live
+    table.followed[rows] = lengths
+    ends = counts.cumsum(0, dtype=torch.int32)
+    return Layout(torch.cat([layout.sizes[:2], ends[-1:]]), rows, 1 - counts, pad(ends, (1, 0))), (ends - 1) * live
 
 
 def commit(tokens: Tensor, places: Tensor, table: Table) -> None:

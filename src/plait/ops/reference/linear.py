@@ -43,6 +43,18 @@ def linear(
     return y if residual is None else y.add_(residual)
 
 
+def clustered(x: Tensor, scores: Tensor, weight: Tensor, members: Tensor, chosen: int) -> Tensor:
+    """x @ weight.T for the tokens of each row's `chosen` best clusters, and minus infinity for all others.
+
+    `scores` is [rows, clusters], where the earlier of two equals is better. `members` is [clusters, their token ids].
+    """
+    best = scores.nan_to_num(0, torch.inf, -torch.inf).sort(descending=True, stable=True).indices[:, :chosen]
+    logits = x.new_full((len(x), len(weight)), -torch.inf)
+    for row, ids in enumerate(members[best].flatten(1)):
+        logits[row, ids] = _product(x[row, None], weight.index_select(0, ids))[0]
+    return logits
+
+
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     if weight.is_mkldnn:
         return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, None, "none", [], ""))

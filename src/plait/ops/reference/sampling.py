@@ -13,11 +13,17 @@ LOWEST_LOGPROB = -9999.0  # stands in for minus infinity and NaN, which JSON can
 _WORD = 0xFFFFFFFF
 
 
-def penalize(scores: Tensor, places: Tensor, table: Table, longest: int) -> Tensor:
-    """Repetition counts the prompt and the output; frequency and presence count the output."""
+def penalize(scores: Tensor, places: Tensor, table: Table, longest: int, ancestors: Tensor | None) -> Tensor:
+    """Repetition counts the prompt and the output; frequency and presence count the output.
+
+    In a tree, `ancestors` has a bit for each node on the way to the sample's, from the root on.
+    """
     rows, positions = places
     slots = torch.arange(min(longest, table.tokens.shape[1]), device=scores.device)
     known = slots <= positions[:, None]
+    if ancestors is not None:
+        nodes = slots - (table.lengths[rows, None] - 1)
+        known = (nodes <= 0) | (ancestors[:, None] >> nodes.clamp(0, 63) & 1).bool()
     history = torch.where(known, table.tokens[:, : len(slots)][rows], 0).long()
     generated = known & (slots >= table.prompt_lengths[rows, None])
     scores = scores.float()
@@ -72,6 +78,16 @@ def sample(scores: Tensor, places: Tensor, table: Table, floors: Tensor | None) 
         noise = gumbel(int(table.seed_low[row]), int(table.seed_high[row]), int(indices[sample]), ids)
         tokens[sample] = ids[(row_scores[ids] / table.temperature[row] + noise).argmax()]
     return tokens
+
+
+def perturb(scores: Tensor, places: Tensor, table: Table) -> Tensor:
+    """What `sample` takes the highest of, with no floor."""
+    scores, ids = _clean(scores), torch.arange(scores.shape[1], device=scores.device)
+    for sample, (row, index) in enumerate(zip(places[0], _output_index(places, table).tolist(), strict=True)):
+        if temperature := table.temperature[row]:
+            noise = gumbel(int(table.seed_low[row]), int(table.seed_high[row]), index, ids)
+            scores[sample] = scores[sample] / temperature + noise
+    return scores
 
 
 def gumbel(seed_low: int, seed_high: int, index: int, ids: Tensor) -> Tensor:

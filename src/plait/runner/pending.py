@@ -1,0 +1,41 @@
+"""A step that the device may still be running, and the reading of its results."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plait.ops.types import Paths
+from plait.protocol.request import Logprob
+from plait.protocol.step import StepResult
+from plait.sampling.logprobs import PendingLogprobs
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    done: torch.cuda.Event | None
+    drawn: Tensor | Paths | None  # on the host: a token for each sample, or in a step with drafts its path
+    logprobs: tuple[list[int], PendingLogprobs] | None  # at each node of the rows that asked, and whose each is
+    scores: list[tuple[int, PendingLogprobs]]  # of prompts, by row
+
+    def result(self) -> StepResult:
+        """Waits for the step."""
+        if self.done is not None:
+            self.done.synchronize()
+        scores: dict[int, list[Logprob]] = defaultdict(list)
+        for row, pending in self.scores:
+            scores[row] += pending.read()
+        if self.drawn is None:
+            return StepResult([], {}, scores)
+        logprobs: dict[int, list[Logprob]] = defaultdict(list)
+        if self.logprobs:
+            for row, entry in zip(self.logprobs[0], self.logprobs[1].read(), strict=True):
+                logprobs[row].append(entry)
+        if isinstance(self.drawn, Tensor):
+            return StepResult(self.drawn[:, None].tolist(), logprobs, scores)
+        if logprobs:
+            logprobs = {
+                row: [logprobs[row][n] for n in path] for row, _, path in self.drawn.listed() if row in logprobs
+            }
+        return StepResult(self.drawn.tokens(), logprobs, scores, self.drawn.offered.tolist())

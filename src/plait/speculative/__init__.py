@@ -1,0 +1,1 @@
+"""Drafting tokens, and keeping those that the target would have chosen."""

@@ -1,0 +1,42 @@
+"""What the runner asks of a drafter, and what it lends one."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from plait.ops.interface import Ops
+from plait.ops.types import Layout, Paths, Table
+from plait.protocol.limits import Limits
+from plait.protocol.step import StepPlan
+from plait.sampling.sampler import Sampler
+from plait.state.context import Views
+
+
+class Drafter(Protocol):
+    """Neither call may wait for the device. Whatever it proposes, the target's tokens stay the same."""
+
+    def propose(self, plan: StepPlan) -> None:
+        """Comes before the target's pass in every step.
+
+        At a depth above 0, it puts `Drafts.count` valid tokens after each decode row's known ones, and their parents in
+        the table. Parents come before their children, and better drafts first, since a row may verify only some.
+        """
+        ...
+
+    def observe(self, hidden: Tensor, places: Tensor, paths: Paths | None) -> None:
+        """The target's hidden state at each of the step's samples; and in a step with drafts, what was kept."""
+        ...
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What a drafter shares with its target."""
+
+    ops: Ops
+    table: Table
+    views: Views
+    layout: Layout  # of the target's step
+    sampler: Sampler
+    limits: Limits
+    graphed: bool  # whether passes are to be captured

@@ -1,0 +1,63 @@
+"""CUDA graphs for small steps, keyed by the kind of step and a bucket of tokens."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+import torch
+
+from plait.ops.types import Shape
+from plait.protocol.limits import GRAPHED_DECODES
+
+_DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, GRAPHED_DECODES + 1, 32))
+_PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536)
+
+Outputs = TypeVar("Outputs")
+
+
+def bucketed(largest: Shape) -> list[Shape]:
+    """The shapes that serve every small step of this kind."""
+    buckets = _PROMPT_BUCKETS if largest.prompts else _DECODE_BUCKETS
+    return [
+        replace(largest, tokens=tokens, decodes=min(tokens, largest.decodes) if largest.prompts else tokens)
+        for tokens in buckets[: bisect_left(buckets, largest.tokens) + 1]
+    ]
+
+
+class Graphs(Generic[Outputs]):
+    """`run` must do no harm on an empty layout. A replay's outputs are good only until the next replay."""
+
+    def __init__(self, largest: Iterable[Shape], run: Callable[[Shape], Outputs]) -> None:
+        self.replays = 0
+        self._run = run
+        self._buckets = {(shape.prompts, shape.drafts): bucketed(shape) for shape in largest}
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
+        if not (shapes := [shape for shapes in self._buckets.values() for shape in shapes]):
+            return
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for shape in sorted(shapes, key=lambda shape: -shape.tokens):  # smaller ones reuse the largest's memory
+                run(shape)  # compiles and loads its kernels, which capturing cannot do
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    self._graphs[shape] = graph, run(shape)
+                finally:
+                    graph.capture_end()
+        torch.cuda.synchronize()
+
+    def __call__(self, shape: Shape) -> Outputs:
+        outputs = self.replay(shape)
+        return self._run(shape) if outputs is None else outputs
+
+    def replay(self, shape: Shape) -> Outputs | None:
+        """None if the step is too large for any graph."""
+        buckets = self._buckets.get((shape.prompts, shape.drafts), [])
+        if (index := bisect_left(buckets, shape.tokens, key=lambda bucket: bucket.tokens)) == len(buckets):
+            return None
+        graph, outputs = self._graphs[buckets[index]]
+        graph.replay()
+        self.replays += 1
+        return outputs

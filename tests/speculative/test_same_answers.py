@@ -1,0 +1,77 @@
+"""Every family with every drafter that fits it gives what it gives alone, and what transformers gives."""
+
+import pytest
+
+from tests.support.checkpoints import HYBRIDS, greedy, random_ids
+from tests.support.cores import OpenEngine, meta
+from tests.support.drafters import ASSISTANTS, CHAIN, LOOKUP, TREE, assistant, blurred, drafted_by, narrowed
+from tests.support.kernels import GPU, tuned
+
+FAMILIES = ["llama", "mistral", "qwen2-mixed", "qwen3", *HYBRIDS, "gemma4-unified"]
+SHAPES = {"chain": CHAIN, "tree": TREE, "adaptive": {}}
+CASES = [(name, "lookup", "chain") for name in FAMILIES]
+CASES += [(name, "blurred", shape) for name in FAMILIES for shape in ("chain", "tree")]
+CASES += [(name, "assistant", shape) for name in ASSISTANTS for shape in ("chain", "tree")]
+CASES += [("llama", "jet-nemotron", "tree"), ("qwen3.5", "gemma4", "chain"), ("gemma4", "qwen3.5", "adaptive")]
+CASES += [("jet-nemotron", "lookup", "adaptive"), ("gemma4", "assistant", "adaptive")]
+
+SHARED = random_ids(330)
+PROMPTS = [SHARED + random_ids(9, 1), [8], random_ids(5, 2), random_ids(20, 3), SHARED[:321], random_ids(70, 4)]
+PARAMS = [
+    greedy(30),
+    narrowed(40),
+    greedy(30, temperature=0.8, top_p=0.9, seed=1),
+    narrowed(40, temperature=1.5, seed=2, frequency_penalty=0.4, repetition_penalty=1.2),
+    narrowed(25, presence_penalty=0.5, frequency_penalty=0.3),
+    narrowed(30, temperature=1, top_k=2, seed=3),
+]
+CROWD = [random_ids(28, seed) for seed in range(5)], [narrowed(45, temperature=n % 2, seed=n) for n in range(5)]
+
+
+def options_for(tiny, name, drafter, shape):
+    if drafter == "lookup":
+        return LOOKUP | SHAPES[shape]
+    if drafter == "assistant":
+        return drafted_by(assistant(tiny(name), name)[0], SHAPES[shape])
+    return drafted_by(blurred(tiny(name)) if drafter == "blurred" else tiny(drafter).folder, SHAPES[shape])
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    made = {}
+
+    def get(name):
+        if name not in made:
+            engine = OpenEngine(tiny(name).folder, max_running_requests=8, chunked_prefill_size=128)
+            made[name] = [engine.generate(*call, return_logprob=True) for call in ((PROMPTS, PARAMS), CROWD)]
+            tiny(name).assert_greedy(PROMPTS[0], made[name][0][0])
+        return made[name]
+
+    return get
+
+
+def check(results, expected):
+    for result, plain in zip(results, expected, strict=True):
+        assert result["output_ids"] == plain["output_ids"]
+        own, theirs = ([entry[0] for entry in r["meta_info"]["output_token_logprobs"]] for r in (result, plain))
+        assert own == pytest.approx(theirs, abs=1e-3)
+    assert 0 < sum(meta(results, "spec_num_correct_drafts")) < sum(meta(results, "spec_num_proposed_drafts"))
+    return results
+
+
+@pytest.mark.parametrize(("name", "drafter", "shape"), CASES)
+def test_batched_on_cache_hits_and_under_preemption(tiny, alone, name, drafter, shape):
+    """Every window is shorter than these outputs. The second call resumes from what speculating requests left."""
+    mixed, crowded = alone(name)
+    options = {"max_running_requests": 8, "chunked_prefill_size": 128, **options_for(tiny, name, drafter, shape)}
+    engine = OpenEngine(tiny(name).folder, max_total_tokens=4096, **options)
+    check(engine.generate(PROMPTS, PARAMS, return_logprob=True), mixed)
+    assert engine.core.overlapped_steps > 10
+    engine.runner.runs_ahead = GPU
+    warm = check(engine.generate(PROMPTS, PARAMS, return_logprob=True), mixed)
+    assert meta(warm, "cached_tokens")[0] == 336
+    if GPU:
+        assert engine.runner.ops is tuned() and min(engine.runner.passes.replays) > 0
+
+    engine.squeeze(pages=10)
+    assert sum(meta(check(engine.generate(*CROWD, return_logprob=True), crowded), "num_retractions")) > 0
