@@ -54,3 +54,10 @@ def test_chunked_on_a_cache_hit_and_under_preemption(check):
         assert meta(check(engine, [STORY + " The next day"], 8), "cached_tokens")[0] >= 320
         crowd = [f"{number}. {TEXTS[number % 3]}" for number in range(10)]
         assert sum(meta(check(engine, crowd, 52), "num_retractions")) > 0
+
+
+def test_lookup_repeats_a_story_in_few_rounds(check):
+    options = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 5}
+    with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=512, **options) as engine:
+        [result] = check(engine, [f"{STORY[:250]}\n\nOnce more:\n\n{STORY[:40]}"], 40)
+    assert result["meta_info"]["spec_accept_length"] > 3

@@ -64,6 +64,16 @@ def test_the_reference_keeps_its_accuracy_in_16_bits(dtype, packed, rows, inputs
     check(REFERENCE, dtype, rows, inputs, outputs, {"norm", "bias", "gated", "residual"}, packed)
 
 
+@pytest.mark.parametrize("largest", [1e3, 1e6])
+def test_a_cpu_without_16_bit_products_packs_what_float16_can_hold(monkeypatch, largest):
+    monkeypatch.setattr("plait.ops.reference.linear._cpu_multiplies", lambda dtype: False)
+    x, weight = torch.randn(5, 70).bfloat16(), torch.randn(33, 70).bfloat16()
+    weight[3, 4] = largest
+    packed = REFERENCE.pack(weight)
+    assert (packed is weight) == (largest > 65504 or torch.backends.quantized.engine != "x86")
+    assert_near(REFERENCE.linear(x, packed), x.double() @ weight.double().T)
+
+
 @pytest.mark.gpu
 def test_split_products_of_two_threads_may_overlap():
     ops, x = tuned(), randn(16, 16384, dtype=torch.bfloat16)

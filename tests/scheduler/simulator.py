@@ -103,7 +103,8 @@ class SimulatedRunner:
             self._check(*span)
         for copy in plan.saves:
             self._write(copy.group, copy.target, 0, self._read(copy.group, copy.source, 0))
-        return StepResult(tokens, *self._logprobs(plan, tokens, spans))
+        proposed = [plan.counts[index] - 1 if index < plan.decodes else 0 for index in plan.samples]
+        return StepResult(tokens, *self._logprobs(plan, tokens, spans), proposed if plan.depth else [])
 
     def kept(self, most):
         return self.draw.randint(1, most)

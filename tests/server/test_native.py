@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.server.harness import Server
 from tests.support.checkpoints import greedy, random_ids
 
 
@@ -61,3 +62,12 @@ def test_many_clients_get_their_own_answers_beside_bad_requests(server, tiny):
             else:
                 assert len(result["output_ids"]) == 24
                 tiny().assert_greedy(prompt, result)
+
+
+def test_a_drafter_reaches_the_engines_process(tiny):
+    options = {"dtype": "float32", "max_total_tokens": 256, "speculative_num_steps": 3}
+    with Server(tiny().folder, speculative_draft_model=tiny().folder, **options) as server:
+        events = server.ready().events("/generate", input_ids=[5, 6], sampling_params=greedy(9))
+    tiny().assert_greedy([5, 6], events[-1])
+    counts = [(len(event["output_ids"]), event["meta_info"]["spec_num_correct_drafts"]) for event in events]
+    assert counts == [(1, 0), (5, 3), (9, 6)]

@@ -133,8 +133,8 @@ def test_a_draft_model_that_stood_idle_has_caught_up(tiny, name):
 
 def test_lookup_offers_what_followed_the_longest_match_and_nothing_without_one(tiny):
     engine = OpenEngine(tiny().folder, max_running_requests=2, **LOOKUP, **CHAIN)
-    seen, forced = watch_drafts(engine), greedy(6, logit_bias={3: 100})
-    results = engine.generate([[1, 2, 3, 10, 11, 12, 13, 9, 2, 3, 20, 21, 1, 2], [50, 51]], forced)
+    seen, forced = watch_drafts(engine), greedy(7, logit_bias={3: 100})
+    results = engine.generate([[0, 1, 2, 3, 10, 11, 12, 13, 9, 1, 2, 3, 20, 21, 0, 1, 2], [50, 51]], forced)
     assert seen[0][1][-1] == (10, 11, 12, 13)
-    # The second has a match only once it has three equal tokens, and then room for two drafts.
+    # The second has a match only once it has four equal tokens, and then room for two drafts.
     assert meta(results, "spec_num_proposed_drafts")[1] == meta(results, "spec_num_correct_drafts")[1] == 2

@@ -1,5 +1,6 @@
 """Drafters for the tiny checkpoints, and requests whose drafts are often accepted."""
 
+import json
 import shutil
 
 import torch
@@ -54,6 +55,14 @@ def assistant(checkpoint, name):
     folder = checkpoint.folder.with_name(f"{checkpoint.folder.name}-assistant")
     model.save_pretrained(folder)
     return folder, model.eval()
+
+
+def rewrite_config(folder, text_config=None, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    if text_config:
+        config["text_config"] |= text_config
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def drafted_by(folder, shape=CHAIN):

@@ -16,10 +16,10 @@ from plait.protocol.limits import MAX_DRAFTS, Drafts
 
 Algorithm = Literal["NGRAM", "STANDALONE", "FROZEN_KV_MTP"]
 
-LONGEST_MATCH = 16  # tokens that a lookup compares by default
+_SHORTEST_MATCH, _LONGEST_MATCH = 3, 16  # tokens; shorter matches are mostly chance
 _ALGORITHMS: dict[str, Algorithm] = {"NGRAM": "NGRAM", "STANDALONE": "STANDALONE", "DRAFT_MODEL": "STANDALONE"}
 _ALGORITHMS |= dict.fromkeys(("FROZEN_KV_MTP", "NEXTN", "EAGLE", "MTP"), "FROZEN_KV_MTP")
-_ADAPTIVE_DEPTH: dict[Algorithm, int] = {"NGRAM": 12, "STANDALONE": 6, "FROZEN_KV_MTP": 6}
+_ADAPTIVE_DEPTH: dict[Algorithm, int] = {"NGRAM": 11, "STANDALONE": 7, "FROZEN_KV_MTP": 7}
 _Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)]
 _VLLM_KEYS: dict[str, tuple[str, Any]] = {
     "method": ("algorithm", str),
@@ -95,8 +95,8 @@ def settle(wishes: Wishes, target: ModelSpec, drafter: ModelSpec | None) -> Spec
         raise ConfigError("prompt_lookup_min and prompt_lookup_max are for the method ngram; leave them out.")
     if not drafter and wishes.branches not in (None, 1):
         raise ConfigError("NGRAM drafts chains; leave out speculative_eagle_topk, or use a draft model.")
-    longest = wishes.longest_match or max(LONGEST_MATCH, wishes.shortest_match or 0)
-    if not (matches := range(wishes.shortest_match or min(2, longest), longest + 1)):
+    longest = wishes.longest_match or max(_LONGEST_MATCH, wishes.shortest_match or 0)
+    if not (matches := range(wishes.shortest_match or min(_SHORTEST_MATCH, longest), longest + 1)):
         raise ConfigError("prompt_lookup_min is more than prompt_lookup_max; lower it.")
     drafts = _shape(wishes, _ADAPTIVE_DEPTH[algorithm])
     reach = _reach(target, drafter) if drafter else target.context_length

@@ -64,4 +64,4 @@ class StepResult(msgspec.Struct, frozen=True):
     tokens: list[list[int]]  # for each of the plan's samples: the accepted drafts, then one more token
     logprobs: dict[int, list[Logprob]] = {}  # by row, for the requests that asked
     scores: dict[int, list[Logprob]] = {}  # by row
-    proposed: list[int] = []  # drafts that each sample's row verified, if any had some
+    proposed: list[int] = []  # the drafts that each sample's row was offered; empty if the step ran without any

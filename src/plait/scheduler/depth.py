@@ -12,7 +12,7 @@ from itertools import accumulate
 from operator import mul
 from statistics import fmean, median
 
-_DEPTHS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
+_DEPTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47)  # with the root, these fill tiles and graphs
 _STEPS, _TRIAL_STEPS = 8, 3  # timed in an epoch
 _TRIAL_SHARE = 0.015  # of the time
 _FORGETTING = 0.98  # of acceptance, for each sequence in each step

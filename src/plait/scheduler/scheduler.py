@@ -89,9 +89,10 @@ class Scheduler:
         sampled = dict(zip(plan.samples, result.tokens, strict=True))
         decodes = plan.decodes
         if self._depths and decodes:
+            depth = plan.depth if result.proposed else 0  # if no draft was found, it ran as a plain step
             pairs = zip(plan.counts[:decodes], result.tokens, strict=False)
-            outcomes = [(min(plan.depth, planned - 1), len(tokens) - 1) for planned, tokens in pairs]
-            self._depths.record(plan.depth, outcomes, None if plan.starts else seconds)
+            outcomes = [(min(depth, planned - 1), len(tokens) - 1) for planned, tokens in pairs]
+            self._depths.record(depth, outcomes, None if plan.starts else seconds)
         outputs = []
         for index, (run, planned) in enumerate(zip(runs, plan.counts, strict=True)):
             sequence, tokens = run.sequence, sampled.get(index)

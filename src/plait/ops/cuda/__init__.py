@@ -12,6 +12,7 @@ CUDA = replace(
     norm=rowwise.rms_norm,
     activate=rowwise.activate,
     cap=rowwise.cap,
+    pack=lambda weight: weight,
     linear=linear.linear,
     clustered=clusters.clustered,
     attention=attention.attention,

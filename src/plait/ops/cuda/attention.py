@@ -10,6 +10,7 @@ from plait.ops.cuda.card import card, ceil_div, power_of_two
 from plait.ops.cuda.decode import decode, merge
 from plait.ops.cuda.prefill import prefill
 from plait.ops.cuda.rotate import rotate
+from plait.ops.cuda.verify import verify
 from plait.ops.types import Attend, Batch, PagedKV
 
 
@@ -24,9 +25,10 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
     common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": width, **gpu.launch}
     store = (cache.keys, cache.values, cache.table, cache.keys.stride(0), cache.table.stride(0))
     norms = [norm.weight if norm else None for norm in (attend.q_norm, attend.k_norm)]
-    inputs = (q, *(kv or (None, None)), q.stride(0), q.stride(1), out, *store, batch.places[0], batch.places[1])
-    inputs += (batch.slots, attend.rotary, *norms, attend.q_norm.eps if attend.q_norm else 0.0)
-    turning = {"PAIRS": attend.rotary.shape[1] // 2, "REACH": attend.reach, "V_NORM": attend.v_norm}
+    eps, places = attend.q_norm.eps if attend.q_norm else 0.0, (batch.places[0], batch.places[1], batch.slots)
+    shared = (q.stride(0), q.stride(1), out, *store, *places, attend.rotary)
+    inputs = (q, *(kv or (None, None)), *shared, *norms, eps)
+    turning = {"PAIRS": attend.rotary.shape[1] // 2, "REACH": attend.reach}
     seeing = {"WINDOW": attend.window, "CAP": attend.cap and attend.cap / attend.scale}
     scale = attend.scale * math.log2(math.e)
 
@@ -35,22 +37,29 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         warps = power_of_two(min(max(rows * dim // 1024, 1), 4))
         # With many tokens a program takes several heads, and looks up its page and angles once for them all.
         rotate[(shape.tokens, min(kv_heads, ceil_div(32 * gpu.processors, shape.tokens)))](
-            *inputs, ROWS=rows, num_warps=warps, **turning, **common
+            *inputs, V_NORM=attend.v_norm, ROWS=rows, num_warps=warps, **turning, **common
         )
     if shape.decodes:
-        tile = tiles.decode(gpu, shape.decodes, kv_heads, group, dim, item_bytes, shape.drafts)
+        if shape.drafts:
+            tile, programs = tiles.verify(gpu, shape.decodes, kv_heads, group, dim, item_bytes)
+        else:
+            tile, programs = tiles.decode(gpu, shape.decodes * kv_heads, group, dim, item_bytes), shape.decodes
         parts = totals = None
         if tile.splits > 1:
             parts = q.new_empty(shape.decodes, heads, tile.splits, dim, dtype=torch.float32)
             totals = parts.new_empty(parts.shape[:3])
-        decode[(kv_heads, shape.decodes, tile.splits)](
-            *inputs, parts, totals, layout.sizes, batch.starts, batch.ancestors, scale,
-            FUSED=fused, TREE=shape.drafts, ROWS=tile.rows, KEYS=tile.depth,
-            num_warps=tile.warps, num_stages=tile.stages, **turning, **seeing, **common,
-        )  # fmt: skip
+        grid, options = (kv_heads, programs, tile.splits), {"FUSED": fused, **turning, **seeing, **common}
+        options |= {"ROWS": tile.rows, "KEYS": tile.depth, "num_warps": tile.warps, "num_stages": tile.stages}
+        if shape.drafts:
+            verify[grid](
+                q, *shared, norms[0], eps, parts, totals, layout.sizes, layout.offsets, batch.starts, batch.ancestors,
+                shape.tokens, scale, SEQUENCES=power_of_two(len(layout.rows)), **options,
+            )  # fmt: skip
+        else:
+            decode[grid](*inputs, parts, totals, layout.sizes, scale, V_NORM=attend.v_norm, **options)
         if tile.splits > 1:
             merge[(heads, shape.decodes)](
-                parts, totals, out, None if fused else layout.sizes, tile.splits,
+                parts, totals, out, None if fused and not shape.drafts else layout.sizes, tile.splits,
                 DIM=dim, WIDTH=power_of_two(dim), SPLITS=max(power_of_two(tile.splits), 16), **gpu.launch,
             )  # fmt: skip
     if shape.prompts:

@@ -59,28 +59,29 @@ def _convolve(
     for tap in tl.static_range(TAIL):
         needed = inside & (row > 0) & (tap + earlier < TAIL)
         kept += (tl.load(tail + (tap + earlier) * CHANNELS, mask=needed, other=0),)  # type: ignore[assignment]
-    sources = ()  # of each tap's input, going back
+    others, logged = (), ()  # going back: the token of this pass, or else the node that an earlier pass has logged
     if log is not None:
-        tentative = token < tl.load(sizes + 2)
-        node, seen = (
-            tl.load(slots + token, mask=row > 0, other=0) - start,
-            tl.load(ancestors + token, mask=row > 0, other=1),
-        )
-        records = log + row.to(tl.int64) * log_stride + channels
-    for back in tl.static_range(TAIL + 1):
-        source = x + (token - back) * stride + channels
-        if log is not None:  # an ancestor is in this pass, or an earlier one has logged it
+        tentative, records = token < tl.load(sizes + 2), log + row.to(tl.int64) * log_stride + channels
+        node = tl.load(slots + token, mask=row > 0, other=0) - start
+        seen = tl.load(ancestors + token, mask=row > 0, other=1)
+        for back in tl.static_range(TAIL + 1):
             above = _highest_bit(seen)
             seen &= ~(tl.full(seen.shape, 1, tl.int64) << above)
             other = token - tl.where(tentative, node - above, back)
             here = ~tentative | (tl.load(rows + other, mask=tentative & (other >= 0), other=0) == row)
-            source = tl.where(here, x + other * stride + channels, records + above * CHANNELS)
-        sources += (source,)  # type: ignore[assignment]
+            others += (other,)  # type: ignore[assignment]
+            logged += (tl.where(here, -1, above),)  # type: ignore[assignment]
     wait_for_previous(PDL)
     total, inputs = tl.zeros([TOKENS, BLOCK], tl.float32), ()
     for tap in tl.static_range(TAIL + 1):
         back = TAIL - tap
-        value = tl.load(sources[TAIL - tap], mask=inside & (back <= earlier), other=0)
+        needed = inside & (back <= earlier)
+        if log is None:
+            value = tl.load(x + (token - back) * stride + channels, mask=needed, other=0)
+        else:
+            above = logged[TAIL - tap]
+            value = tl.load(x + others[TAIL - tap] * stride + channels, mask=needed & (above < 0), other=0)
+            value += tl.load(records + above * CHANNELS, mask=needed & (above >= 0), other=0)
         if tap < TAIL:
             value = tl.where(back <= earlier, value, kept[tap])
         weight = tl.load(taps + token * taps_stride + tap * CHANNELS + channels, mask=inside, other=0)

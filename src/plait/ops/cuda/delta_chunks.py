@@ -53,7 +53,7 @@ def solve_chunks(
 ) -> None:  # fmt: skip
     let_next_start(PDL)
     KIND: tl.constexpr = keys.dtype.element_ty
-    head, ends = tl.program_id(0), tile_ends(sizes, offsets, SEQUENCES, CHUNK)
+    head, ends = tl.program_id(0), tile_ends(sizes, offsets, SEQUENCES, CHUNK, True)
     index, dims = tl.arange(0, CHUNK), tl.arange(0, WIDTH)[None, :]
     wait_for_previous(PDL)
     for tile in range(tl.program_id(1), tl.max(ends), tl.num_programs(1)):

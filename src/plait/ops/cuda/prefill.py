@@ -39,7 +39,7 @@ def prefill(
     """A head too wide for the registers is done in several passes, each for PART columns of the result."""
     let_next_start(PDL)
     query_head = tl.program_id(0)
-    head, ends = query_head // GROUP, tile_ends(sizes, offsets, SEQUENCES, ROWS)
+    head, ends = query_head // GROUP, tile_ends(sizes, offsets, SEQUENCES, ROWS, True)
     wait_for_previous(PDL)
 
     # Last tiles first: they have the most keys.

@@ -1,4 +1,4 @@
-"""Cuts a step's prompt chunks into tiles of tokens, none of which spans two sequences."""
+"""Cuts a step's prompt chunks, or its decode rows, into tiles of tokens, none of which spans two sequences."""
 
 import triton
 import triton.language as tl
@@ -8,11 +8,12 @@ from plait.ops.cuda.card import Block, Pointer, Scalar
 
 
 @triton.jit
-def tile_ends(sizes: Pointer, offsets: Pointer, SEQUENCES: constexpr, ROWS: constexpr) -> Block:
+def tile_ends(sizes: Pointer, offsets: Pointer, SEQUENCES: constexpr, ROWS: constexpr, PROMPTS: constexpr) -> Block:
     """For each sequence, the number of tiles up to its end."""
     index = tl.arange(0, SEQUENCES)
-    prompts = (index >= tl.load(sizes + 1)) & (index < tl.load(sizes))
-    counts = tl.load(offsets + index + 1, mask=prompts, other=0) - tl.load(offsets + index, mask=prompts, other=0)
+    live = index < tl.load(sizes)
+    firsts, ends = tl.load(offsets + index, mask=live, other=0), tl.load(offsets + index + 1, mask=live, other=0)
+    counts = tl.where((firsts >= tl.load(sizes + 2)) == PROMPTS, ends - firsts, 0)
     return tl.cumsum(tl.cdiv(counts, ROWS), 0)
 
 

@@ -1,6 +1,6 @@
 """Tile sizes, measured on Hopper in bfloat16 and shrunk where the type or the card needs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from plait.ops.cuda.card import Card, ceil_div, power_of_two
@@ -44,10 +44,9 @@ def few_rows(card: Card, rows: int, outputs: int, inputs: int, gated: bool, item
 
 
 @cache
-def decode(card: Card, tokens: int, kv_heads: int, group: int, head_dim: int, item_bytes: int, drafts: bool) -> Tile:
-    """Page numbers take up stages: five buffer the keys twice."""
+def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int) -> Tile:
+    """For `programs` pairs of a token and a KV head. Page numbers take up stages: five buffer the keys twice."""
     rows, keys = max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes)
-    programs = ceil_div(tokens, min(rows // group, _USUAL_NODES) if drafts else 1) * kv_heads
     splits = min(max(card.processors // programs, 1), 32 if head_dim > 128 else 16)
     warps = 8 if head_dim > 256 else 4
     if head_dim > 128 and splits >= 16:  # small passes, so that a short context still reaches many processors
@@ -55,6 +54,16 @@ def decode(card: Card, tokens: int, kv_heads: int, group: int, head_dim: int, it
     # With more programs, those of one processor cover each other's waits.
     twice = programs <= 2 * card.processors and 5 * keys * power_of_two(head_dim) * item_bytes < card.shared_bytes
     return Tile(rows, keys, warps, 5 if twice else 3, splits)
+
+
+@cache
+def verify(card: Card, tokens: int, kv_heads: int, group: int, head_dim: int, item_bytes: int) -> tuple[Tile, int]:
+    """Also the programs for each KV head, by a guess at the rows' lengths. If they are too few, some take two turns."""
+    sequences, rows = max(tokens // _USUAL_NODES, 1), max(power_of_two(group), 16)
+    if item_bytes == 2 and sequences * kv_heads >= 8:  # with fewer, small tiles reach more processors
+        rows = max(rows, min(power_of_two(group * _USUAL_NODES), 64 if head_dim <= 256 else 32))
+    programs = sequences * ceil_div(min(tokens, _USUAL_NODES), rows // group)
+    return replace(decode(card, programs * kv_heads, group, head_dim, item_bytes), rows=rows), programs
 
 
 @cache

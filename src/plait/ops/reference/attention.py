@@ -22,7 +22,7 @@ class _Block:
 
     tokens: Tensor | slice  # of the step, sequence by sequence
     addresses: Tensor  # [sequences * kv_heads * keys]
-    mask: Tensor  # [sequences, 1, queries, keys]; 0 or -inf
+    mask: Tensor  # [sequences, 1, queries, keys]; 0 or -inf, in the type to compute in
     decoding: bool
 
 
@@ -65,12 +65,14 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         keys, values = (
             _read(x, block.addresses).view(sequences, kv_heads, -1, dim) for x in (cache.keys, cache.values)
         )
+        queries, mask = q[block.tokens], block.mask
+        if mask.dtype != q.dtype:
+            queries, keys, values = queries.float(), keys.float(), values.float()
         if block.decoding:  # the heads that share K and V act as further queries
-            rows = q[block.tokens].view(sequences, -1, kv_heads, heads // kv_heads, dim).transpose(1, 2)
-            mixed = _mix(rows.flatten(2, 3), keys, values, block.mask, attend).view(rows.shape).transpose(1, 2)
-        else:  # with many queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly
-            chunk = q[None, block.tokens].transpose(1, 2).float()
-            mixed = _mix(chunk, keys.float(), values.float(), block.mask.float(), attend).transpose(1, 2)
+            rows = queries.view(sequences, -1, kv_heads, heads // kv_heads, dim).transpose(1, 2)
+            mixed = _mix(rows.flatten(2, 3), keys, values, mask, attend).view(rows.shape).transpose(1, 2)
+        else:
+            mixed = _mix(queries[None].transpose(1, 2), keys, values, mask, attend).transpose(1, 2)
         out[block.tokens] = mixed.reshape(-1, heads, dim).to(out.dtype)
     return out.flatten(1)
 
@@ -160,5 +162,7 @@ def _block(tokens: Tensor | slice, rows: Tensor, slots: Tensor, visible: Tensor,
     page_stride, head_stride, slot_stride, _ = cache.keys.stride()
     starts = cache.table[rows[:, None], slots // PAGE].long() * page_stride + slots % PAGE * slot_stride
     heads = torch.arange(cache.keys.shape[1], device=rows.device)[:, None] * head_stride
-    mask = torch.where(visible[:, None], 0.0, -torch.inf).to(cache.keys.dtype)
+    # With several queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly.
+    dtype = cache.keys.dtype if visible.shape[1] == 1 else torch.float32
+    mask = torch.where(visible[:, None], 0.0, -torch.inf).to(dtype)
     return _Block(tokens, (starts[:, None] + heads).flatten(), mask, decoding=not isinstance(tokens, slice))

@@ -12,15 +12,21 @@ from plait.ops.reference.rowwise import activate, rms_norm
 from plait.ops.types import Activation, Norm
 
 _PACKED_FOR_ROWS = 16  # a hint; the result serves any number
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 _WIDEN_FROM_ROWS = 4
 _WIDENED_ELEMENTS = 1 << 19  # a slice of weights that stays in the processor's cache as float32
 
 
 def pack(weight: Tensor) -> Tensor:
     """A matrix in the form that `linear` reads fastest. No other op can read the result."""
-    suits = weight.is_cpu and weight.dtype == torch.bfloat16 and get_cpu_capability() == "AVX512"
-    if suits and _cpu_multiplies(weight.dtype):
+    if not weight.is_cpu or weight.element_size() != 2:
+        return weight
+    if weight.dtype == torch.bfloat16 and get_cpu_capability() == "AVX512" and _cpu_multiplies(weight.dtype):
         return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS))
+    if not _cpu_multiplies(weight.dtype) and _has_fbgemm() and weight.abs().max() <= _FLOAT16_MAX:
+        # FBGEMM widens float16 in registers, so that six rows cost little more than one. That type holds a bfloat16
+        # weight exactly, or if it is tiny to within 3e-8.
+        return cast(Tensor, torch.ops.quantized.linear_prepack_fp16(weight.float(), None))
     return weight
 
 
@@ -56,6 +62,8 @@ def clustered(x: Tensor, scores: Tensor, weight: Tensor, members: Tensor, chosen
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(weight, torch.ScriptObject):
+        return cast(Tensor, torch.ops.quantized.linear_dynamic_fp16(x.float(), weight)).to(x.dtype)
     if weight.is_mkldnn:
         return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, None, "none", [], ""))
     if len(x) < _WIDEN_FROM_ROWS or not x.is_cpu or _cpu_multiplies(x.dtype):
@@ -74,3 +82,7 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
         return False
     mkldnn = torch.ops.mkldnn
     return bool(mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported())
+
+
+def _has_fbgemm() -> bool:
+    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
