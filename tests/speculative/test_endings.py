@@ -25,7 +25,9 @@ def counts(result):
     return tuple(result["meta_info"][key] for key in keys)
 
 
-def test_results_count_rounds_and_drafts(sure, engine):
+def test_results_count_rounds_and_drafts(sure, engine, tiny):
+    ahead = OpenEngine(tiny().folder, max_running_requests=2, **drafted_by(tiny().folder))
+    assert counts(ahead.generate(PROMPT, greedy(13))) == (3, 9, 9, 13 / 3)
     assert counts(sure.generate(input_ids=PROMPT, sampling_params=greedy(13))) == (3, 9, 9, 13 / 3)
     assert counts(sure.generate(input_ids=PROMPT, sampling_params=greedy(1))) == (0, 0, 0, 0)
     assert "spec_verify_ct" not in engine.generate(input_ids=PROMPT, sampling_params=greedy(3))["meta_info"]

@@ -29,17 +29,12 @@ def test_in_bfloat16_a_model_accepts_its_own_drafts_and_scores_them_as_it_does_a
         )
     results = engine.generate(prompts, params, return_logprob=True)
     assert min(engine.runner.passes.replays) > 5 and engine.core.overlapped_steps > 10
-    assert sum(meta(results, "completion_tokens")) > (4 if shape is CHAIN else 2) * sum(meta(results, "spec_verify_ct"))
+    assert sum(meta(results, "completion_tokens")) > (4.5 if shape is CHAIN else 2.8) * sum(
+        meta(results, "spec_verify_ct")
+    )
 
     texts = [prompt + result["output_ids"] for prompt, result in zip(prompts, results, strict=True)]
     scored = engine.generate(texts, greedy(0), return_logprob=True, logprob_start_len=[len(p) - 1 for p in prompts])
     drafted = torch.tensor([entry[0] for entries in meta(results, "output_token_logprobs") for entry in entries])
     whole = torch.tensor([entry[0] for entries in meta(scored, "input_token_logprobs") for entry in entries[1:]])
-    print(
-        "ERR",
-        preset,
-        (drafted - whole).abs().mean(),
-        whole.std(),
-        sum(meta(results, "completion_tokens")) / sum(meta(results, "spec_verify_ct")),
-    )
-    assert (drafted - whole).abs().mean() < 0.15 * whole.std()
+    assert (drafted - whole).abs().mean() < 0.08 * whole.std()

@@ -112,10 +112,7 @@ class Scheduler:
                 assert tokens
                 run.bound -= planned - len(tokens)
                 self._confirm_round(plan, run, added)
-                if rounds := sequence.rounds:
-                    rounds.count += 1
-                    rounds.proposed += result.proposed[index] if result.proposed else 0
-                    rounds.accepted += min(len(tokens) - 1, added)
+                sequence.count_round(result.proposed[index] if result.proposed else 0, len(tokens) - 1, added)
             else:
                 self._confirm_chunk(run, planned)
                 sequence.prompt_logprobs += result.scores.get(run.row, ())

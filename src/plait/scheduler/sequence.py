@@ -47,6 +47,14 @@ class Sequence:
                 return added
         return len(tokens)
 
+    def count_round(self, proposed: int, accepted: int, added: int) -> None:
+        """After `append`. A step that was planned ahead may have had drafts past the limit, which do not count."""
+        if self.rounds:
+            useful = self.limit - (len(self.tokens) - added) - 1
+            self.rounds.count += 1
+            self.rounds.proposed += min(proposed, useful)
+            self.rounds.accepted += min(accepted, added, useful)
+
     def report(self) -> Output:
         new = self.tokens[self._reported :]
         output = Output(

@@ -60,10 +60,15 @@ def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int
 def verify(card: Card, tokens: int, kv_heads: int, group: int, head_dim: int, item_bytes: int) -> tuple[Tile, int]:
     """Also the programs for each KV head, by a guess at the rows' lengths. If they are too few, some take two turns."""
     sequences, rows = max(tokens // _USUAL_NODES, 1), max(power_of_two(group), 16)
-    if item_bytes == 2 and sequences * kv_heads >= 8:  # with fewer, small tiles reach more processors
-        rows = max(rows, min(power_of_two(group * _USUAL_NODES), 64 if head_dim <= 256 else 32))
-    programs = sequences * ceil_div(min(tokens, _USUAL_NODES), rows // group)
-    return replace(decode(card, programs * kv_heads, group, head_dim, item_bytes), rows=rows), programs
+    if item_bytes == 2 and head_dim <= 128 and sequences * kv_heads >= 64:  # wider heads would spill
+        rows = max(rows, min(power_of_two(group * _USUAL_NODES), 32))
+    programs = max(sequences * ceil_div(min(tokens, _USUAL_NODES), rows // group), ceil_div(tokens, rows // group))
+    tile = replace(decode(card, programs * kv_heads, group, head_dim, item_bytes), rows=rows)
+    if head_dim <= 128:
+        return tile, programs
+    if programs * kv_heads <= 24:
+        return Tile(rows, min(tile.depth, 32), 8, 3, tile.splits), programs
+    return Tile(rows, min(tile.depth, 32), 4, 3, max(2 * card.processors // (programs * kv_heads), 1)), programs
 
 
 @cache
