@@ -103,3 +103,10 @@ def test_a_containers_limit_bounds_free_memory(tmp_path, monkeypatch):
     assert device.free_bytes(cpu) == 700
     limit.write_text("max\n")
     assert device.free_bytes(cpu) > 1000
+
+
+@pytest.mark.parametrize(("steps", "rows"), [(None, 256), (3, 256), (4, 204), (16, 60), (62, 16)])
+def test_long_rounds_take_rows_and_not_the_cache(steps, rows):
+    blueprint = preset_of("gemma-4-31b", speculative_algorithm="NGRAM", speculative_num_steps=steps)
+    chosen = choose_limits(blueprint, gpu=True, free=78 * GIB, weights=57 * GIB, widest=21504)
+    assert chosen.rows == rows and chosen.slabs * blueprint.memory.slab_bytes > 12 * GIB

@@ -65,3 +65,23 @@ def test_drafts_leave_every_row_its_token_and_prompts_their_share():
     world.step()
     world.add(world.text(300), 1)
     assert world.scheduler.schedule().counts == [3] * 8 + [16]
+
+
+def test_it_follows_the_acceptance_while_every_step_holds_a_prompt():
+    chooser = AdaptiveDepth(7)
+    for right in (False, True, False):
+        depths = []
+        for _ in range(600):
+            depths.append(depth := chooser.choose(8, 7))
+            chooser.record(depth, [(depth, depth * right)] * 8, None)
+        assert sum(depths[300:]) / 300 == pytest.approx(7 * right, abs=0.5)
+
+
+@pytest.mark.parametrize("runs_ahead", [True, False])
+@pytest.mark.parametrize("kept", [1, 7, 21])
+def test_drafts_never_cost_a_request_its_place(runs_ahead, kept):
+    world = World("paged", tokens=96, drafts=Drafts(depth=20, most=20), runs_ahead=runs_ahead)
+    world.runner.kept = lambda most: min(most, kept)
+    keys = [world.add(world.text(10), 37) for _ in range(2)]
+    world.finish()
+    assert [world.outputs[key][-1].preemptions for key in keys] == [0, 0]

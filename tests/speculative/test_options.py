@@ -7,8 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import plait
-from plait.config.blueprint import draw_up
-from plait.config.engine import EngineConfig
 from tests.support.checkpoints import REFERENCES, greedy
 from tests.support.drafters import rewrite_config
 
@@ -27,7 +25,8 @@ def named(options):
         ({"algorithm": "NGRAM", "num_draft_tokens": 17}, "NGRAM", None, 17),
         ({"draft_model_path": TARGET, "num_steps": 3}, "STANDALONE", 3, 4),
         ({"draft_model_path": ASSISTANT}, "FROZEN_KV_MTP", None, 8),
-        ({"draft_model_path": ASSISTANT, "eagle_topk": 16}, "FROZEN_KV_MTP", None, 49),
+        ({"draft_model_path": ASSISTANT, "eagle_topk": 15}, "FROZEN_KV_MTP", None, 61),
+        ({"draft_model_path": ASSISTANT, "eagle_topk": 8, "num_draft_tokens": 16}, "FROZEN_KV_MTP", None, 16),
         ({"draft_model_path": ASSISTANT, "num_steps": 3, "eagle_topk": 4}, "FROZEN_KV_MTP", 3, 13),
         (
             {"algorithm": "NEXTN", "draft_model_path": ASSISTANT, "num_steps": 5, "num_draft_tokens": 6},
@@ -51,7 +50,7 @@ def test_what_is_in_force(options, algorithm, steps, tokens):
         tokens,
     ]
     assert result["output_ids"] == [5] * 6
-    assert result["meta_info"]["spec_num_proposed_drafts"] > 0 or tokens == 49  # which a step of 16 has no room for
+    assert result["meta_info"]["spec_num_proposed_drafts"] > 0
 
 
 @pytest.mark.parametrize(
@@ -68,6 +67,8 @@ def test_what_is_in_force(options, algorithm, steps, tokens):
         ({"algorithm": "NGRAM", "num_steps": 3, "num_draft_tokens": 8}, "cannot be 8 .* give 4,"),
         ({"draft_model_path": TARGET, "num_steps": 2, "eagle_topk": 4, "num_draft_tokens": 4}, "give 5 to 21,"),
         ({"draft_model_path": TARGET, "num_steps": 8, "eagle_topk": 8}, "more than 62 drafts"),
+        ({"draft_model_path": TARGET, "eagle_topk": 4, "num_draft_tokens": 4}, "topk=4; give 5 or more,"),
+        ({"draft_model_path": TARGET, "eagle_topk": 16}, "16 tokens has no room for a round of 17"),
         ({"draft_model_path": "/no/such/folder"}, "The drafter cannot be used: There is no folder"),
         ({"config": "[1]"}, "speculative_config must be a JSON object"),
         ({"config": {"methd": "ngram"}}, "did you mean 'method'"),
@@ -78,7 +79,7 @@ def test_what_is_in_force(options, algorithm, steps, tokens):
 )
 def test_options_that_are_refused(options, message):
     with pytest.raises(plait.ConfigError, match=message):
-        draw_up(EngineConfig.parse({"model_path": TARGET, **named(options)}))
+        plait.Engine(TARGET, **SMALL, **named(options))
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,15 @@ class CacheManager:
         lease.changed = True
         return True
 
+    def trim(self, lease: Lease, length: int) -> None:
+        """Takes back the pages past `length` tokens. No step that uses them may still be running."""
+        kept = pages_for(length)
+        for group in (*self._paged, *self._windows):
+            while len(lease.pages[group]) > kept:
+                self.pool.drop(group, lease.pages[group].pop())
+            lease.stale[group] = min(lease.stale[group], kept)
+        lease.capacity = kept * PAGE
+
     def snapshot(self, lease: Lease, length: int, plan: StepPlan) -> None:
         """Has the step that ends at `length` save the recurrent state, if that is wanted and memory allows."""
         counts = [int(group in self._recurrent) for group in range(len(lease.pages))]

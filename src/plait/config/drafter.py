@@ -107,15 +107,19 @@ def settle(wishes: Wishes, target: ModelSpec, drafter: ModelSpec | None) -> Spec
 
 def _shape(wishes: Wishes, adaptive_depth: int) -> Drafts:
     branches, steps, tokens = wishes.branches or 1, wishes.steps, wishes.tokens
-    depth = steps or max(min(adaptive_depth, MAX_DRAFTS // branches) if tokens is None else (tokens - 1) // branches, 1)
-    asked = f"{depth} steps with speculative_eagle_topk={branches}"
+    depth = min(adaptive_depth, MAX_DRAFTS // branches)
+    if tokens is not None:  # a tree is pruned to that size, and may be deeper than it is full
+        depth = max(min(depth, tokens - 1), (tokens - 1) // branches)
+    depth = steps or depth
+    asked = f"speculative_eagle_topk={branches}" + (f" and {steps} steps" if steps else "")
     if (depth - 1) * branches > MAX_DRAFTS or (tokens is None and depth * branches > MAX_DRAFTS):
         raise ConfigError(f"{asked} make more than {MAX_DRAFTS} drafts; lower either.")
     least, most = 1 + max(depth, branches), 1 + branches + (depth - 1) * branches**2
-    if tokens is not None and (tokens < least or (steps and tokens > most)):
-        choices = least if least == most else f"{least} to {min(most, MAX_DRAFTS + 1)}"
-        raise ConfigError(f"speculative_num_draft_tokens cannot be {tokens} for {asked}; give {choices}, or none.")
-    count = min(tokens or 1 + depth * branches, most) - 1
+    if tokens is not None and not least <= tokens <= most:
+        span = str(least) if least == most else f"{least} to {min(most, MAX_DRAFTS + 1)}"
+        choices = span if steps else f"{least} or more"
+        raise ConfigError(f"speculative_num_draft_tokens cannot be {tokens} with {asked}; give {choices}, or none.")
+    count = tokens - 1 if tokens else depth * branches
     return Drafts(depth=depth, most=count, branches=branches, adaptive=steps is None)
 
 

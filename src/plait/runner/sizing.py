@@ -13,6 +13,8 @@ _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those b
 _STEP_TOKENS = {True: 8192, False: 512}
 _SHRINKING = (1, 4, 16)  # what those two are divided by, until there is room for a cache
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
+# Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
+_ROUND_TOKENS, _ADAPTIVE_ROUND_TOKENS = 1024, 3072
 _DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
 
 
@@ -20,11 +22,12 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, w
     """`free` is measured before loading `weights` bytes. `widest` is the most outputs of any layer's product."""
     config, spec, memory = blueprint.config, blueprint.target.spec, blueprint.memory
     drafts = blueprint.speculation.drafts if blueprint.speculation else Drafts()
+    usual_rows = min(_ROWS[gpu], (_ADAPTIVE_ROUND_TOKENS if drafts.adaptive else _ROUND_TOKENS) // drafts.nodes)
     for divisor in _SHRINKING:
         chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu] // divisor
         if chunk < 0:
             chunk = min(spec.context_length, config.max_total_tokens or spec.context_length)
-        rows = min(config.max_running_requests or _ROWS[gpu] // divisor, chunk)
+        rows = min(config.max_running_requests or usual_rows // divisor, chunk)
         limits = Limits(slabs=0, rows=rows, step_tokens=chunk, request_tokens=0, drafts=drafts)
         working = _working_bytes(blueprint, memory, limits, widest) + _FIXED_BYTES[gpu]
         room = free - weights - working
@@ -35,6 +38,10 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, w
         raise ConfigError(
             f"The model does not fit: {needs} leave no room for a cache in the {_size(free)} that is free; "
             "use a smaller model, free some memory, or lower chunked_prefill_size and context_length."
+        )
+    if chunk <= drafts.count(min(drafts.depth, 1)):
+        raise ConfigError(
+            f"A step of {chunk} tokens has no room for a round of {1 + drafts.count(1)}; raise chunked_prefill_size."
         )
     if config.mem_fraction_static is not None:
         room = min(room, int(config.mem_fraction_static * free) - weights)

@@ -13,7 +13,7 @@ from operator import mul
 from statistics import fmean, median
 
 _DEPTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47)  # with the root, these fill tiles and graphs
-_STEPS, _TRIAL_STEPS = 8, 3  # timed in an epoch
+_STEPS, _TRIAL_STEPS = 9, 4  # in an epoch
 _TRIAL_SHARE = 0.015  # of the time
 _FORGETTING = 0.98  # of acceptance, for each sequence in each step
 _PRIOR_RATE, _PRIOR_WEIGHT = 0.7, 1.0
@@ -81,8 +81,8 @@ class _Costs:
 class _Epoch:
     depth: int
     steps: int
-    seconds: list[float] = field(default_factory=list)
-    warm: bool = False  # the first step after a change pays for compiling and catching up, and is not timed
+    done: int = 0
+    seconds: list[float] = field(default_factory=list)  # of those that could be timed
 
 
 @dataclass
@@ -103,7 +103,7 @@ class AdaptiveDepth:
 
     def choose(self, rows: int, deepest: int) -> int:
         load = self._load(rows)
-        if load.epoch is None or load.epoch.depth > deepest or len(load.epoch.seconds) >= load.epoch.steps:
+        if load.epoch is None or load.epoch.depth > deepest or load.epoch.done >= load.epoch.steps:
             load.epoch = self._next_epoch(load, [depth for depth in self._depths if depth <= deepest])
         return load.epoch.depth
 
@@ -112,13 +112,13 @@ class AdaptiveDepth:
         self._acceptance.record(outcomes)
         load = self._load(len(outcomes))
         epoch = load.epoch
-        if epoch is None or epoch.depth != depth or seconds is None:
+        if epoch is None or epoch.depth != depth:
             return
-        if epoch.warm:
+        if epoch.done and seconds is not None:  # the first may pay for compiling and catching up
             epoch.seconds.append(max(seconds, 1e-9))
-        epoch.warm = True
+        epoch.done += 1
         load.savings += _TRIAL_SHARE * load.costs[depth]
-        if len(epoch.seconds) == epoch.steps:
+        if epoch.done == epoch.steps and len(epoch.seconds) > 1:
             usual = median(epoch.seconds)
             load.costs.learn(depth, fmean(min(each, 3 * usual) for each in epoch.seconds))
 
@@ -136,8 +136,9 @@ class AdaptiveDepth:
             index = depths.index(best)
             others = sorted({0, *depths[max(index - 1, 0) : index + 2]} - {best})
             trial = others[load.trials % len(others)] if best else max(depths[1:], key=rates.__getitem__)
-            loss = (1 + _TRIAL_STEPS) * costs[trial] * max(1 - rates[trial] / rates[best], 0.05)
-            if loss <= load.savings or (len(costs.known) == 1 and best):  # the first comparison cannot wait
+            loss = _TRIAL_STEPS * costs[trial] * max(1 - rates[trial] / rates[best], 0.05)
+            first_comparison = best and len(costs.known) == 1 and len(last.seconds) > 1
+            if loss <= load.savings or first_comparison:
                 load.savings, load.trials = 0.0, load.trials + 1
                 return _Epoch(trial, _TRIAL_STEPS)
-        return _Epoch(best, _STEPS, warm=bool(last and last.depth == best))
+        return _Epoch(best, _STEPS)

@@ -55,8 +55,10 @@ class Scheduler:
         while (batch := self._continue_running(plan, drafting)) is None:
             if self._unseen:
                 return None  # its result may free memory, and a victim must have no step under way
-            if plan.depth:  # drafts give way before a request does
+            if drafting:  # drafts give way before a request does
                 drafting = False
+                for run in self.running:
+                    self.cache.trim(run.lease, run.bound)
             else:
                 self._preempt()
         if self._limits.drafts.stateful:

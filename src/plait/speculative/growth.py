@@ -32,37 +32,44 @@ class Growth:
             shared.ops.commit(shared.sampler.draw(logits, places, rows, plan.longest), places, self._drafts)
 
     def _tree(self, plan: StepPlan, level: Level, expand: Expand) -> None:
-        """Each level continues from the best children of the one before; the best of all children are verified."""
-        ops, table, drafts = self._shared.ops, self._shared.table, self._shared.limits.drafts
-        count, width, (logits, places) = plan.decodes, drafts.branches, level
-        rows = self._shared.layout.rows[:count, None]
-        roots, sequences = table.lengths[rows] - 1, torch.arange(count, device=rows.device)[:, None]
+        """Each level continues from the best children of the one before; the best of all children are verified.
 
-        def write(first: int, tokens: Tensor, parents: Tensor) -> Tensor:
-            nodes = torch.arange(first, first + tokens.shape[1], device=rows.device)
-            table.tokens[rows, roots + nodes], table.parents[rows, nodes] = tokens.int(), parents.int()
-            return nodes
-
-        # Candidate 0 is the root. Of the frontier: its candidates, their scores, and the ancestors in the table.
-        frontier = torch.zeros_like(sequences)
-        scores, ancestors = frontier.float(), frontier + 1
-        found: list[tuple[Tensor, Tensor, Tensor]] = [(frontier, scores, frontier)]  # tokens, scores and parents
+        Every child is a candidate, numbered as it is found, after the root. The table holds only the frontiers while
+        the tree grows, and in the end only the candidates that were kept. Tensors have a row for each sequence.
+        """
+        drafts, rows = self._shared.limits.drafts, self._shared.layout.rows[: plan.decodes]
+        width, sequences = drafts.branches, torch.arange(len(rows), device=rows.device)[:, None]
+        frontier = torch.zeros_like(sequences)  # its candidates
+        frontier_scores, ancestors = frontier.float(), frontier + 1  # the latter as bits of the table's nodes
+        tokens, scores, parents = frontier, frontier_scores, frontier  # of all candidates
         for depth in range(1, plan.depth + 1):
-            owners = [row for row in plan.rows[:count] for _ in range(frontier.shape[1])]
-            adjusted = self._shared.sampler.adjust(logits, places, owners, plan.longest, ancestors.flatten())
-            values, ids = ops.logprobs(ops.perturb(adjusted, places, table), places[:0].T, width)
-            tokens, scores = ids.view(count, -1), (scores[..., None] + values.view(count, -1, width)).flatten(1)
-            earlier = sum(level[0].shape[1] for level in found)
-            found.append((tokens, scores, frontier.repeat_interleave(width, dim=1)))
-            if depth == plan.depth:
-                break
-            scores, best = scores.topk(width)
-            first, sources = drafts.expanded(depth), best // width
-            nodes = write(first, tokens.gather(1, best), sources + max(first - width, 0))
-            logits, places = expand(first, (sources + sequences * frontier.shape[1]).flatten())
-            frontier, ancestors = best + earlier, ancestors.gather(1, sources) | 1 << nodes
+            children, logprobs = self._best_children(plan, level, ancestors)
+            child_scores, known = frontier_scores.repeat_interleave(width, dim=1) + logprobs, tokens.shape[1]
+            tokens, scores = torch.cat([tokens, children], dim=1), torch.cat([scores, child_scores], dim=1)
+            parents = torch.cat([parents, frontier.repeat_interleave(width, dim=1)], dim=1)
+            if depth < plan.depth:
+                frontier_scores, best = child_scores.topk(width)
+                first, sources = drafts.expanded(depth), best // width  # the latter index the old frontier
+                nodes = self._write(rows, first, children.gather(1, best), sources + max(first - width, 0))
+                level = expand(first, (sources + sequences * frontier.shape[1]).flatten())
+                frontier, ancestors = known + best, ancestors.gather(1, sources) | 1 << nodes
 
-        tokens, scores, parents = (torch.cat(column, dim=1) for column in zip(*found, strict=True))
-        order = scores.argsort(dim=1, descending=True, stable=True)  # no child scores above its parent
-        kept = order[:, 1 : 1 + drafts.count(plan.depth)]
-        write(1, tokens.gather(1, kept), order.argsort(dim=1).gather(1, parents.gather(1, kept)))
+        ranked = scores.argsort(dim=1, descending=True, stable=True)  # no child scores above its parent
+        kept, node_of = ranked[:, 1 : 1 + drafts.count(plan.depth)], ranked.argsort(dim=1)
+        self._write(rows, 1, tokens.gather(1, kept), node_of.gather(1, parents.gather(1, kept)))
+
+    def _best_children(self, plan: StepPlan, level: Level, ancestors: Tensor) -> tuple[Tensor, Tensor]:
+        """Of each node of a level in turn, with their log-probabilities once the noise is added."""
+        shared, (logits, places), (count, nodes) = self._shared, level, ancestors.shape
+        rows = [row for row in plan.rows[:count] for _ in range(nodes)]
+        scores = shared.sampler.adjust(logits, places, rows, plan.longest, ancestors.flatten())
+        noisy = shared.ops.perturb(scores, places, shared.table)
+        logprobs, children = shared.ops.logprobs(noisy, places[:0].T, shared.limits.drafts.branches)
+        return children.view(count, -1), logprobs.view(count, -1)
+
+    def _write(self, rows: Tensor, first: int, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Puts nodes into the table from `first` on, and gives their numbers."""
+        table, rows = self._shared.table, rows[:, None]
+        nodes = torch.arange(first, first + tokens.shape[1], device=rows.device)
+        table.tokens[rows, table.lengths[rows] - 1 + nodes], table.parents[rows, nodes] = tokens.int(), parents.int()
+        return nodes
