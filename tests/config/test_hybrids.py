@@ -146,7 +146,9 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(describe, family, cha
 def test_the_state_of_jet_nemotron_2b():
     spec = preset_of("jet-nemotron-2b").target.spec
     states = [state for [state] in spec.layers]
-    assert states.count(Recurrent((Buffer((12, 256, 96), "float32"), Buffer((3, 3072))))) == 24
+    assert (
+        states.count(Recurrent((Buffer((12, 256, 96), "float32", (12, 356)), Buffer((3, 3072), None, (3072,))))) == 24
+    )
     assert (states[14], *states[19:22]) == (Paged(2, 128),) * 2 + (Windowed(2, 128, 1152),) * 2
 
 

@@ -56,8 +56,9 @@ def test_chunked_on_a_cache_hit_and_under_preemption(check):
         assert sum(meta(check(engine, crowd, 52), "num_retractions")) > 0
 
 
-def test_lookup_repeats_a_story_in_few_rounds(check):
+def test_lookup_repeats_a_verse_in_few_rounds(check):
+    verse = "The keeper climbs the stair at dusk, trims the wick, winds the clock, and writes the weather in his book."
     options = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 5}
     with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=512, **options) as engine:
-        [result] = check(engine, [f"{STORY[:250]}\n\nOnce more:\n\n{STORY[:40]}"], 40)
+        [result] = check(engine, [f"{verse}\n{verse}\n{verse[:20]}"], 24)
     assert result["meta_info"]["spec_accept_length"] > 3

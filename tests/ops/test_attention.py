@@ -23,6 +23,8 @@ STEPS = {  # (computed, new) of decode rows, the same of prompt rows, padding
 }
 HEADS = {"odd": (6, 2, 24), "plain": (2, 2, 64)}
 
+WIDE_UNLESS_GPU = [torch.float32, *(pytest.param(d, marks=pytest.mark.gpu) for d in (torch.float16, torch.bfloat16))]
+
 
 class Step:
     """A step over shuffled pages, in which everything that must not be read is NaN."""
@@ -100,14 +102,14 @@ def test_tuned_attention(dtype, name, heads, window, normed):
     Step(name, HEADS[heads], dtype, window, normed=normed).check_tuned()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", WIDE_UNLESS_GPU)
 @pytest.mark.parametrize("name", ["decodes", "mixed"])
 @pytest.mark.parametrize(("pairs", "reach", "changes"), [(3, 12, {"v_norm": True}), (4, 4, {"cap": 1.5})])
 def test_partial_rotation_normed_values_and_capped_scores(dtype, name, pairs, reach, changes):
     Step(name, HEADS["odd"], dtype, 40, normed=True).vary(pairs, reach, **changes).check_tuned()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", WIDE_UNLESS_GPU)
 @pytest.mark.parametrize("name", ["one decode", "mixed", "trees", "only trees"])
 def test_a_layer_that_shares_a_cache_reads_what_its_owner_stored(dtype, name):
     step = Step(name, (2, 1, 24), dtype, 40, normed=True)

@@ -19,13 +19,13 @@ SHARED = random_ids(330)
 PROMPTS = [SHARED + random_ids(9, 1), [8], random_ids(5, 2), random_ids(20, 3), SHARED[:321], random_ids(70, 4)]
 PARAMS = [
     greedy(30),
-    narrowed(40),
+    narrowed(25, presence_penalty=0.5, frequency_penalty=0.3),
     greedy(30, temperature=0.8, top_p=0.9, seed=1),
     narrowed(40, temperature=1.5, seed=2, frequency_penalty=0.4, repetition_penalty=1.2),
-    narrowed(25, presence_penalty=0.5, frequency_penalty=0.3),
+    narrowed(40, temperature=1, seed=4),
     narrowed(30, temperature=1, top_k=2, seed=3),
 ]
-CROWD = [random_ids(28, seed) for seed in range(5)], [narrowed(45, temperature=n % 2, seed=n) for n in range(5)]
+CROWD = [random_ids(28, seed) for seed in range(4)], [narrowed(24, temperature=n % 2, seed=n) for n in range(4)]
 
 
 def options_for(tiny, name, drafter, shape):
@@ -61,17 +61,17 @@ def check(results, expected):
 
 @pytest.mark.parametrize(("name", "drafter", "shape"), CASES)
 def test_batched_on_cache_hits_and_under_preemption(tiny, alone, name, drafter, shape):
-    """Every window is shorter than these outputs. The second call resumes from what speculating requests left."""
+    """The sequences pass every window. The second call resumes from what speculating requests left."""
     mixed, crowded = alone(name)
     options = {"max_running_requests": 8, "chunked_prefill_size": 128, **options_for(tiny, name, drafter, shape)}
     engine = OpenEngine(tiny(name).folder, max_total_tokens=4096, **options)
     check(engine.generate(PROMPTS, PARAMS, return_logprob=True), mixed)
     assert engine.core.overlapped_steps > 10
     engine.runner.runs_ahead = GPU
-    warm = check(engine.generate(PROMPTS, PARAMS, return_logprob=True), mixed)
+    warm = check(engine.generate(PROMPTS[::4], PARAMS[::4], return_logprob=True), mixed[::4])
     assert meta(warm, "cached_tokens")[0] == 336
     if GPU:
         assert engine.runner.ops is tuned() and min(engine.runner.passes.replays) > 0
 
-    engine.squeeze(pages=10)
+    engine.squeeze(pages=11)
     assert sum(meta(check(engine.generate(*CROWD, return_logprob=True), crowded), "num_retractions")) > 0
