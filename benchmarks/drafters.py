@@ -58,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft-model")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--tokens", type=int, default=192, help="the most in a reply")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--repeats", type=int, default=3)
@@ -75,11 +76,11 @@ def main() -> None:
         }
         for engine in engines.values():
             engine.generate("Hello", {"max_new_tokens": 2})
-        for task, prompts in TASKS.items():
+        for task in given.tasks:
             rates, replies = defaultdict(list), {}
             for _ in range(given.repeats):
                 seconds, replies = defaultdict(float), defaultdict(list)
-                for prompt in prompts:
+                for prompt in TASKS[task]:
                     for name, engine in engines.items():
                         started = time.perf_counter()
                         replies[name].append(engine.chat([{"role": "user", "content": prompt}], params))
