@@ -20,14 +20,13 @@ from typing import Any
 import torch
 
 from plait.bench.run import preset_folder
-from plait.cache.manager import CacheManager
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.engine.core import Core
+from plait.engine.loop import core_for
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Request
 from plait.runner.load import load_runner
-from plait.scheduler.scheduler import Scheduler
 
 WARM_UP, STEPS, REPEATS = 8, 40, 3
 ASSISTANTS = {  # width, MLP width, heads, and whether it has the centroid head
@@ -51,7 +50,7 @@ def write_assistant(preset: str, target: str, folder: str) -> str:
 def start(options: dict[str, Any]) -> Core:
     gc.collect()
     runner = load_runner(draw_up(EngineConfig.parse({"load_format": "dummy", **options})))
-    return Core(Scheduler(CacheManager(runner.arena.plan, runner.limits.slabs), runner.limits, False), runner)
+    return core_for(runner, share_prefixes=False)
 
 
 @contextmanager

@@ -3,15 +3,13 @@
 from itertools import count
 
 from plait.bench.run import preset_folder
-from plait.cache.manager import CacheManager
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.spec import describe
 from plait.engine.calls import generate_call
-from plait.engine.core import Core
 from plait.engine.intake import Intake
+from plait.engine.loop import core_for
 from plait.runner.load import load_runner
-from plait.scheduler.scheduler import Scheduler
 
 
 def spec_of(folder, **options):
@@ -32,8 +30,8 @@ class OpenEngine:
         self.runner = load_runner(blueprint, ops)
         self.runner.arena.bytes.fill_(0xFF)
         self.runner.runs_ahead = True
-        self.cache = CacheManager(self.runner.arena.plan, self.runner.limits.slabs)
-        self.core = Core(Scheduler(self.cache, self.runner.limits), self.runner, clock=count().__next__)
+        self.core = core_for(self.runner, clock=count().__next__)
+        self.cache = self.core.scheduler.cache
         self.intake = Intake(blueprint.target.spec, self.runner.limits, None, count())
 
     def squeeze(self, pages):

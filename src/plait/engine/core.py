@@ -1,6 +1,5 @@
 """One step of the engine: schedule, run, record."""
 
-import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -22,9 +21,7 @@ class StepRunner(Protocol):
 
 
 class Core:
-    def __init__(
-        self, scheduler: Scheduler, runner: StepRunner, clock: Callable[[], float] = time.perf_counter
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, clock: Callable[[], float]) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.overlapped_steps = 0

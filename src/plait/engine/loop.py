@@ -1,6 +1,7 @@
 """The engine's side of a link: loads the model, then obeys commands and steps until told to stop."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 
@@ -13,6 +14,7 @@ from plait.protocol.errors import ConfigError
 from plait.protocol.messages import Abort, Command, Event, Failed, Flush, Flushed, Load, Progress, Ready, Stop, Submit
 from plait.protocol.request import Output
 from plait.runner.load import load_runner
+from plait.runner.runner import Runner
 from plait.runner.threads import release_team
 from plait.scheduler.scheduler import Scheduler
 
@@ -22,8 +24,7 @@ _IDLE_SECONDS = 0.25
 def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
     try:
         runner = load_runner(blueprint)
-        cache = CacheManager(runner.arena.plan, runner.limits.slabs)
-        core = Core(Scheduler(cache, runner.limits, not blueprint.config.disable_radix_cache), runner)
+        core = core_for(runner, not blueprint.config.disable_radix_cache)
         send(Ready(runner.limits, str(runner.device)))
         with torch.inference_mode():
             _serve(core, inbox, send)
@@ -32,6 +33,11 @@ def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable
     except Exception as error:
         logging.getLogger(__name__).exception("The engine failed.")
         send(Failed(f"The engine failed with {type(error).__name__}: {error}"))
+
+
+def core_for(runner: Runner, share_prefixes: bool = True, clock: Callable[[], float] = time.perf_counter) -> Core:
+    cache = CacheManager(runner.arena.plan, runner.limits.slabs)
+    return Core(Scheduler(cache, runner.limits, share_prefixes), runner, clock)
 
 
 def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:

@@ -241,7 +241,8 @@ class Scheduler:
     def _start_afresh(self, sequence: Sequence) -> None:
         """A request that fits, but not even alone: its pages lie scattered over slabs that other groups need."""
         self.cache.flush()
-        sequence.solitary, sequence.restarted, sequence.cacheable = sequence.restarted, True, False
+        sequence.cacheable = False
+        sequence.restarts += 1
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=lambda waiting: waiting.rank)

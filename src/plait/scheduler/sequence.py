@@ -18,9 +18,7 @@ class Sequence:
         self.limit = len(request.prompt) + request.max_tokens
         self.finish: FinishReason | None = None
         self.cacheable = not request.whole
-        self.restarted = False
-        # After a second restart: no other request, no step ahead and no draft can scatter its pages again.
-        self.solitary = False
+        self.restarts = 0
         self.cached_tokens = 0
         self.preemptions = 0
         self.rounds = Rounds() if drafted else None
@@ -29,6 +27,11 @@ class Sequence:
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         self._reported = len(request.prompt)
+
+    @property
+    def solitary(self) -> bool:
+        """After a second restart, no other request, no step ahead and no draft may scatter its pages again."""
+        return self.restarts > 1
 
     @property
     def hit_limit(self) -> int:

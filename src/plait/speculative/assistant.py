@@ -11,8 +11,7 @@ from plait.ops.types import Layout, Paths, Shape
 from plait.protocol.step import StepPlan
 from plait.speculative.drafter import Shared
 from plait.speculative.growth import Growth, Level
-from plait.state.context import StepContext
-from plait.state.graphs import Graphs, bucketed
+from plait.state.graphs import bucketed
 from plait.state.staging import Staging
 
 
@@ -29,7 +28,7 @@ class Assisted:
         self._hidden = self._latest.new_zeros(most, width)  # what a pass reads and then replaces, by token
         self._stagings = {nodes: Staging(limits, device) for nodes in largest}
         self._graphs = {
-            nodes: Graphs([shape] if shared.graphed else [], partial(self._pass, self._stagings[nodes].layout))
+            nodes: shared.graphs(shape, partial(self._pass, self._stagings[nodes].layout))
             for nodes, shape in largest.items()
         }
 
@@ -66,7 +65,7 @@ class Assisted:
     def _pass(self, layout: Layout, shape: Shape) -> tuple[Tensor, Tensor]:
         shared, hidden = self._shared, self._hidden[: shape.tokens]
         places = shared.ops.prepare(layout, shared.table, shape).places
-        context = StepContext(shared.ops.prepare(layout, shared.table, replace(shape, frozen=True)), shared.views)
+        context = shared.context(layout, replace(shape, frozen=True))
         read, following = self._assistant(self._target.embed(context), hidden, context)
         hidden.copy_(following)
         return read, places

@@ -1,16 +1,18 @@
 """What the runner asks of a drafter, and what it lends one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from plait.ops.interface import Ops
-from plait.ops.types import Layout, Paths, Table
+from plait.ops.types import Layout, Paths, Shape, Table
 from plait.protocol.limits import Limits
 from plait.protocol.step import StepPlan
 from plait.sampling.sampler import Sampler
-from plait.state.context import Views
+from plait.state.context import StepContext, Views
+from plait.state.graphs import Graphs, Outputs
 
 
 class Drafter(Protocol):
@@ -40,3 +42,9 @@ class Shared:
     sampler: Sampler
     limits: Limits
     graphed: bool  # whether passes are to be captured
+
+    def context(self, layout: Layout, shape: Shape) -> StepContext:
+        return StepContext(self.ops.prepare(layout, self.table, shape), self.views)
+
+    def graphs(self, largest: Shape, run: Callable[[Shape], Outputs]) -> Graphs[Outputs]:
+        return Graphs([largest] if self.graphed else [], run)

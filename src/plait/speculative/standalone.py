@@ -12,8 +12,6 @@ from plait.protocol.limits import GRAPHED_DECODES
 from plait.protocol.step import StepPlan
 from plait.speculative.drafter import Shared
 from plait.speculative.growth import Growth, Level
-from plait.state.context import StepContext
-from plait.state.graphs import Graphs
 from plait.state.staging import Staging
 
 
@@ -25,9 +23,9 @@ class Standalone:
         self._chunks, self._nodes = Staging(limits, device), Staging(limits, device)
         prompts, lacking = Shape(limits.step_tokens, 0, prompts=True), min(limits.step_tokens, GRAPHED_DECODES)
         level = self._level_shape(min(limits.rows * self._branches, limits.decode_tokens))
-        self._prompts = Graphs([prompts] if shared.graphed else [], self._run_prompts)
-        self._catch_up = Graphs([self._lacking_shape(lacking)] if shared.graphed else [], self._run_lacking)
-        self._levels = Graphs([level] if shared.graphed else [], self._run_level)
+        self._prompts = shared.graphs(prompts, self._run_prompts)
+        self._catch_up = shared.graphs(self._lacking_shape(lacking), self._run_lacking)
+        self._levels = shared.graphs(level, self._run_level)
 
     def propose(self, plan: StepPlan) -> None:
         count = plan.decodes
@@ -59,9 +57,7 @@ class Standalone:
         return self._model.logits(hidden[:count]), places[:, :count]
 
     def _run_prompts(self, shape: Shape) -> tuple[()]:
-        context = StepContext(
-            self._shared.ops.prepare(self._chunks.layout, self._shared.table, shape), self._shared.views
-        )
+        context = self._shared.context(self._chunks.layout, shape)
         self._model.forward(self._model.embed(context), context)
         return ()
 
@@ -74,6 +70,6 @@ class Standalone:
         return self._run(self._nodes.layout, shape)
 
     def _run(self, layout: Layout, shape: Shape) -> tuple[Tensor, Tensor]:
-        context = StepContext(self._shared.ops.prepare(layout, self._shared.table, shape), self._shared.views)
+        context = self._shared.context(layout, shape)
         carried = self._model.forward(self._model.embed(context), context)
         return self._model.finish(carried, context), context.batch.places

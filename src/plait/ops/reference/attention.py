@@ -23,7 +23,6 @@ class _Block:
     tokens: Tensor | slice  # of the step, sequence by sequence
     addresses: Tensor  # [sequences * kv_heads * keys]
     mask: Tensor  # [sequences, 1, queries, keys]; 0 or -inf, in the type to compute in
-    decoding: bool
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         queries, mask = q[block.tokens], block.mask
         if mask.dtype != q.dtype:
             queries, keys, values = queries.float(), keys.float(), values.float()
-        if block.decoding:  # the heads that share K and V act as further queries
+        if isinstance(block.tokens, Tensor):  # decode rows, where the heads that share K and V act as further queries
             rows = queries.view(sequences, -1, kv_heads, heads // kv_heads, dim).transpose(1, 2)
             mixed = _mix(rows.flatten(2, 3), keys, values, mask, attend).view(rows.shape).transpose(1, 2)
         else:
@@ -165,4 +164,4 @@ def _block(tokens: Tensor | slice, rows: Tensor, slots: Tensor, visible: Tensor,
     # With several queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly.
     dtype = cache.keys.dtype if visible.shape[1] == 1 else torch.float32
     mask = torch.where(visible[:, None], 0.0, -torch.inf).to(dtype)
-    return _Block(tokens, (starts[:, None] + heads).flatten(), mask, decoding=not isinstance(tokens, slice))
+    return _Block(tokens, (starts[:, None] + heads).flatten(), mask)
