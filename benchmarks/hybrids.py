@@ -65,7 +65,7 @@ def long_context(folder: str, context: int) -> float:
     gc.collect()
     torch.cuda.empty_cache()
     cost, bandwidth = Cost(spec), measure_hardware(device, spec.dtype).bytes_per_second
-    limit = len(rows) * bandwidth / (cost.weight_bytes + len(rows) * cost.state_bytes(context - 1, context))
+    limit = len(rows) * bandwidth / (cost.weight_bytes(len(rows)) + len(rows) * cost.state_bytes(context - 1, context))
     print(
         f"  {len(rows)} sequences, {seconds * 1e3:.2f} ms a step: {len(rows) / seconds:,.0f} tokens/s of {limit:,.0f}"
     )

@@ -2,7 +2,7 @@
 
     python benchmarks/rounds.py gemma-4-31b:assistant gemma-4-e2b:assistant jet-nemotron-2b:lookup
 
-A drafter is `lookup`, `assistant` or another preset. The plain step is timed in an engine that has no drafter.
+A drafter is `lookup`, `assistant`, `built-in` or another preset. The plain step is timed in an engine without one.
 """
 
 import argparse
@@ -33,6 +33,7 @@ ASSISTANTS = {  # width, MLP width, heads, and whether it has the centroid head
     "gemma-4-e2b": (256, 2048, 4, True),
     "gemma-4-e4b": (256, 2048, 4, True),
     "gemma-4-12b": (1024, 8192, 16, False),
+    "gemma-4-26b-a4b": (1024, 8192, 16, False),
     "gemma-4-31b": (1024, 8192, 32, False),
 }
 
@@ -41,6 +42,7 @@ def write_assistant(preset: str, target: str, folder: str) -> str:
     config, (width, inner, heads, clustered) = json.loads(Path(target, "config.json").read_text()), ASSISTANTS[preset]
     text = {**config, "hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads}
     text |= {"num_hidden_layers": 4, "sliding_window_pattern": 4, "hidden_size_per_layer_input": 0}
+    text["enable_moe_block"] = False
     outer = {"architectures": ["Gemma4AssistantForCausalLM"], "backbone_hidden_size": config["hidden_size"]}
     outer |= {"use_ordered_embeddings": clustered, "text_config": text}
     Path(folder, "config.json").write_text(json.dumps(outer))
@@ -61,7 +63,7 @@ def decoding(core: Core, requests: int, prompt: int) -> Iterator[None]:
         ids = [draw.randrange(10_000) for _ in range(prompt)]
         scheduler.add(Request(key=key, prompt=ids, params=SamplingParams(temperature=0), max_tokens=4000))
     while scheduler.waiting or any(run.confirmed < prompt for run in scheduler.running):
-        core.step()
+        assert not core.step() and not any(waiting.preemptions for waiting in scheduler.waiting), "they do not fit"
     for _ in range(WARM_UP):
         core.step()
     yield
@@ -88,8 +90,8 @@ def options_of(pair: str, stack: ExitStack) -> tuple[dict[str, Any], dict[str, A
     """For the target, and for its drafter."""
     preset, _, drafter = pair.partition(":")
     target = stack.enter_context(preset_folder(preset))
-    if drafter == "lookup":
-        return {"model_path": target}, {"speculative_algorithm": "NGRAM"}
+    if algorithm := {"lookup": "NGRAM", "built-in": "NEXTN"}.get(drafter):
+        return {"model_path": target}, {"speculative_algorithm": algorithm}
     if drafter == "assistant":
         folder = write_assistant(preset, target, stack.enter_context(TemporaryDirectory()))
     else:

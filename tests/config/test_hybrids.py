@@ -115,7 +115,7 @@ def test_an_override_reaches_the_text_config(describe, top, nested):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("Gemma4", {"enable_moe_block": True}, "'enable_moe_block' in .* dense Gemma 4"),
+        ("Gemma4", {"enable_moe_block": True}, "has no .*'num_experts'"),
         ("Gemma4", {"use_bidirectional_attention": "all"}, "makes this an encoder"),
         ("Gemma3", {"use_bidirectional_attention": True}, "makes this an encoder"),
         ("Gemma4", {"num_kv_shared_layers": 1}, "no earlier full_attention layer for layer 5"),

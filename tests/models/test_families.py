@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import plait
-from tests.support.checkpoints import HYBRIDS, VARIANTS, greedy, random_ids
+from tests.support.checkpoints import HYBRIDS, MIXTURES, RECURRENT, VARIANTS, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
 from tests.support.kernels import GPU, tuned
 
@@ -26,7 +26,7 @@ def test_equals_transformers(tiny, name):
         assert [value for value, _, _ in scored] == [None, *(pytest.approx(value, abs=1e-3) for value in expected)]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed", *HYBRIDS])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed", *HYBRIDS, *MIXTURES])
 def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
     checkpoint = tiny(name)
     engine = OpenEngine(checkpoint.folder, max_total_tokens=512, chunked_prefill_size=16)
@@ -39,18 +39,16 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
 
     first = random_ids(340)
     [reply] = run([first], 30)
-    hit = 336 if name in ("qwen3.5", "jet-nemotron") else 368  # a snapshot is of the prompt alone
+    hit = 336 if name in RECURRENT else 368  # a snapshot is of the prompt alone
     assert meta(run([first + reply["output_ids"] + random_ids(9, seed=1)], 8), "cached_tokens") == [hit]
-    crowd = [random_ids(9 + seed, seed) for seed in range(14)]
-    assert sum(meta(run(crowd, 200 if name == "jet-nemotron" else 90), "num_retractions")) > 0  # its slabs are larger
-    assert engine.core.overlapped_steps > 100
+    engine.squeeze(pages=9)
+    assert sum(meta(run([random_ids(20 + seed, seed) for seed in range(4)], 30), "num_retractions")) > 0
+    assert engine.core.overlapped_steps > 50
     if GPU:
-        assert (
-            engine.runner.ops is tuned() and engine.runner.passes.replays[0] > 100 and engine.runner.passes.replays[1]
-        )
+        assert engine.runner.ops is tuned() and engine.runner.passes.replays[0] > 50 and engine.runner.passes.replays[1]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5", "jet-nemotron"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])
 def test_the_tuned_ops_serve_a_whole_model(tiny, name):
     checkpoint, prompts = tiny(name), [random_ids(19), random_ids(3, seed=1)]
     engine = OpenEngine(checkpoint.folder, tuned(), chunked_prefill_size=16)

@@ -10,7 +10,7 @@ from tests.support.cores import OpenEngine, meta
 from tests.support.jet import PlainJet
 from tests.support.kernels import GPU, tuned
 
-NAMES = ["jet-nemotron", "gemma4"]
+NAMES = ["jet-nemotron", "gemma4", "longcat-ngram"]
 
 
 def cases_of(name):
@@ -40,7 +40,9 @@ def test_alone_batched_and_on_a_warm_cache(name, chunk):
         engine.flush_cache()
         run(cases)
         hits = meta(run(cases), "cached_tokens")
-    assert hits == ([0, 0, 32, 144] if name == "gemma4" else [0] * 4)  # all are too short for a snapshot
+    assert hits == [
+        0 if name == "jet-nemotron" else (len(case["prompt_ids"]) - 1) // 16 * 16 for case in cases
+    ]  # no snapshot
 
 
 def test_jet_nemotron_resumed_from_a_snapshot(monkeypatch):
@@ -54,7 +56,13 @@ def test_jet_nemotron_resumed_from_a_snapshot(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_under_preemption(name):
     cases = cases_of(name)[-1:] * 8 + cases_of(name) * 2
-    engine = OpenEngine(REFERENCES / name, max_total_tokens=200, chunked_prefill_size=16 if name == "gemma4" else None)
+    engine = OpenEngine(
+        REFERENCES / name,
+        max_total_tokens=400 if name == "longcat-ngram" else 200,
+        chunked_prefill_size=None if name == "jet-nemotron" else 16,
+    )
+    if name == "longcat-ngram":
+        engine.squeeze(pages=21)
     prompts, salts = [case["prompt_ids"] for case in cases], [str(index) for index in range(len(cases))]
     results = engine.generate(prompts, greedy(24), return_logprob=True, cache_salt=salts)
     assert sum(meta(check(cases, results), "num_retractions")) > 0

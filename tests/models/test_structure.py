@@ -9,7 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from plait.checkpoint.files import list_tensors
+from plait.checkpoint.layouts import usual_layout
 from plait.checkpoint.sources import FileWeights
+from plait.config.families import find_family
 from plait.config.memory import plan_memory
 from plait.config.source import find_model
 from plait.config.states import Buffer, Recurrent, SharedFrom
@@ -22,7 +24,7 @@ from plait.protocol.request import Request
 from plait.protocol.step import Join, PageWrite, StepPlan
 from plait.runner.runner import Runner
 from plait.state.ranks import OneRank
-from tests.support.checkpoints import HYBRIDS, random_ids
+from tests.support.checkpoints import HYBRIDS, MIXTURES, random_ids
 from tests.support.cores import spec_of
 
 PROMPT = random_ids(20)
@@ -38,7 +40,8 @@ def share_of(state, ranks):
 def prompt_step(checkpoint, ops, ranks):
     spec = spec_of(checkpoint.folder, dtype="float32")
     layers = [[share_of(state, ranks.count) for state in layer] for layer in spec.layers]
-    weights = FileWeights(list_tensors(find_model(str(checkpoint.folder))))
+    stored = list_tensors(find_model(str(checkpoint.folder)))
+    weights = FileWeights(usual_layout(stored, find_family(spec.architecture)[1].renames))
     kit = Kit(spec, plan_memory(layers, spec.dtype), weights, ops, ranks, torch.device("cpu"))
     runner = Runner(build_model(kit), kit, Limits(slabs=8, rows=1, step_tokens=32, request_tokens=32))
     pages = [
@@ -62,7 +65,7 @@ class Arithmetic(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "mistral", "qwen2", "qwen3", *HYBRIDS])
+@pytest.mark.parametrize("name", ["llama-biased", "mistral", "qwen2", "qwen3", *HYBRIDS, *MIXTURES])
 def test_models_do_arithmetic_only_through_ops(tiny, name):
     calls = []
 
@@ -82,7 +85,9 @@ def test_models_do_arithmetic_only_through_ops(tiny, name):
             runner.hidden_states(StepPlan(rows=plan.rows, counts=plan.counts, starts=[0], samples=[0]))[1]
         )
     assert arithmetic.seen == [torch.ops.aten.copy_.default]  # the runner's, of the step's layout
-    assert calls.count(REFERENCE.attention) + calls.count(REFERENCE.delta) == len(runner.arena.plan.places)
+    mixers = (REFERENCE.attention, REFERENCE.latent, REFERENCE.delta)
+    assert sum(map(calls.count, mixers)) == sum(map(len, runner.arena.plan.places))
+    assert (REFERENCE.experts in calls) == (name in MIXTURES)
 
 
 class ThreadRank:
@@ -99,7 +104,13 @@ class ThreadRank:
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("llama-biased", 2), ("qwen2-mixed", 2), ("qwen3", 6), ("gemma4-k-is-v", 2), *((name, 2) for name in HYBRIDS)],
+    [
+        ("llama-biased", 2),
+        ("qwen2-mixed", 2),
+        ("qwen3", 6),
+        ("gemma4-k-is-v", 2),
+        *((name, 2) for name in HYBRIDS + MIXTURES),
+    ],
 )
 def test_the_declared_splits_add_up_to_the_whole_model(tiny, name, count):
     checkpoint, parts, barrier = tiny(name), [None] * count, threading.Barrier(count, timeout=60)

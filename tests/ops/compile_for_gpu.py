@@ -9,8 +9,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from plait.ops.cuda import CUDA, attention, card, clusters, convolve, delta, linear, rowwise
-from plait.ops.types import Attend, Delta, Layout, Norm, PagedKV, Shape, States
+from plait.config.latent import LatentShape
+from plait.config.routing import Routing
+from plait.ops.cuda import CUDA, attention, card, clusters, convolve, delta, experts, latent, linear, rowwise
+from plait.ops.types import Attend, Delta, Grams, Latent, Layout, Mixture, Norm, PagedKV, Router, Shape, States
 from plait.protocol.limits import Limits
 from plait.state.table import TokenTable
 
@@ -24,7 +26,7 @@ class NoDriver:
 
 def compile_all(capability, shared_bytes):
     triton.runtime.driver.set_active(NoDriver(capability))
-    for module in (attention, clusters, convolve, delta, linear, rowwise):
+    for module in (attention, clusters, convolve, delta, experts, latent, linear, rowwise):
         module.card = lambda device: card.Card(132, shared_bytes, pdl=capability >= 90)
     kernels, launch = [], JITFunction.run
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **{**options, "warmup": True}))
@@ -66,6 +68,18 @@ def compile_all(capability, shared_bytes):
     paths = CUDA.accept(tokens, places, layout.offsets[:2], tables.table, 5)
     CUDA.move(States(empty(2, 3, 16, 16, 128), tables.pages[0]), paths)
     CUDA.fold(*(States(s.buffer[:, None], s.table, s.log[:, None]) for s in (states, tails)), paths)
+
+    routing = Routing(16, 768, 4, 8, True, True, 4, 2, 2, True, shared_width=768, shared_gate=True)
+    router = Router(routing, torch.empty(25, 2048), torch.empty(24), preferences=torch.empty(24))
+    mixture = Mixture(router, empty(17, 1536, 2048), empty(17, 2048, 768), "silu")
+    for rows in (1, 1024):
+        CUDA.experts(empty(rows, 2048), torch.empty(rows, dtype=torch.int32), mixture, empty(rows, 2048))
+    cache, turning = PagedKV(*[empty(2, 1, 16, 576)] * 2, tables.pages[0]), Attend(1.0, torch.empty(64, 64), 32)
+    layer = Latent(LatentShape(512, 128, 64, 128), turning, True, norm, empty(32, 256, 512))
+    batch = CUDA.prepare(layout, tables.table, Shape(128, 32, True, True, keys=256))
+    CUDA.latent(empty(128, 32, 192), empty(128, 576), batch, cache, layer)
+    numbers = torch.empty(12, 4, dtype=torch.int64)
+    CUDA.ngrams(batch, tables.table, Grams((empty(9, 256),), numbers[0], numbers[1], numbers, 2, torch.bfloat16, 0.1))
     return kernels
 
 

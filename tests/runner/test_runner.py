@@ -19,7 +19,7 @@ from plait.state.arena import Arena
 from plait.state.ranks import OneRank
 from tests.support.checkpoints import VOCABULARY, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
-from tests.support.kernels import DEVICE, ints
+from tests.support.kernels import DEVICE, GPU, ints
 
 
 def begin(engine, prompt, params):
@@ -85,11 +85,27 @@ def test_shared_layers_run_only_on_the_tokens_whose_output_is_read(tiny):
     assert rows == [(64, True)] * 2 + [(46, True)] * 2 + [(2, False)] * 2
 
 
+def test_a_step_with_more_latents_than_a_graph_expands_runs_without_one(tiny, monkeypatch):
+    for module in ("runner.sizing", "ops.cuda.latent")[: 1 + GPU]:
+        monkeypatch.setattr(f"plait.{module}.EXPANDED_KEYS", 200)
+    checkpoint, prompt = tiny("deepseek-v3"), random_ids(500)
+    engine = OpenEngine(checkpoint.folder, chunked_prefill_size=100, max_running_requests=2)
+    checkpoint.assert_greedy(prompt, engine.generate(prompt, greedy(1), return_logprob=True))
+    assert engine.runner.limits.graphed_keys == 200 and engine.runner.passes.replays[0] == 2 * GPU
+
+
 REAL_SHAPES = {
     "qwen3-0.6b": {"num_hidden_layers": 4},
     "jet-nemotron-2b": {"num_hidden_layers": 4, "layer_types": ["jet", "attn", "swa", "jet"]},
     "gemma-4-e2b": {"num_hidden_layers": 4, "sliding_window_pattern": 2, "num_kv_shared_layers": 2},
     "qwen3.5-9b": {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 32000},
+    "longcat-flash-lite": {
+        "num_layers": 1,
+        "n_routed_experts": 16,
+        "zero_expert_num": 8,
+        "ngram_vocab_size_ratio": 0.1,
+    },
+    "gpt-oss-20b": {"num_hidden_layers": 2, "num_local_experts": 8, "vocab_size": 32000},
 }
 
 

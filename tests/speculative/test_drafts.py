@@ -9,7 +9,8 @@ import plait
 from plait.ops.reference.sampling import gumbel
 from tests.support.checkpoints import HYBRIDS, REFERENCES, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
-from tests.support.drafters import ASSISTANTS, CHAIN, LOOKUP, TREE, assistant, drafted_by, narrowed, watch_drafts
+from tests.support.drafters import ASSISTANTS, CHAIN, LOOKUP, NEXTN, TREE, assistant, drafted_by, narrowed, watch_drafts
+from tests.support.prediction import PREDICTING, PlainPrediction
 
 CASES = json.loads((REFERENCES / "gemma4-assistant" / "expected.json").read_text())["cases"]
 REFERENCE_PAIR = drafted_by(REFERENCES / "gemma4-assistant")
@@ -92,7 +93,7 @@ def test_assistants_equal_transformers_and_write_nothing(tiny, name, shape):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
-@pytest.mark.parametrize("name", ["mistral", "gemma4", "qwen3.5", "jet-nemotron"])
+@pytest.mark.parametrize("name", ["longcat-lite", "gemma4", "qwen3.5", "jet-nemotron"])
 def test_a_draft_models_trees_equal_those_of_its_oracle(tiny, name, temperature):
     engine = OpenEngine(tiny().folder, max_running_requests=2, **drafted_by(tiny(name).folder, TREE))
     seen, prompts = watch_drafts(engine), [random_ids(45), random_ids(45, 1)]
@@ -109,7 +110,43 @@ def test_a_draft_models_trees_equal_those_of_its_oracle(tiny, name, temperature)
         assert paths == best_tree(expand, *rule(TREE))
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", *HYBRIDS])
+def check_predictions(plain, seen, shape, resumed=0):
+    assert seen
+    for known, paths in seen:
+
+        def expand(path, known=known):
+            logits = plain.logits(known, path, resumed)
+            logits[5:8] += 30
+            return logits.log_softmax(0)
+
+        assert paths == best_tree(expand, *rule(shape))
+
+
+@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize("name", PREDICTING)
+def test_a_prediction_layers_drafts_equal_its_plain_computation(tiny, name, shape):
+    """The prompts come in chunks, beside another's rounds. The third takes a row that another has left."""
+    plain = PlainPrediction(tiny(name), name)
+    engine = OpenEngine(plain.folder, max_running_requests=2, chunked_prefill_size=32, **NEXTN, **shape)
+    seen = watch_drafts(engine)
+    results = engine.generate([[9], random_ids(70), random_ids(5, 1)], narrowed(22))
+    whole = [entry for entry in seen if len(entry[1]) == rule(shape)[2]]
+    check_predictions(plain, whole[:: len(whole) // 5], shape)
+    assert sum(meta(results, "spec_num_correct_drafts")) > 0
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-next"])
+def test_a_prediction_layer_resumes_from_a_cache_hit_and_after_standing_idle(tiny, name):
+    plain, prompt = PlainPrediction(tiny(name), name), random_ids(325)
+    engine = OpenEngine(plain.folder, max_running_requests=2, **NEXTN)
+    engine.generate(prompt, greedy(1))
+    depths, seen = iter([0] * 45 + [4] * 2 + [0] * 99), watch_drafts(engine)
+    engine.core.scheduler._depths.choose = lambda rows, deepest: next(depths)
+    assert engine.generate(prompt, narrowed(60))["meta_info"]["cached_tokens"] == 320
+    check_predictions(plain, [entry for entry in seen if entry[1]], CHAIN, resumed=320)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "longcat-lite", *HYBRIDS])
 def test_a_model_that_drafts_for_itself_is_always_right_also_after_a_cache_hit(tiny, name):
     options = {"max_total_tokens": 4096, "max_running_requests": 4, "chunked_prefill_size": 128}
     engine = OpenEngine(tiny(name).folder, **options, **drafted_by(tiny(name).folder))

@@ -4,8 +4,9 @@ import pytest
 
 from tests.support.checkpoints import HYBRIDS, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
-from tests.support.drafters import ASSISTANTS, CHAIN, LOOKUP, TREE, assistant, blurred, drafted_by, narrowed
+from tests.support.drafters import ASSISTANTS, CHAIN, LOOKUP, NEXTN, TREE, assistant, blurred, drafted_by, narrowed
 from tests.support.kernels import GPU, tuned
+from tests.support.prediction import PREDICTING, PlainPrediction
 
 FAMILIES = ["llama", "mistral", "qwen2-mixed", "qwen3", *HYBRIDS, "gemma4-unified"]
 SHAPES = {"chain": CHAIN, "tree": TREE, "adaptive": {}}
@@ -14,6 +15,9 @@ CASES += [(name, "blurred", shape) for name in FAMILIES for shape in ("chain", "
 CASES += [(name, "assistant", shape) for name in ASSISTANTS for shape in ("chain", "tree")]
 CASES += [("llama", "jet-nemotron", "tree"), ("qwen3.5", "gemma4", "chain"), ("gemma4", "qwen3.5", "adaptive")]
 CASES += [("jet-nemotron", "lookup", "adaptive"), ("gemma4", "assistant", "adaptive")]
+CASES += [(name, "prediction", ("tree", "chain")[index % 2]) for index, name in enumerate(PREDICTING)]
+CASES += [(name, "lookup", "chain") for name in ("mixtral", "qwen3-moe", "deepseek-v2", "longcat-lite")]
+CASES += [("gpt-oss", "blurred", "tree"), ("longcat-lite", "blurred", "tree"), ("gemma4-moe", "assistant", "chain")]
 
 SHARED = random_ids(330)
 PROMPTS = [SHARED + random_ids(9, 1), [8], random_ids(5, 2), random_ids(20, 3), SHARED[:321], random_ids(70, 4)]
@@ -31,6 +35,8 @@ CROWD = [random_ids(28, seed) for seed in range(4)], [narrowed(24, temperature=n
 def options_for(tiny, name, drafter, shape):
     if drafter == "lookup":
         return LOOKUP | SHAPES[shape]
+    if drafter == "prediction":
+        return NEXTN | SHAPES[shape] | {"model_path": PlainPrediction(tiny(name), name).folder}
     if drafter == "assistant":
         return drafted_by(assistant(tiny(name), name)[0], SHAPES[shape])
     return drafted_by(blurred(tiny(name)) if drafter == "blurred" else tiny(drafter).folder, SHAPES[shape])

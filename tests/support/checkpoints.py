@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tests.support.jet import PlainJet
+from tests.support.ngrams import with_ngrams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFERENCES = Path(__file__).parents[1] / "models" / "reference"
@@ -42,6 +43,15 @@ _K_IS_V = {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _QWEN3_5 = {"head_dim": 32, "num_hidden_layers": 3, "full_attention_interval": 2}
 _QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _QWEN3_5 |= {"linear_key_head_dim": 12, "linear_value_head_dim": 20}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_QWEN3_NEXT = {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 20}
+_LATENT = {"kv_lora_rank": 32, "q_lora_rank": 40, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+_LATENT |= {"num_key_value_heads": 6}
+_DEEPSEEK = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "first_k_dense_replace": 1}
+_DEEPSEEK |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+_YARN = {"rope_parameters": {"rope_type": "yarn", **_ORIGINAL, "mscale": 1.0, "mscale_all_dim": 0.7}}
+_LONGCAT = {**_LATENT, "head_dim": 8, "ffn_hidden_size": 40, "expert_ffn_hidden_size": 20, "num_hidden_layers": 4}
+_LONGCAT |= {"n_routed_experts": 6, "zero_expert_num": 3, "moe_topk": 3, "initializer_range": 0.08}
 _VISION = {"hidden_size": 16, "intermediate_size": 16}
 _TOWER = {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2}
 VARIANTS = {
@@ -82,6 +92,26 @@ VARIANTS = {
     "qwen3.5": ("Qwen3_5", _QWEN3_5),
     "qwen3.5-multimodal": ("Qwen3_5", {**_QWEN3_5, "linear_conv_kernel_dim": 3}),
     "jet-nemotron": ("JetNemotron", {}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "intermediate_size": 24}),
+    "qwen3-moe": ("Qwen3Moe", {**_EXPERTS, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+    "qwen3-next": ("Qwen3Next", {**_QWEN3_NEXT, "shared_expert_intermediate_size": 34}),
+    "qwen3.5-moe-multimodal": ("Qwen3_5Moe", _QWEN3_NEXT),
+    "gemma4-moe": (
+        "Gemma4",
+        {**_K_IS_V, **_EXPERTS, "hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2},
+    ),
+    "gpt-oss": (
+        "GptOss",
+        {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 24, "swiglu_limit": 1.5}
+        | {"intermediate_size": 72},  # as published, so that a missed transpose raises no error
+    ),
+    "glm4-moe": ("Glm4Moe", {**_DEEPSEEK, "head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "deepseek-v2": ("DeepseekV2", {**_LATENT, **_DEEPSEEK, **_YARN, "topk_method": "group_limited_greedy"}),
+    "deepseek-v2-lite": ("DeepseekV2", {**_LATENT, **_DEEPSEEK, "q_lora_rank": None}),
+    "deepseek-v3": ("DeepseekV3", {**_LATENT, **_DEEPSEEK, **_YARN}),
+    "deepseek-v3-halves": ("DeepseekV3", {**_LATENT, **_DEEPSEEK, "rope_interleave": False, "attention_bias": True}),
+    "longcat": ("LongcatFlash", _LONGCAT),
+    "longcat-lite": ("LongcatFlash", {**_LONGCAT, **_YARN}),
 }
 _MULTIMODAL = {  # the rest of their configs
     "gemma3-multimodal": {"vision_config": _TOWER},
@@ -92,7 +122,11 @@ _MULTIMODAL = {  # the rest of their configs
     "gemma4-unified": {},
     "qwen3.5-multimodal": {"vision_config": {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 72}},
 }
+_MULTIMODAL["qwen3.5-moe-multimodal"] = _MULTIMODAL["qwen3.5-multimodal"]
 HYBRIDS = ["gemma2", "gemma3", "gemma4", "qwen3.5", "jet-nemotron"]  # one of each family
+MIXTURES = ["mixtral", "qwen3-moe", "qwen3-next", "qwen3.5-moe-multimodal", "gemma4-moe", "gpt-oss", "glm4-moe"]
+MIXTURES += ["deepseek-v2", "deepseek-v3", "longcat-lite"]
+RECURRENT = ["qwen3.5", "jet-nemotron", "qwen3-next", "qwen3.5-moe-multimodal"]
 
 
 def random_ids(length, seed=0):
@@ -156,15 +190,25 @@ def _transformers_model(name, folder):
         config = kind.config_class(**shape)
     if family == "Gemma2":
         config._attn_implementation = "eager"  # the only one that caps its scores
-    model = kind(config)
+    model = unsettled(kind(config), family)
+    model.save_pretrained(folder, max_shard_size="200KB" if family == "Qwen2" else "1GB")
+    return with_ngrams(model, folder) if name == "longcat-lite" else model
+
+
+def unsettled(model, family=""):
     for key, tensor in model.state_dict().items():
         if key.endswith("A_log"):  # so that the state remembers past a chunk
             tensor.uniform_(-5, 0)
         elif key.endswith("embed_tokens.weight") and "Gemma" in family:  # or a tied model only repeats itself
             tensor *= 0.3
-        elif tensor.ndim == 1:  # norms start at one and biases at zero, which would hide mistakes
+        elif key.endswith(("gate.weight", "classifier.weight")):  # some routers start at zero
+            tensor.normal_(0, 0.15)
+        elif key.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.05)
+        elif tensor.ndim == 1 or key.endswith(
+            "_proj_bias"
+        ):  # norms start at one and biases at zero, which would hide mistakes
             tensor += 0.2 * torch.randn_like(tensor)
-    model.save_pretrained(folder, max_shard_size="200KB" if family == "Qwen2" else "1GB")
     return model
 
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import greedy
 
 LOOKUP = {"speculative_algorithm": "NGRAM"}
+NEXTN = {"speculative_algorithm": "NEXTN"}
 CHAIN = {"speculative_num_steps": 4}
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
 ASSISTANTS = {  # by target
@@ -41,10 +42,11 @@ def assistant(checkpoint, name):
     text = {**target, "hidden_size": 40, "intermediate_size": 56, "num_attention_heads": 4}
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False}
     text |= {"num_kv_shared_layers": 4, "final_logit_softcapping": None}
-    text["tie_word_embeddings"] = ASSISTANTS[name].get("tie_word_embeddings", True)
+    text |= {"enable_moe_block": False} if "enable_moe_block" in text else {}
+    text["tie_word_embeddings"] = (head := ASSISTANTS.get(name, {})).get("tie_word_embeddings", True)
     kind = getattr(transformers, f"Gemma4{'Unified' if 'unified' in name else ''}AssistantForCausalLM")
     torch.manual_seed(2)
-    model = kind(kind.config_class(text_config=text, backbone_hidden_size=target["hidden_size"], **ASSISTANTS[name]))
+    model = kind(kind.config_class(text_config=text, backbone_hidden_size=target["hidden_size"], **head))
     for key, tensor in model.state_dict().items():
         if key.endswith("token_ordering"):
             tensor.copy_(torch.randperm(len(tensor)))

@@ -29,23 +29,26 @@ def measure_hardware(device: torch.device, dtype_name: str) -> Hardware:
 
 
 def rate_limit(spec: ModelSpec, workload: Workload, hardware: Hardware) -> float:
-    """Tokens/s if a turn's prompts ran as one step, and each later step read the weights and the state once.
+    """Tokens/s if a turn's prompts ran as one step, and each later step read its weights and the state once.
 
     No token is computed twice.
     """
     cost, seconds = Cost(spec), 0.0
-    weight_seconds = cost.weight_bytes / hardware.bytes_per_second
+
+    def step(flops: float, tokens: int) -> float:
+        return max(flops / hardware.flops_per_second, cost.weight_bytes(tokens) / hardware.bytes_per_second)
+
     lengths = [0] * len(workload.turns[0].texts)
     cached = [0] + [workload.shared] * (len(lengths) - 1)
     for turn in workload.turns:
         prompts = [length + len(text) for length, text in zip(lengths, turn.texts, strict=True)]
-        seconds += max(sum(map(cost.prompt_flops, cached, prompts)) / hardware.flops_per_second, weight_seconds)
+        seconds += step(sum(map(cost.prompt_flops, cached, prompts)), sum(prompts) - sum(cached))
         lengths = [prompt + output for prompt, output in zip(prompts, turn.outputs, strict=True)]
         cached = [length - 1 for length in lengths]
         seconds += sum(map(cost.state_bytes, prompts, cached)) / hardware.bytes_per_second
-        for step in range(1, max(turn.outputs)):
-            rows = sum(output > step for output in turn.outputs)
-            seconds += max(cost.decode_flops * rows / hardware.flops_per_second, weight_seconds)
+        for done in range(1, max(turn.outputs)):
+            rows = sum(output > done for output in turn.outputs)
+            seconds += step(cost.decode_flops * rows, rows)
     return workload.tokens / seconds
 
 

@@ -1,11 +1,12 @@
 """Which safetensors files make up a checkpoint, and what they hold."""
 
 import glob
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from plait.config.fields import read_fields
 from plait.config.source import ModelSource
@@ -13,7 +14,6 @@ from plait.protocol.errors import ConfigError, shown
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?(?P<rest>(?P<head>lm_head\.)?.*)")
 _PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "pytorch_model.bin.index.json")
 
 
@@ -23,6 +23,7 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
+    part: Callable[[Tensor], Tensor] | None = None  # if it is only a view of the file's tensor of that name
 
 
 def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
@@ -43,16 +44,7 @@ def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
         except (SafetensorError, OSError) as error:
             way_out = "download it again (in a git clone, with `git lfs pull`)"
             raise ConfigError(f"{path} is truncated or damaged ({error}); {way_out}.") from None
-    return _text_model(tensors)
-
-
-def _text_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Of a multimodal checkpoint, only the language model, under the names that a text-only export has."""
-    inner = {name: match for name in tensors if (match := _LANGUAGE_MODEL.match(name))}
-    if not inner:
-        return tensors
-    renamed = {("" if match["head"] else "model.") + match["rest"]: tensors[name] for name, match in inner.items()}
-    return {name: tensor for name, tensor in tensors.items() if name.startswith("lm_head.")} | renamed
+    return tensors
 
 
 def _weight_files(source: ModelSource) -> list[Path]:

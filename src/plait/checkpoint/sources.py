@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -23,10 +25,17 @@ class Survey:
     def __init__(self) -> None:
         self.weights: dict[str, Weight] = {}
         self.bytes = 0
+        self.table_bytes = 0  # of lookup tables, which `bytes` leaves out
 
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         self.weights[weight.name] = weight
-        self.bytes += target.nbytes
+        if weight.lookup:
+            self.table_bytes += target.nbytes
+        else:
+            self.bytes += target.nbytes
+
+    def mapped(self, weight: Weight) -> None:
+        return None
 
     def check(self, stored: Mapping[str, StoredTensor], unused: str) -> None:
         """A weight left unfilled or a tensor with no place would mean serving nonsense."""
@@ -63,34 +72,56 @@ class RandomWeights:
             target.fill_(weight.neutral)
         elif weight.ordering:
             torch.randperm(len(target), generator=self._generator, out=target)
-        else:
-            target.normal_(0, 0.02, generator=self._generator)
+        elif target.device.type == self._generator.device.type:
+            target.normal_(0, weight.deviation, generator=self._generator)
+        else:  # a table in host memory, which a GPU fills far sooner
+            for part in target.view(-1).split(_SLICE_ELEMENTS):
+                part.copy_(
+                    torch.empty_like(part, device=self._generator.device).normal_(
+                        0, weight.deviation, generator=self._generator
+                    )
+                )
+
+    def mapped(self, weight: Weight) -> None:
+        return None
 
 
 class FileWeights:
+    """A file's pages stay in memory while it is open, so it is opened anew after each slice's worth of numbers."""
+
     def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
         self._stored = stored
+        self._files: dict[Path, Any] = {}
+        self._touched = 0
 
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         rows, step = share[0], max(1, _SLICE_ELEMENTS // math.prod(weight.shape[1:]))
         for first, part in zip(range(rows.start, rows.stop, step), target.split(step), strict=True):
-            part.copy_(_read(self._stored[weight.name], (slice(first, first + len(part)), *share[1:])))
+            part.copy_(self._rows(self._stored[weight.name], first, first + len(part))[(slice(None), *share[1:])])
 
+    def mapped(self, weight: Weight) -> Tensor:
+        return FileWeights({})._whole(self._stored[weight.name])  # a mapping of its own keeps no other tensor's pages
 
-def _read(stored: StoredTensor, index: tuple[slice, ...]) -> Tensor:
-    """Opens the file for each slice, so that its pages are unmapped as soon as the slice is dropped."""
-    with safe_open(stored.path, framework="pt") as file:
-        part: Tensor = file.get_slice(stored.name)[index]
-    return part
+    def same_values(self, first: StoredTensor, second: StoredTensor) -> bool:
+        step = max(1, _SLICE_ELEMENTS // first.shape[1])
+        return first is second or all(
+            torch.equal(*(self._rows(stored, start, start + step) for stored in (first, second)))
+            for start in range(0, max(first.shape[0], second.shape[0]), step)
+        )
 
+    def _rows(self, stored: StoredTensor, start: int, stop: int) -> Tensor:
+        if self._touched >= _SLICE_ELEMENTS:
+            self._files, self._touched = {}, 0
+        rows = self._whole(stored)[start:stop]
+        self._touched += rows.numel()
+        return rows
 
-def same_values(first: StoredTensor, second: StoredTensor) -> bool:
-    if first is second:
-        return True
-    height, width = first.shape
-    step = max(1, _SLICE_ELEMENTS // width)
-    parts = ((slice(start, min(start + step, height)),) for start in range(0, height, step))
-    return all(torch.equal(_read(first, part), _read(second, part)) for part in parts)
+    def _whole(self, stored: StoredTensor) -> Tensor:
+        """A view of the file, of which nothing has been read yet."""
+        if stored.path not in self._files:
+            self._files[stored.path] = safe_open(stored.path, framework="pt")
+        tensor: Tensor = self._files[stored.path].get_tensor(stored.name)
+        return stored.part(tensor) if stored.part else tensor
 
 
 def _some(names: list[str]) -> str:

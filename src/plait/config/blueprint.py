@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from plait.config.drafter import Speculation, fitted, read_wishes, settle
+from plait.config.drafter import Speculation, fitted, prediction_layer, read_wishes, settle
 from plait.config.engine import EngineConfig
 from plait.config.memory import MemoryPlan, plan_memory
 from plait.config.source import ModelSource, find_model
@@ -57,12 +57,22 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
             "give it as speculative_draft_model_path, and its target as the model."
         )
     target = Part(source, spec)
-    if wishes is None or wishes.path is None:
+    if wishes is None or wishes.named == "NGRAM":
         return Blueprint(config, (target,), settle(wishes, spec, None) if wishes else None)
     with _about_the_drafter():
-        source = found[1] if found else find_model(wishes.path)
-        own = msgspec.structs.replace(config, dtype=spec.dtype, context_length=None, json_model_override_args={})
-        drafter = describe(source.folder, own)
+        drafter = spec
+        if wishes.path not in (None, config.model_path) or wishes.named != "NEXTN":
+            assert wishes.path is not None
+            source = found[1] if found else find_model(wishes.path)
+            own = msgspec.structs.replace(config, dtype=spec.dtype, context_length=None, json_model_override_args={})
+            drafter = describe(source.folder, own)
+        if wishes.named == "NEXTN":
+            drafter = prediction_layer(drafter) or drafter
+        if wishes.path is None and not drafter.follows:
+            raise ConfigError(
+                f"plait reads no multi-token prediction layer of a {spec.architecture}; "
+                "give speculative_draft_model_path, or use NGRAM."
+            )
         part = Part(source, fitted(drafter, spec), drafts=True)
     return Blueprint(config, (target, part), settle(wishes, spec, drafter))
 

@@ -8,18 +8,20 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from plait.config.engine import EngineConfig, json_option
-from plait.config.kinds import SLIDING, sliding_window
+from plait.config.families import find_family
+from plait.config.kinds import FULL, SLIDING, sliding_window
 from plait.config.spec import ModelSpec, longer_context_allowed
 from plait.config.states import Borrowed, Recurrent, SharedFrom, stored_state
 from plait.protocol.errors import ConfigError, checked, shown, unknown_name
 from plait.protocol.limits import MAX_DRAFTS, Drafts
 
-Algorithm = Literal["NGRAM", "STANDALONE", "FROZEN_KV_MTP"]
+Algorithm = Literal["NGRAM", "STANDALONE", "FROZEN_KV_MTP", "NEXTN"]
 
 _SHORTEST_MATCH, _LONGEST_MATCH = 3, 16  # tokens; shorter matches are mostly chance
 _ALGORITHMS: dict[str, Algorithm] = {"NGRAM": "NGRAM", "STANDALONE": "STANDALONE", "DRAFT_MODEL": "STANDALONE"}
-_ALGORITHMS |= dict.fromkeys(("FROZEN_KV_MTP", "NEXTN", "EAGLE", "MTP"), "FROZEN_KV_MTP")
-_ADAPTIVE_DEPTH: dict[Algorithm, int] = {"NGRAM": 11, "STANDALONE": 7, "FROZEN_KV_MTP": 7}
+_ALGORITHMS["FROZEN_KV_MTP"] = "FROZEN_KV_MTP"
+_ALGORITHMS |= dict.fromkeys(("NEXTN", "EAGLE", "MTP", "DEEPSEEK_MTP", "QWEN3_NEXT_MTP", "QWEN3_5_MTP"), "NEXTN")
+_ADAPTIVE_DEPTH: dict[Algorithm, int] = {"NGRAM": 11, "STANDALONE": 7, "FROZEN_KV_MTP": 7, "NEXTN": 5}
 _Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)]
 _VLLM_KEYS: dict[str, tuple[str, Any]] = {
     "method": ("algorithm", str),
@@ -41,6 +43,10 @@ class Wishes:
     branches: int | None = None
     shortest_match: int | None = None
     longest_match: int | None = None
+
+    @property
+    def named(self) -> Algorithm | None:
+        return _ALGORITHMS.get((self.algorithm or "").upper())
 
 
 @dataclass(frozen=True)
@@ -72,22 +78,25 @@ def read_wishes(config: EngineConfig) -> Wishes | None:
         return None
     if wishes.algorithm is None:
         if wishes.path is None:
-            raise ConfigError("No drafter was named; give speculative_draft_model_path, or the algorithm NGRAM.")
-    elif (algorithm := _ALGORITHMS.get(wishes.algorithm.upper())) is None:
+            raise ConfigError(
+                "No drafter was named; give speculative_draft_model_path, or the algorithm NGRAM or NEXTN."
+            )
+    elif (algorithm := wishes.named) is None:
         raise ConfigError(
-            f"The speculative algorithm {shown(wishes.algorithm)} is not supported; "
-            "use NGRAM, STANDALONE, or NEXTN with a Gemma 4 assistant."
+            f"The speculative algorithm {shown(wishes.algorithm)} is not supported; use NGRAM, STANDALONE or NEXTN."
         )
     elif algorithm == "NGRAM" and wishes.path is not None:
         raise ConfigError("NGRAM drafts from the request's own tokens; leave out the draft model, or the algorithm.")
-    elif algorithm != "NGRAM" and wishes.path is None:
+    elif algorithm not in ("NGRAM", "NEXTN") and wishes.path is None:
         raise ConfigError(f"{wishes.algorithm} needs a drafter's checkpoint; give speculative_draft_model_path.")
     return wishes
 
 
 def settle(wishes: Wishes, target: ModelSpec, drafter: ModelSpec | None) -> Speculation:
-    algorithm: Algorithm = "NGRAM" if drafter is None else "FROZEN_KV_MTP" if drafter.assists else "STANDALONE"
-    if drafter and wishes.algorithm and _ALGORITHMS[wishes.algorithm.upper()] != algorithm:
+    algorithm: Algorithm = "NGRAM"
+    if drafter:
+        algorithm = "FROZEN_KV_MTP" if drafter.assists else "NEXTN" if drafter.follows else "STANDALONE"
+    if drafter and wishes.named not in (None, algorithm, "NEXTN" if drafter.assists else None):
         raise ConfigError(
             f"{wishes.algorithm} cannot draft with a {drafter.architecture}; use {algorithm}, or name no algorithm."
         )
@@ -100,9 +109,23 @@ def settle(wishes: Wishes, target: ModelSpec, drafter: ModelSpec | None) -> Spec
         raise ConfigError("prompt_lookup_min is more than prompt_lookup_max; lower it.")
     drafts = _shape(wishes, _ADAPTIVE_DEPTH[algorithm])
     reach = _reach(target, drafter) if drafter else target.context_length
-    return Speculation(
-        algorithm, msgspec.structs.replace(drafts, stateful=algorithm == "STANDALONE", reach=reach), matches
-    )
+    stateful = algorithm in ("STANDALONE", "NEXTN")
+    return Speculation(algorithm, msgspec.structs.replace(drafts, stateful=stateful, reach=reach), matches)
+
+
+def prediction_layer(spec: ModelSpec) -> ModelSpec | None:
+    """The first of a checkpoint's own, if its family has any. Unless the config denies it, the tensors decide."""
+    if not find_family(spec.architecture)[1].predicts or FULL not in spec.kinds:
+        return None
+    if not prediction_layers(spec):
+        raise ConfigError(f"{spec.fields.origin} says that it has no multi-token prediction layer; use NGRAM.")
+    like = spec.kinds.index(FULL)
+    own = slice(like, like + 1)
+    return replace(spec, kinds=(FULL,), layers=spec.layers[own], ropes=spec.ropes[own], follows=len(spec.layers))
+
+
+def prediction_layers(spec: ModelSpec) -> int:
+    return spec.fields.size("num_nextn_predict_layers", "mtp_num_hidden_layers", default=1, least=0, most=64)
 
 
 def _shape(wishes: Wishes, adaptive_depth: int) -> Drafts:
@@ -152,6 +175,8 @@ def _must_agree(drafter: ModelSpec, target: ModelSpec) -> Iterator[tuple[str, ob
     if drafter.assists and target.family not in drafter.assists:
         raise ConfigError(f"a {drafter.architecture} cannot assist a {target.architecture}; use its own target.")
     yield "vocabulary size", drafter.vocab_size, target.vocab_size
+    if drafter.follows:
+        yield "hidden_size", drafter.hidden_size, target.hidden_size
     if not drafter.assists:
         return
     yield "width (backbone_hidden_size)", drafter.fields.size("backbone_hidden_size"), target.hidden_size

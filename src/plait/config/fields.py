@@ -29,7 +29,8 @@ class Fields:
         key = next(filter(self.has, keys), None)
         if key is None:
             if default is _REQUIRED:
-                raise ConfigError(f"{self.origin} has no {keys[0]!r}; add it, or restore the published file.")
+                names = " or ".join(map(repr, keys))
+                raise ConfigError(f"{self.origin} has no {names}; add it, or restore the published file.")
             return default
         # Not strict: numbers may be written as strings.
         return checked(f"{key!r} in {self.origin}", self.values[key], kind, ConfigError, strict=False)

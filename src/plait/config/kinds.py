@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from plait.config.families import Family
 from plait.config.fields import Fields
+from plait.config.latent import latent_shape
 from plait.config.states import Paged, SharedFrom, State, Windowed
 from plait.protocol.errors import ConfigError, shown
 
@@ -18,7 +19,8 @@ _HEAD_KEYS = ("num_key_value_heads", "head_dim")
 
 
 def layer_kinds(text: Fields, family: Family) -> tuple[Kind, ...]:
-    layers = text.size("num_hidden_layers", "num_layers", "n_layer", "n_layers", most=4096)
+    keys = ("num_hidden_layers",) * (family.blocks == 1) + ("num_layers", "n_layer", "n_layers")  # it may count blocks
+    layers = text.size(*keys, most=4096)
     if text.has("layer_types") or (family.recurrent and "full_attention_interval" not in family.defaults):
         known = {word: kind for word, kind in _KINDS.items() if kind != RECURRENT or family.recurrent}
         words = text.read(list[str], "layer_types")[:layers]
@@ -45,6 +47,10 @@ def layer_states(
 
     An assistant's layers declare what they expect to read, until they are fitted to a target.
     """
+    if family.latent:
+        if SLIDING in kinds:
+            raise ConfigError(f"{text.origin} gives latent attention a sliding window; use another model.")
+        return ((latent_shape(text).state,) * family.blocks,) * len(kinds)
     storing = len(kinds) - (0 if family.assists else text.size("num_kv_shared_layers", default=0, least=0))
     owners: dict[Kind, int] = {}
     states: list[State] = []

@@ -80,6 +80,14 @@ def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Ro
     return Rope(frequencies, span // 2, _yarn_scale(settings, factor) if method == "yarn" else 1.0)
 
 
+def latent_sharpening(text: Fields) -> float:
+    """What YaRN multiplies the scores of latent attention by."""
+    settings, method = _settings(text, FULL)
+    if method == "default" or not settings.has("factor"):
+        return 1.0
+    return _magnitude(settings.read(float, "mscale_all_dim", default=0), settings.positive("factor")) ** 2
+
+
 def rope_settings(*configs: Fields) -> Mapping[str, Any]:
     """Their settings as one, the later winning.
 
@@ -156,10 +164,13 @@ def _yarn_shares(settings: Fields, theta: float, head_dim: int, original: int) -
     return [_ramp(pair, max(low, 0), min(high, head_dim - 1)) for pair in range(head_dim // 2)]
 
 
-def _yarn_scale(settings: Fields, factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def _magnitude(weight: float, factor: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def _yarn_scale(settings: Fields, factor: float) -> float:
     weight, all_dims = (settings.read(float, key, default=0) for key in ("mscale", "mscale_all_dim"))
-    derived = magnitude(weight) / magnitude(all_dims) if weight and all_dims else magnitude(1)
+    derived = (
+        _magnitude(weight, factor) / _magnitude(all_dims, factor) if weight and all_dims else _magnitude(1, factor)
+    )
     return settings.positive("attention_factor", default=derived)

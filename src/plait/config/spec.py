@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ from plait.config.engine import DTYPES, EngineConfig
 from plait.config.families import Family, find_family
 from plait.config.fields import Fields, read_fields
 from plait.config.kinds import Kind, layer_kinds, layer_states
+from plait.config.latent import LatentShape, latent_shape
 from plait.config.rope import ROPE_KEYS, Rope, derived_length, read_rope, rope_settings, unscaled, without_theta
+from plait.config.routing import Routing
 from plait.config.states import Recurrent, State, stored_state
 from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.protocol.params import SamplingParams
 
 _LONGER_CONTEXT = ("PLAIT_ALLOW_LONGER_CONTEXT", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
-_OTHER_ATTENTION = ("alibi", "compress_ratios", "dual_chunk_attention_config", "sparse_attention_config")
+_OTHER_ATTENTION = {"alibi": "ALiBi", "dual_chunk_attention_config": "dual-chunk attention"}
+_OTHER_ATTENTION |= dict.fromkeys(("compress_ratios", "sparse_attention_config"), "sparse attention")
+_OTHER_ATTENTION |= dict.fromkeys(("index_topk", "index_n_heads", "index_head_dim"), "sparse attention")
 _OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "compression_config", "tie_word_embeddings")
 _NULL_IS_MISSING = ("rope_parameters", "hidden_activation")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -36,23 +41,25 @@ class ModelSpec:
     kinds: tuple[Kind, ...]  # of each layer, as are the two below
     layers: tuple[tuple[State, ...], ...]
     ropes: tuple[Rope | None, ...]
+    latent: LatentShape | None
+    routing: Routing | None
     needs_bos: bool
     assists: tuple[str, ...]
     eos_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
     fields: Fields  # the text config itself, for the keys that only this family reads
+    follows: int = 0  # if this is a checkpoint's prediction layer: the number of layers of the model itself
 
 
 def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     published, generation = read_fields(folder / "config.json"), read_fields(folder / "generation_config.json")
     top = _overridden(published, config.overrides)
     architecture = next(iter(top.read(list[str], "architectures")), "")
+    _refuse_other_attention(top, top.section("text_config"))
     name, family = find_family(architecture)
     text = _overridden(_text_config(published, architecture, family), config.overrides)
     text = _overridden(text, Fields(config.overrides, "json_model_override_args").section("text_config").values)
     _refuse_quantized(text, read_fields(folder / "hf_quant_config.json"))
-    if key := next(filter(text.values.get, _OTHER_ATTENTION), None):
-        raise ConfigError(f"{key!r} in {text.origin} asks for a kind of attention that plait lacks; use another model.")
     if text.read(bool | str, "use_bidirectional_attention", default=False) not in (False, "vision"):
         raise ConfigError(
             f"'use_bidirectional_attention' in {text.origin} makes this an encoder; use a model that generates text."
@@ -66,6 +73,9 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     layers = layer_states(text, family, kinds, heads, max(derived, length))
     rope_of = cache(partial(read_rope, text, rotates_part=family.rotates_part))
     states = (stored_state(layers, layer) for layer in range(len(layers)))
+    latent = latent_shape(text) if family.latent else None
+    if routing := family.routing(text) if family.routing else None:
+        routing.check(text)
     eos_ids = _eos_ids(top) + _eos_ids(text) + _eos_ids(generation)
     if (dtype := _dtype(text, config.dtype)) == "float16" and family.large_activations:
         logging.getLogger(__name__).warning(
@@ -82,9 +92,11 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
         kinds=kinds,
         layers=layers,
         ropes=tuple(
-            None if isinstance(state, Recurrent) else rope_of(kind, state.head_dim)
+            None if isinstance(state, Recurrent) else rope_of(kind, latent.rotary_dim if latent else state.head_dim)
             for kind, state in zip(kinds, states, strict=True)
         ),
+        latent=latent,
+        routing=routing,
         needs_bos=family.needs_bos,
         assists=family.assists,
         eos_ids=frozenset(token for token in eos_ids if 0 <= token < vocab_size),
@@ -118,6 +130,15 @@ def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
     if "rope_theta" in overrides:  # which would lose to the one among the settings
         values |= dict.fromkeys(ROPE_KEYS, without_theta(rope_settings(Fields(values, fields.origin))))
     return Fields(values, fields.origin)
+
+
+def _refuse_other_attention(*configs: Fields) -> None:
+    for config, key in product(configs, _OTHER_ATTENTION):
+        if config.values.get(key):
+            raise ConfigError(
+                f"{key!r} in {config.origin} asks for {_OTHER_ATTENTION[key]}, a kind of attention that plait lacks; "
+                "use another model."
+            )
 
 
 def _refuse_quantized(text: Fields, side_file: Fields) -> None:

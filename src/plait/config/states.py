@@ -59,8 +59,8 @@ State = Stored | SharedFrom | Borrowed
 
 
 def stored_state(layers: Sequence[Sequence[State]], layer: int) -> Stored:
-    """What a layer with one state reads: its own, or its owner's."""
-    [state] = layers[layer]
+    """What a layer reads: its own state, or its owner's. A layer's blocks are all alike."""
+    state = layers[layer][0]
     if isinstance(state, Borrowed):
         return state.state
     return stored_state(layers, state.layer) if isinstance(state, SharedFrom) else state

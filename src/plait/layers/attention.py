@@ -5,7 +5,7 @@ from torch import Tensor
 
 from plait.config.rope import Rope
 from plait.config.states import Borrowed, Recurrent, SharedFrom, Windowed, stored_state
-from plait.layers.kit import Kit, Norms
+from plait.layers.kit import Kit, Norms, Weight
 from plait.layers.linear import Around, Contract, Expand, projection
 from plait.ops.types import Attend
 from plait.protocol.limits import SLACK
@@ -22,6 +22,10 @@ class AttentionArgs:
     gated: bool = False  # each head of Q is followed by a sigmoid gate for its output
     scale: float | None = None  # of the scores; None: head_dim ** -0.5
     cap: float | None = None
+    sinks: bool = False
+
+    def __call__(self, kit: Kit, name: str, layer: int, around: Around, rotary: Tensor | None) -> "Attention":
+        return Attention(kit, name, layer, around, rotary, self)
 
 
 def rotary_tables(kit: Kit) -> list[Tensor | None]:
@@ -66,6 +70,7 @@ class Attention:
             k_norm=args.qk_norms(f"{name}.k_norm", dim) if args.qk_norms and stores else None,
             v_norm=args.v_norm,
             cap=args.cap,
+            sinks=kit.load([Weight(f"{name}.sinks", (spec.heads,), 0)], torch.float32) if args.sinks else None,
         )
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:

@@ -37,7 +37,10 @@ class _Rule:
 class GatedDelta:
     """Q, K and V pass through a convolution with fixed taps."""
 
-    def __init__(self, kit: Kit, name: str, layer: int, around: Around, shape: DeltaShape, norms: Norms) -> None:
+    def __init__(
+        self, kit: Kit, name: str, layer: int, around: Around, shape: DeltaShape, norms: Norms, by_head: bool = False
+    ) -> None:
+        """If `by_head`, the checkpoint has two projections, whose rows go key head by key head."""
         keys, values = shape.key_heads * shape.key_dim, shape.heads * shape.value_dim
         units = (shape.key_dim, shape.key_dim, shape.value_dim)
         sections = [range(*ends) for ends in pairwise(accumulate((keys, keys, values), initial=0))]
@@ -48,17 +51,34 @@ class GatedDelta:
         weights = by_section(projection(kit, f"{name}.in_proj_qkv", shape.channels))
         weights.append(projection(kit, f"{name}.in_proj_z", values, shape.value_dim))
         weights += [projection(kit, f"{name}.in_proj_{part}", shape.heads) for part in "ab"]
-        self._in = Expand(kit, weights, around.before)
+        self._widths = kit.heights(weights)
+        self._in = _by_head(kit, name, around, shape) if by_head else Expand(kit, weights, around.before)
         taps = kit.load(by_section(Weight(f"{name}.conv1d.weight", (shape.channels, 1, shape.taps), 0)))
         self._taps = taps.permute(1, 2, 0).contiguous()  # [1, taps, channels]
         out = Contract(kit, f"{name}.out_proj", values, around, unit=shape.value_dim)
         self._rule = _Rule(kit, name, layer, shape, norms(f"{name}.norm", shape.value_dim), out)
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:
-        qkv, others = self._in.widths[:3], self._in.widths[3:]
+        qkv, others = self._widths[:3], self._widths[3:]
         mixed, gate, a, b = self._in(x).split_with_sizes([sum(qkv), *others], dim=1)
         q, k, v = self._rule.convolve(mixed, self._taps, context).split_with_sizes(qkv, dim=1)
         return self._rule(q, k, v, a, b, gate, x, context)
+
+
+def _by_head(kit: Kit, name: str, around: Around, shape: DeltaShape) -> Expand:
+    """Gives q, k, v, the gate, a and b, each for all heads."""
+    group = shape.heads // shape.key_heads
+    parts = [shape.key_dim] * 2 + [group * shape.value_dim] * 2
+    units = {"qkvz": sum(parts), "ba": 2 * group}
+    weights = [projection(kit, f"{name}.in_proj_{part}", shape.key_heads * unit, unit) for part, unit in units.items()]
+
+    def arrange(rows: Tensor) -> Tensor:
+        qkvz, ba = rows.split_with_sizes(kit.heights(weights))
+        b, a = ba.unflatten(0, (-1, 2, group)).unbind(1)
+        ordered = (*qkvz.unflatten(0, (-1, sum(parts))).split_with_sizes(parts, dim=1), a, b)
+        return torch.cat([part.flatten(0, 1) for part in ordered])
+
+    return Expand(kit, weights, around.before, arrange=arrange)
 
 
 class DynamicDelta:

@@ -1,5 +1,6 @@
 """What a layer is built with: its weights' source, the back end and the ranks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +13,7 @@ from plait.config.spec import ModelSpec
 from plait.ops.interface import Ops
 from plait.ops.types import Norm
 from plait.state.ranks import Ranks
+from plait.state.transfer import pinned
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,12 @@ class Weight:
     unit: int = 1  # entries of that axis that stay together; with fewer units than ranks, units are copied
     section: range | None = None  # of that axis, where the tensor is several weights in one
     neutral: float | None = None  # its value among random weights, if it is a norm's or a scale
+    deviation: float = 0.02  # of its numbers otherwise
     vocabulary: bool = False  # it has a row for each token id
     ordering: bool = False  # it holds each of its indices once
     twin: str | None = None  # the name under which a checkpoint may hold a copy
+    chance: float = 1.0  # that a token is multiplied by it
+    lookup: bool = False  # tokens read so little of it that it need not be on the device
 
     def share(self, ranks: Ranks) -> tuple[slice, ...]:
         """This rank's part."""
@@ -43,6 +48,10 @@ class Weight:
 class WeightSource(Protocol):
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None: ...
 
+    def mapped(self, weight: Weight) -> Tensor | None:
+        """The whole weight where it lies in its file, if it has one."""
+        ...
+
 
 @dataclass(frozen=True)
 class Kit:
@@ -52,6 +61,7 @@ class Kit:
     ops: Ops
     ranks: Ranks
     device: torch.device
+    pins_tables: bool = False  # lookup tables stay in host memory, where a GPU can read them
 
     @property
     def dtype(self) -> torch.dtype:
@@ -67,8 +77,21 @@ class Kit:
         heights, rest = self.heights(weights), [axis.stop - axis.start for axis in weights[0].share(self.ranks)[1:]]
         stacked = torch.empty(sum(heights), *rest, dtype=dtype or self.dtype, device=self.device)
         for target, weight in zip(stacked.split(heights), weights, strict=True):
-            self.source.fill(target, weight, weight.share(self.ranks))
+            self.fill(target, weight)
         return stacked
+
+    def fill(self, target: Tensor, weight: Weight) -> None:
+        self.source.fill(target, weight, weight.share(self.ranks))
+
+    def table(self, weight: Weight) -> Tensor:
+        """A lookup table, whole. A CPU reads it from its file, in the file's type."""
+        if self.device.type == "cpu" and (mapped := self.source.mapped(weight)) is not None:
+            return mapped
+        if not self.pins_tables:
+            return self.load([weight])
+        table = pinned(math.prod(weight.shape) * self.dtype.itemsize).view(self.dtype).view(weight.shape)
+        self.fill(table, weight)
+        return table
 
     def matrix(self, weights: Sequence[Weight]) -> Tensor:
         """Weights that only `linear` will read."""

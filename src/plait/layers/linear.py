@@ -1,6 +1,6 @@
 """Projections into a block, split by outputs, and out of it, split by inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -18,11 +18,19 @@ class Expand:
     """Several projections of the same normed input, as one product."""
 
     def __init__(
-        self, kit: Kit, weights: Sequence[Weight], norm: Norm, *, bias: bool = False, gate: Activation | None = None
+        self,
+        kit: Kit,
+        weights: Sequence[Weight],
+        norm: Norm | None,
+        *,
+        bias: bool = False,
+        gate: Activation | None = None,
+        arrange: Callable[[Tensor], Tensor] = lambda rows: rows,
     ) -> None:
+        """`arrange` puts the weights' rows in another order."""
         self._linear, self._norm, self._gate = kit.ops.linear, norm, gate
         self.widths = kit.heights(weights)  # of each projection's part of the result
-        self._weight = kit.matrix(weights)
+        self._weight = kit.ops.pack(arrange(kit.load(weights)))
         biases = [replace(w, name=w.name.removesuffix("weight") + "bias", shape=w.shape[:1]) for w in weights]
         self._bias = kit.load(biases) if bias else None
 
@@ -34,7 +42,7 @@ class Expand:
 class Around:
     """What surrounds a block: (x + after(block(before(x)))) * scale."""
 
-    before: Norm
+    before: Norm | None
     after: Norm | None = None
     scale: Tensor | None = None  # [1]; only with `after`
 

@@ -5,6 +5,7 @@ from plait.layers.kit import Kit
 from plait.layers.linear import Around, Contract, Expand, projection
 from plait.ops.types import Activation
 from plait.protocol.errors import ConfigError, shown
+from plait.state.context import StepContext
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
@@ -20,12 +21,15 @@ class GatedMLP:
     """The block down(activation(gate(u)) * up(u))."""
 
     def __init__(
-        self, kit: Kit, name: str, around: Around, gate: Activation, *, widened: int = 1, bias: bool = False
+        self, kit: Kit, name: str, around: Around, gate: Activation, *, width: int | None = None, bias: bool = False
     ) -> None:
-        width = kit.spec.fields.size("intermediate_size") * widened
+        width = width or kit.spec.fields.size("intermediate_size")
         halves = [projection(kit, f"{name}.{half}", width) for half in ("gate_proj", "up_proj")]
         self._gate_up = Expand(kit, halves, around.before, bias=bias, gate=gate)
         self._down = Contract(kit, f"{name}.down_proj", width, around, bias=bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._gate_up(x), residual=x)
+    def __call__(self, x: Tensor, context: StepContext) -> Tensor:
+        return self.onto(x, x)
+
+    def onto(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self._down(self._gate_up(x), residual)

@@ -1,15 +1,15 @@
 """Per-layer inputs: each token brings a short vector for every layer, which a third block there takes in."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from plait.layers.decoder import Block
 from plait.layers.kit import Kit, Norms, Weight
 from plait.layers.mlp import activation_of
 from plait.layers.vocabulary import Embedding
 from plait.ops.types import Norm
 from plait.protocol.errors import ConfigError
+from plait.state.context import StepContext
 
 
 class PerLayerInputs:
@@ -41,9 +41,7 @@ class PerLayerBlock:
     Every rank has all of it but the MLP.
     """
 
-    def __init__(
-        self, kit: Kit, layer: int, norms: Norms, width: int, scale: Tensor, mlp: Callable[[Tensor], Tensor]
-    ) -> None:
+    def __init__(self, kit: Kit, layer: int, norms: Norms, width: int, scale: Tensor, mlp: Block) -> None:
         name, hidden = f"model.layers.{layer}", kit.spec.hidden_size
         self._ops, self._scale, self._mlp = kit.ops, scale, mlp
         self._activation = activation_of(kit.spec.fields, "hidden_activation")
@@ -52,7 +50,7 @@ class PerLayerBlock:
         self._projection = kit.matrix([Weight(f"{name}.per_layer_projection.weight", (hidden, width))])
         self._norm = norms(f"{name}.post_per_layer_input_norm")
 
-    def __call__(self, x: Tensor, inputs: Tensor) -> Tensor:
-        ops, y = self._ops, self._mlp(x)
+    def __call__(self, x: Tensor, context: StepContext, inputs: Tensor) -> Tensor:
+        ops, y = self._ops, self._mlp(x, context)
         gated = ops.activate(ops.linear(y, self._gate), self._activation, inputs[:, self._columns])
         return ops.norm(ops.linear(gated, self._projection), self._norm, residual=y, scale=self._scale)

@@ -1,5 +1,7 @@
 """Between token ids and hidden states."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,13 +9,17 @@ from plait.layers.kit import Kit, Weight
 from plait.protocol.errors import ConfigError
 
 HEAD = "lm_head.weight"
+# The deviation of random embeddings before experts. Among quieter ones, random attention makes all of a prompt's
+# hidden states alike, so that they choose the same few experts and a benchmark reads too little.
+LOUD = 4.0
 
 
 class Embedding:
     def __init__(self, kit: Kit, name: str, width: int, scale: float = 1.0, twin: str | None = None) -> None:
         self._gather = kit.ops.gather
         self._scale = torch.tensor(scale, dtype=kit.dtype).item()  # models were trained with it rounded
-        self.table = kit.load([Weight(f"{name}.weight", (kit.spec.vocab_size, width), vocabulary=True, twin=twin)])
+        weight = Weight(f"{name}.weight", (kit.spec.vocab_size, width), vocabulary=True, twin=twin)
+        self.table = kit.load([replace(weight, deviation=LOUD / scale) if kit.spec.routing and not twin else weight])
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self._gather(self.table, ids, self._scale)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -41,11 +41,6 @@ class Assistant(Protocol):
         ...
 
 
-def build_assistant(kit: Kit) -> Assistant:
-    assistant: Assistant = import_module(f"{__name__}.{kit.spec.family}").build(kit)
-    return assistant
-
-
-def build_model(kit: Kit) -> Model:
-    model: Model = import_module(f"{__name__}.{kit.spec.family}").build(kit)
-    return model
+def build_model(kit: Kit) -> Any:
+    """A `Model`; or if the spec says that it is one, an `Assistant` or a `Predictor`."""
+    return import_module(f"{__name__}.{kit.spec.family}").build(kit)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from plait.config.fields import Fields
 from plait.layers.attention import AttentionArgs, rotary_tables
-from plait.layers.decoder import Decoder, sandwich_layer
+from plait.layers.decoder import Decoder, sandwich_attention, sandwich_mlp
 from plait.layers.kit import Kit, Norms
 from plait.layers.vocabulary import Vocabulary
 
@@ -17,7 +17,10 @@ def decoder(kit: Kit, attention: AttentionArgs) -> Decoder:
     fields, norms = kit.spec.fields, Norms.of(kit, plus_one=True)
     bias, scale = fields.flag("attention_bias"), fields.positive("query_pre_attn_scalar") ** -0.5
     attention = replace(attention, qkv_bias=bias, output_bias=bias, scale=scale)
-    layers = [sandwich_layer(kit, layer, norms, rotary, attention) for layer, rotary in enumerate(rotary_tables(kit))]
+    layers = [
+        (sandwich_attention(kit, layer, norms, rotary, attention), sandwich_mlp(kit, layer, norms))
+        for layer, rotary in enumerate(rotary_tables(kit))
+    ]
     return Decoder(kit, vocabulary(kit), layers, norms)
 
 

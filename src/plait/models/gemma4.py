@@ -1,15 +1,21 @@
 """Gemma 4, for text."""
 
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from plait.config.kinds import FULL
 from plait.config.states import SharedFrom
 from plait.layers.attention import AttentionArgs, rotary_tables
-from plait.layers.decoder import UNUSED, Decoder, Layer, sandwich_layer
+from plait.layers.decoder import UNUSED, Block, Decoder, Layer, sandwich_attention, sandwich_mlp
+from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.mlp import activation_of
 from plait.layers.per_layer import PerLayerBlock, PerLayerInputs
 from plait.models import gemma2
-from plait.protocol.errors import ConfigError
+from plait.ops.types import Norm
+from plait.state.context import StepContext
 
 
 def build(kit: Kit) -> Decoder:
@@ -23,18 +29,37 @@ def build(kit: Kit) -> Decoder:
 def layers(kit: Kit, norms: Norms, width: int = 0) -> list[Layer]:
     """`width` is that of the per-layer inputs."""
     spec, fields = kit.spec, kit.spec.fields
-    if fields.flag("enable_moe_block"):
-        raise ConfigError(f"'enable_moe_block' in {fields.origin} asks for experts; use a dense Gemma 4 model.")
     bias, shared = fields.flag("attention_bias"), _shared(kit)
     built: list[Layer] = []
     for layer, rotary in enumerate(rotary_tables(kit)):
         k_is_v = fields.flag("attention_k_eq_v") and spec.kinds[layer] == FULL
         args = AttentionArgs(bias, bias, qk_norms=norms, v_norm=True, k_is_v=k_is_v, scale=1.0)
-        widened = 2 if layer in shared and fields.flag("use_double_wide_mlp") else 1
+        inner = fields.size("intermediate_size") * (2 if layer in shared and fields.flag("use_double_wide_mlp") else 1)
         scale = kit.load([Weight(f"model.layers.{layer}.layer_scalar", (1,), neutral=1)], torch.float32)
-        attention, mlp = sandwich_layer(kit, layer, norms, rotary, args, widened, None if width else scale)
+        attention = sandwich_attention(kit, layer, norms, rotary, args)
+        mlp: Block = (_BesideExperts if spec.routing else sandwich_mlp)(
+            kit, layer, norms, inner, None if width else scale
+        )
         built.append((attention, PerLayerBlock(kit, layer, norms, width, scale, mlp) if width else mlp))
     return built
+
+
+class _BesideExperts:
+    """The MLP and the experts each have norms around them, and their sum has one more."""
+
+    def __init__(self, kit: Kit, layer: int, norms: Norms, width: int, scale: Tensor | None) -> None:
+        name, hidden = f"model.layers.{layer}", kit.spec.hidden_size
+        self._ops, self._scale, self._mlp = kit.ops, scale, sandwich_mlp(kit, layer, norms, width, suffix="_1")
+        weight = kit.load([Weight(f"{name}.router.scale", (hidden,), neutral=hidden**0.5)], torch.float32)
+        routes = router(kit, f"{name}.router.proj", scales=f"{name}.router.per_expert_scale")
+        routes = replace(routes, norm=Norm(weight * hidden**-0.5, norms.eps))
+        before, gate = norms(f"{name}.pre_feedforward_layernorm_2"), activation_of(kit.spec.fields, "hidden_activation")
+        self._experts = Experts(kit, f"{name}.experts", routes, before, gate)
+        self._after, self._last = (norms(f"{name}.post_feedforward_layernorm{suffix}") for suffix in ("_2", ""))
+
+    def __call__(self, x: Tensor, context: StepContext) -> Tensor:
+        mixed = self._ops.norm(self._experts.onto(x, None, context), self._after)
+        return self._ops.norm(self._mlp.onto(x, mixed), self._last, residual=x, scale=self._scale)
 
 
 def _shared(kit: Kit) -> list[int]:

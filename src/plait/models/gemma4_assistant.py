@@ -38,7 +38,7 @@ class Gemma4Assistant:
         ops = self._ops
         x = ops.linear(hidden, self._from_hidden, residual=ops.linear(embedded, self._from_token))
         for attention, mlp in self._layers:
-            x = mlp(attention(x, context))
+            x = mlp(attention(x, context), context)
         read = ops.norm(x, self._norm)
         return read, ops.linear(read, self._to_hidden)
 

@@ -1,10 +1,13 @@
 """Llama 2 and 3, and the many models that reuse their architecture."""
 
+from functools import partial
+
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Decoder, dense_decoder
-from plait.layers.kit import Kit
+from plait.layers.decoder import Decoder, PreNorm, dense_mlp
+from plait.layers.kit import Kit, Norms
 
 
 def build(kit: Kit) -> Decoder:
     bias = kit.spec.fields.flag("attention_bias")
-    return dense_decoder(kit, AttentionArgs(qkv_bias=bias, output_bias=bias), mlp_bias=kit.spec.fields.flag("mlp_bias"))
+    mlp = partial(dense_mlp, bias=kit.spec.fields.flag("mlp_bias"))
+    return PreNorm(Norms.of(kit), AttentionArgs(qkv_bias=bias, output_bias=bias), mlp).decoder()

@@ -1,9 +1,9 @@
 """Mistral. Its sliding window comes from the layers' declared state."""
 
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Decoder, dense_decoder
-from plait.layers.kit import Kit
+from plait.layers.decoder import Decoder, PreNorm
+from plait.layers.kit import Kit, Norms
 
 
 def build(kit: Kit) -> Decoder:
-    return dense_decoder(kit, AttentionArgs())
+    return PreNorm(Norms.of(kit), AttentionArgs()).decoder()

@@ -6,7 +6,23 @@ from typing import Protocol
 
 from torch import Tensor
 
-from plait.ops.types import Activation, Attend, Batch, Biases, Delta, Layout, Norm, PagedKV, Paths, Shape, States, Table
+from plait.ops.types import (
+    Activation,
+    Attend,
+    Batch,
+    Biases,
+    Delta,
+    Grams,
+    Latent,
+    Layout,
+    Mixture,
+    Norm,
+    PagedKV,
+    Paths,
+    Shape,
+    States,
+    Table,
+)
 
 
 class GatherOp(Protocol):
@@ -50,13 +66,16 @@ class Ops:
     prepare: Callable[[Layout, Table, Shape], Batch]
     catch_up: Callable[[Layout, Table], tuple[Layout, Tensor]]
     gather: GatherOp
+    ngrams: Callable[[Batch, Table, Grams], Tensor]
     norm: NormOp
     activate: ActivateOp
     cap: Callable[[Tensor, float], Tensor]
     pack: Callable[[Tensor], Tensor]
     linear: LinearOp
     clustered: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
+    experts: Callable[[Tensor, Tensor, Mixture, Tensor | None], Tensor]
     attention: Callable[[Tensor, tuple[Tensor, Tensor] | None, Batch, PagedKV, Attend], Tensor]
+    latent: Callable[[Tensor, Tensor, Batch, PagedKV, Latent], Tensor]
     convolve: Callable[[Tensor, Tensor, Batch, States], Tensor]
     delta: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Batch, States, Delta], Tensor]
     penalize: Callable[[Tensor, Tensor, Table, int, Tensor | None], Tensor]

@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor
+
+from plait.config.latent import LatentShape
+from plait.config.routing import Routing
+from plait.protocol.step import StepPlan
 
 Activation = Literal["silu", "gelu", "sigmoid"]  # gelu in its tanh form
 
@@ -48,6 +54,15 @@ class Shape:
     drafts: bool = False  # whether a decode row may have more than one token, or be a part of a tree
     certain: bool = False  # whether such tokens are known after all, so that recurrent state can take them at once
     frozen: bool = False  # whether every token stands where its row's last computed one does
+    keys: int = 0  # the prompt chunks' sequences are at most this long together
+    readers: float = inf  # about how many of the chunks' tokens see each of those keys
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> "Shape":
+        chunks = list(zip(plan.starts, plan.counts[plan.decodes :], strict=True))
+        keys, pairs = sum(map(sum, chunks)), sum(count * (start + count / 2) for start, count in chunks)
+        decodes = sum(plan.counts[: plan.decodes])
+        return cls(sum(plan.counts), decodes, bool(chunks), plan.depth > 0, keys=keys, readers=pairs / max(keys, 1))
 
     @property
     def tentative(self) -> bool:
@@ -103,6 +118,62 @@ class Attend:
     k_norm: Norm | None = None  # only with `q_norm`, whose eps it shares
     v_norm: bool = False  # likewise; it has no weight
     cap: float | None = None  # scores become cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads] float32; the score of one more key, whose value is zero
+
+
+@dataclass(frozen=True, eq=False)
+class Latent:
+    """What a latent attention layer does between its projections."""
+
+    shape: LatentShape
+    attend: Attend  # only its scale and rotation count
+    adjacent: bool  # the pairs that turn are (2j, 2j + 1); they are first sorted into (j, j + reach)
+    norm: Norm  # of the latent
+    up: Tensor  # [heads, plain_dim + value_dim, rank]; from a latent to a head's key and value
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    routing: Routing
+    weight: Tensor  # [choices, hidden], then a row for the shared gate; in the model's type, or float32
+    scales: Tensor  # [choices] float32; of the weights, last of all
+    bias: Tensor | None = None  # of the logits
+    preferences: Tensor | None = None  # [choices] float32
+    norm: Norm | None = None  # if it does not read what the experts read
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """A gate g, cut off above `limit`, gives g * sigmoid(slope * g) * (1 + up), with up cut off at both ends."""
+
+    limit: float
+    slope: float
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Gated MLPs, the routed ones and then the shared ones, and their router."""
+
+    router: Router
+    gate_up: Tensor  # [experts, 2 * width, hidden]; the gate's rows come first
+    down: Tensor  # [experts, hidden, width]
+    gate: Activation | Clamp
+    norm: Norm | None = None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Grams:
+    """Tables whose rows are found by hashing a token with those before it."""
+
+    tables: tuple[Tensor, ...]  # each [its rows, width]; beside a GPU, they may lie in pinned host memory
+    addresses: Tensor  # [tables] int64, as are the two below
+    heights: Tensor
+    factors: Tensor  # [tables, longest n-gram]; of the token so far back, and 0 past the table's own n
+    eos: int  # neither it nor what precedes it counts for a later token
+    dtype: torch.dtype  # of the result; a table that is mapped from a file keeps the file's
+    scale: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +204,16 @@ class Paths:
     @property
     def last_samples(self) -> Tensor:
         return self.cells[:, 4]
+
+    @property
+    def roots(self) -> Tensor:
+        return self.cells[:, 1]
+
+    @property
+    def samples(self) -> Tensor:
+        """[sequences, nodes]; the sample at each node of the path, and past its end the root's."""
+        nodes = self.cells[:, self.FIELDS : (self.cells.shape[1] + self.FIELDS) // 2]
+        return nodes + (self.last_samples - nodes.amax(1))[:, None]
 
     def listed(self) -> Iterator[tuple[int, int, list[int]]]:
         """On the host, each sequence's row, root and nodes."""

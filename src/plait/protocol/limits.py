@@ -5,6 +5,7 @@ import msgspec
 MAX_DRAFTS = 62  # a verify row's ancestors fit one signed 64-bit mask
 SLACK = 2 * (MAX_DRAFTS + 2)  # positions past a request's end that steps already queued may still reach
 GRAPHED_DECODES = 512  # tokens; above this a step is bound by arithmetic, and no draft is cheap
+EXPANDED_KEYS = 16384  # latents that a GPU turns into keys and values at a time, for prompts to attend to
 
 
 class Drafts(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +37,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     step_tokens: int  # the budget of one step
     request_tokens: int  # the longest request, prompt and output together
     drafts: Drafts = Drafts()
+    graphed_keys: int = 1 << 62  # no graph serves a step whose prompts' sequences are longer together
 
     @property
     def decode_tokens(self) -> int:

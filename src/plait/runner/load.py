@@ -7,20 +7,23 @@ from functools import partial
 import torch
 
 from plait.checkpoint.files import list_tensors
-from plait.checkpoint.sources import FileWeights, RandomWeights, Survey, same_values
+from plait.checkpoint.layouts import usual_layout
+from plait.checkpoint.sources import FileWeights, RandomWeights, Survey
 from plait.config.blueprint import Blueprint, Part
+from plait.config.families import find_family
 from plait.config.memory import MemoryPlan, plan_memory
 from plait.config.spec import ModelSpec
 from plait.config.states import Recurrent
 from plait.layers.kit import Kit, WeightSource
-from plait.models import Assistant, Model, build_assistant, build_model
+from plait.models import Assistant, Model, build_model
 from plait.ops import ops_for
 from plait.ops.interface import Ops
 from plait.protocol.errors import ConfigError
 from plait.runner.device import choose_device, free_bytes
 from plait.runner.runner import Runner
-from plait.runner.sizing import choose_limits
+from plait.runner.sizing import choose_limits, table_home
 from plait.speculative.assistant import Assisted
+from plait.speculative.built_in import BuiltIn
 from plait.speculative.drafter import Drafter, Shared
 from plait.speculative.lookup import Lookup
 from plait.speculative.standalone import Standalone
@@ -31,7 +34,7 @@ def survey_model(spec: ModelSpec, memory: MemoryPlan | None = None) -> tuple[Sur
     """The model's weights, and an outline of it that holds no memory."""
     survey, nowhere = Survey(), torch.device("meta")
     kit = Kit(spec, memory or plan_memory(spec.layers, spec.dtype), survey, ops_for(nowhere), OneRank(), nowhere)
-    return survey, build_assistant(kit) if spec.assists else build_model(kit)
+    return survey, build_model(kit)
 
 
 def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
@@ -42,11 +45,14 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
         with part.errors():
             surveys.append(survey_model(part.spec, plan))
     weights = [weight for survey, _ in surveys for weight in survey.weights.values()]
+    free, size = free_bytes(device), sum(survey.bytes for survey, _ in surveys)
+    tables = sum(survey.table_bytes for survey, _ in surveys)
+    home = table_home(blueprint, device, tables, free - size)
     limits = choose_limits(
         blueprint,
         gpu=device.type == "cuda",
-        free=free_bytes(device),
-        weights=sum(survey.bytes for survey, _ in surveys),
+        free=free,
+        weights=size + (tables if home == "device" else 0),
         widest=max(weight.shape[0] for weight in weights if weight.split == 0),
     )
     kits = []
@@ -58,7 +64,7 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
             fields = replace(part.spec.fields, values={**part.spec.fields.values, "tie_word_embeddings": False})
             untied = replace(part, spec=replace(part.spec, fields=fields))
             return load_runner(replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts)), ops)
-        kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device))
+        kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device, home == "pinned"))
     try:
         with blueprint.parts[-1].errors():
             make_drafter = _load_drafter(blueprint, kits)
@@ -77,11 +83,14 @@ def _weights(
     """None if the checkpoint has two different tensors where the config ties them."""
     if blueprint.config.load_format == "dummy":
         return RandomWeights(device)
-    stored = list_tensors(part.source)
+    stored = usual_layout(list_tensors(part.source), find_family(part.spec.architecture)[1].renames)
+    if part.spec.follows and stored.keys().isdisjoint(survey.weights):
+        raise ConfigError(f"{part.source.name} has no multi-token prediction layer among its tensors; use NGRAM.")
     twins = survey.twins(stored)
     stored = twins | stored  # of two tied tensors, a checkpoint may keep either
     survey.check(stored, unused)
-    return FileWeights(stored) if all(same_values(stored[name], twin) for name, twin in twins.items()) else None
+    files = FileWeights(stored)
+    return files if all(files.same_values(stored[name], twin) for name, twin in twins.items()) else None
 
 
 def _load_drafter(blueprint: Blueprint, kits: list[Kit]) -> Callable[[Model, Shared], Drafter] | None:
@@ -90,8 +99,10 @@ def _load_drafter(blueprint: Blueprint, kits: list[Kit]) -> Callable[[Model, Sha
     if blueprint.drafter is None:
         return lambda target, shared: Lookup(shared, speculation.matches)
     targets, kit = kits
-    if kit.spec.assists:
-        assistant = build_assistant(kit)
-        return lambda target, shared: Assisted(shared, assistant, target, targets.spec.hidden_size, kit.dtype)
-    model, recurrent = build_model(kit), any(isinstance(state, Recurrent) for [state] in kit.spec.layers)
+    model, width = build_model(kit), targets.spec.hidden_size
+    if kit.spec.assists or kit.spec.follows:
+        return lambda target, shared: (Assisted if kit.spec.assists else BuiltIn)(
+            shared, model, target, width, kit.dtype
+        )
+    recurrent = any(isinstance(states[0], Recurrent) for states in kit.spec.layers)
     return lambda target, shared: Standalone(shared, model, recurrent)

@@ -60,11 +60,13 @@ class Passes:
         return carried if shape.prompts else (self._model.finish(carried, context),), context
 
     def _front(self, shape: Shape) -> tuple[Carried, StepContext]:
-        context = StepContext(self._ops.prepare(self._staging.layout, self._table, shape), self._views)
+        context = StepContext(self._ops.prepare(self._staging.layout, self._table, shape), self._views, self._table)
         return self._model.forward(self._model.embed(context), context), context
 
     def _tail(self, carried: Carried, tokens: Tensor, shape: Shape) -> tuple[Tensor, Batch]:
-        context = StepContext(self._ops.prepare(self._staging.wanted_layout, self._table, shape), self._views)
+        context = StepContext(
+            self._ops.prepare(self._staging.wanted_layout, self._table, shape), self._views, self._table
+        )
         # As after the embedding, a gather stands between `prepare` and kernels that read the batch before they wait.
         return self._model.finish(tuple(self._ops.gather(x, tokens) for x in carried), context), context.batch
 
@@ -74,5 +76,6 @@ def _largest_steps(limits: Limits) -> list[Shape]:
     kinds = []
     for drafts in (False, True) if limits.drafts.depth else (False,):
         decodes = limits.decode_tokens if drafts else min(limits.rows, limits.step_tokens)
-        kinds += [Shape(decodes, decodes, False, drafts), Shape(limits.step_tokens, decodes, True, drafts)]
+        kinds.append(Shape(decodes, decodes, False, drafts))
+        kinds.append(Shape(limits.step_tokens, decodes, True, drafts, keys=limits.graphed_keys))
     return kinds

@@ -17,7 +17,7 @@ from plait.runner.passes import Passes
 from plait.runner.pending import PendingStep
 from plait.sampling.logprobs import PendingLogprobs, score
 from plait.sampling.sampler import Sampler
-from plait.speculative.drafter import Drafter, Shared
+from plait.speculative.drafter import Drafter, ReadsPrompts, Shared
 from plait.speculative.verify import verify
 from plait.state.arena import Arena
 from plait.state.context import layer_views
@@ -87,12 +87,13 @@ class Runner:
     def hidden_states(self, plan: StepPlan) -> tuple[StepPlan, Tensor, Batch]:
         """Drafts and runs the model: the plan as it ran, and the wanted tokens' states and batch, perhaps with padding.
 
-        Decode and verify rows are wanted, and each prompt chunk's last token. A step that scores a prompt wants
-        every token, and one that samples nothing wants none.
+        Decode and verify rows are wanted, and each prompt chunk's last token. A step that scores a prompt, or
+        whose drafter reads it, wants every token. Any other that samples nothing wants none.
         """
         for join in plan.joins:
             self._sampler.join(join.row, join.request)
-        narrow = self.narrows and bool(plan.starts) and not plan.scores
+        reader = self.drafter if plan.starts and isinstance(self.drafter, ReadsPrompts) else None
+        narrow = self.narrows and bool(plan.starts) and not plan.scores and not reader
         self.tables.update(plan)
         self._staging.send(plan, narrow)
         self.arena.copy(plan.loads)
@@ -101,9 +102,11 @@ class Runner:
             if plan.depth and not self.runs_ahead:
                 plan = _without_filling(plan, self.tables.table.offered.tolist())
                 self._staging.send(plan, narrow)
-        shape = Shape(sum(plan.counts), sum(plan.counts[: plan.decodes]), bool(plan.starts), plan.depth > 0)
+        shape = Shape.of(plan)
         wanted = (shape.decodes + len(plan.starts) if plan.samples else 0) if narrow else None
         hidden, batch = self.passes.run(shape, wanted)
+        if reader:
+            reader.read_prompts(plan, hidden)
         self.arena.copy(plan.saves)
         return plan, hidden, batch
 

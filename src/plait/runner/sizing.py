@@ -1,12 +1,18 @@
 """Divides the device's memory between weights, a step's working space and the arena."""
 
+from typing import Literal
+
+import torch
 from msgspec.structs import replace
 
 from plait.config.blueprint import Blueprint
 from plait.config.memory import ITEM_BYTES, PAGE, MemoryPlan
+from plait.config.spec import ModelSpec
 from plait.protocol.errors import ConfigError
-from plait.protocol.limits import Drafts, Limits
+from plait.protocol.limits import EXPANDED_KEYS, Drafts, Limits
+from plait.runner.device import free_bytes
 from plait.runner.runner import SCORED_AT_ONCE
+from plait.speculative.built_in import KEPT_STATES
 
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
@@ -16,6 +22,24 @@ _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and librar
 # Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
 _ROUND_TOKENS, _ADAPTIVE_ROUND_TOKENS = 1024, 3072
 _DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
+
+
+def table_home(
+    blueprint: Blueprint, device: torch.device, tables: int, room: int
+) -> Literal["device", "pinned", "mapped"]:
+    """Where `tables` bytes of lookup tables go. A GPU takes them if they leave half the `room` beside the weights."""
+    if device.type == "cpu":
+        return "device" if blueprint.config.load_format == "dummy" else "mapped"
+    if not tables or 2 * tables <= room:
+        return "device"
+    if tables > (free := free_bytes(torch.device("cpu"))):
+        if tables < room:
+            return "device"
+        raise ConfigError(
+            f"The model's {_size(tables)} of lookup tables fit neither beside its weights nor in the {_size(free)} "
+            "of host memory that is free; free some, or use a machine with more."
+        )
+    return "pinned"
 
 
 def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, widest: int) -> Limits:
@@ -65,16 +89,31 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, w
             f"mem_fraction_static={config.mem_fraction_static} of {_size(free)} leaves no cache beside "
             f"{_size(weights)} of weights; raise it or leave it out."
         )
+    if any(part.spec.latent for part in blueprint.parts):
+        limits = replace(limits, graphed_keys=EXPANDED_KEYS)
     return replace(limits, slabs=slabs + max(spare, 0), request_tokens=longest)
 
 
 def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits, widest: int) -> int:
     spec = blueprint.target.spec
-    activations = limits.step_tokens * (3 * widest + 6 * spec.hidden_size) * ITEM_BYTES[spec.dtype]
+    numbers = max(_activations(part.spec, limits.step_tokens, widest) for part in blueprint.parts)
+    kept = limits.rows * KEPT_STATES * spec.hidden_size if blueprint.parts[-1].spec.follows else 0
+    activations = (numbers + kept) * ITEM_BYTES[spec.dtype]
     sampling = (limits.decode_tokens + SCORED_AT_ONCE) * spec.vocab_size * 16
     angles = sum(2 * len(rope.frequencies) for part in blueprint.parts for rope in set(part.spec.ropes) if rope)
     logs = memory.log_bytes(limits.rows + 1, limits.drafts.nodes) if limits.drafts.depth else 0
     return activations + sampling + logs + spec.context_length * 4 * (limits.rows + angles)
+
+
+def _activations(spec: ModelSpec, tokens: int, widest: int) -> int:
+    """The numbers that a step's largest block holds, beside the hidden states."""
+    blocks = [tokens * 3 * widest]
+    if routing := spec.routing:
+        blocks.append(tokens * (routing.slots * (routing.width + spec.hidden_size) + 4 * routing.choices))
+    if latent := spec.latent:  # its expanded keys take room in the graphs' memory too
+        made, each = latent.plain_dim + latent.value_dim, latent.plain_dim + 2 * latent.rotary_dim + latent.value_dim
+        blocks.append(spec.heads * (tokens * (2 * latent.rank + each) + 2 * EXPANDED_KEYS * made))
+    return max(blocks) + tokens * 6 * spec.hidden_size
 
 
 def _size(count: int) -> str:

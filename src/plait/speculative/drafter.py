@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -31,6 +31,15 @@ class Drafter(Protocol):
         ...
 
 
+@runtime_checkable
+class ReadsPrompts(Protocol):
+    """A drafter for which the target runs its last layers on every token of a prompt."""
+
+    def read_prompts(self, plan: StepPlan, hidden: Tensor) -> None:
+        """Comes after the target's pass in a step with prompts, with the hidden state of each of its tokens."""
+        ...
+
+
 @dataclass(frozen=True)
 class Shared:
     """What a drafter shares with its target."""
@@ -44,7 +53,7 @@ class Shared:
     graphed: bool  # whether passes are to be captured
 
     def context(self, layout: Layout, shape: Shape) -> StepContext:
-        return StepContext(self.ops.prepare(layout, self.table, shape), self.views)
+        return StepContext(self.ops.prepare(layout, self.table, shape), self.views, self.table)
 
     def graphs(self, largest: Shape, run: Callable[[Shape], Outputs]) -> Graphs[Outputs]:
         return Graphs([largest] if self.graphed else [], run)

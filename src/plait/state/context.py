@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait.config.memory import Place
 from plait.config.states import Recurrent
-from plait.ops.types import Batch, PagedKV, States
+from plait.ops.types import Batch, PagedKV, States, Table
 from plait.protocol.limits import Limits
 from plait.state.arena import Arena, reserve
 from plait.state.table import TokenTable
@@ -28,6 +28,7 @@ class Views:
 class StepContext:
     batch: Batch
     views: Views
+    table: Table
 
 
 def layer_views(arena: Arena, tables: TokenTable, limits: Limits) -> Views:

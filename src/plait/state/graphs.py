@@ -57,6 +57,8 @@ class Graphs(Generic[Outputs]):
         buckets = self._buckets.get((shape.prompts, shape.drafts), [])
         if (index := bisect_left(buckets, shape.tokens, key=lambda bucket: bucket.tokens)) == len(buckets):
             return None
+        if shape.keys > buckets[index].keys:
+            return None
         graph, outputs = self._graphs[buckets[index]]
         graph.replay()
         self.replays += 1

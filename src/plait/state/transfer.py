@@ -1,7 +1,11 @@
-"""Copies between host and device that do not wait for the steps queued before them."""
+"""Pinned host memory, and copies to and from the device that do not wait for the steps queued before them."""
 
+import mmap
+import weakref
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -15,3 +19,22 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """A host copy that may be read once the device has passed this point."""
     return tensor.to("cpu", non_blocking=True)
+
+
+def pinned(size: int) -> Tensor:
+    """Bytes that kernels can read in place. Torch's own allocator would round their number up to a power of two."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    owner = np.frombuffer(memory, np.uint8)
+    block, runtime = torch.from_numpy(owner), torch.cuda.cudart()
+    block[:: mmap.PAGESIZE] = 0  # on all cores, where the driver would fault the pages in one by one
+    if runtime.cudaHostRegister(block.data_ptr(), size, 0) != runtime.cudaError.success:
+        raise MemoryError(f"{size} bytes of host memory could not be pinned.")
+    weakref.finalize(owner, _unpin, block.data_ptr(), memory).atexit = False
+    return block
+
+
+def _unpin(address: int, memory: mmap.mmap) -> None:
+    """It is given the mapping only to keep that alive until now."""
+    torch.cuda.cudart().cudaHostUnregister(address)

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from plait.config.fields import Fields
+from plait.config.routing import Routing
 from plait.config.states import DeltaShape
 from plait.protocol.errors import ConfigError, shown
 
@@ -17,6 +18,11 @@ class Family:
     defaults: Mapping[str, Any]  # for keys that a config leaves out; null does not take the default
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # shapes to benchmark without a download
     recurrent: Callable[[Fields], DeltaShape] | None = None  # reads the shape of its recurrent layers
+    latent: bool = False  # whether its attention caches a latent
+    blocks: int = 1  # of attention in each layer
+    routing: Callable[[Fields], Routing | None] | None = None  # reads how tokens reach its experts
+    predicts: bool = False  # whether its checkpoints may have a multi-token prediction layer, to draft with
+    renames: Mapping[str, str] = field(default_factory=dict)  # patterns of tensors' other names, and their usual ones
     rotates_part: bool = False  # whether `partial_rotary_factor` applies to every rope type
     large_activations: bool = False  # they may overflow float16
     needs_bos: bool = False  # raw text must open with it, whatever the tokenizer's files say

@@ -1,6 +1,7 @@
 from typing import Any
 
 from plait.config.families import Family, gemma2
+from plait.config.routing import plain_routing
 
 
 def _preset(layers: int, width: int, inner: int, heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:
@@ -16,6 +17,7 @@ def _preset(layers: int, width: int, inner: int, heads: int, kv_heads: int, **mo
 
 _SMALL = {"hidden_size_per_layer_input": 256}
 _LARGE = {"attention_k_eq_v": True, "sliding_window": 1024, "max_position_embeddings": 262144}
+_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 
 FAMILY = Family(
     ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
@@ -31,6 +33,7 @@ FAMILY = Family(
         "rope_local_base_freq": 1e4,
         "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     },
+    routing=lambda text: plain_routing(text) if text.flag("enable_moe_block") else None,
     large_activations=True,
     needs_bos=True,
     presets={
@@ -39,6 +42,7 @@ FAMILY = Family(
         ),
         "gemma-4-e4b": _preset(42, 2560, 10240, 8, 2, **_SMALL, num_kv_shared_layers=18),
         "gemma-4-12b": _preset(48, 3840, 15360, 16, 8, **_LARGE, num_global_key_value_heads=1),
+        "gemma-4-26b-a4b": _preset(30, 2816, 2112, 16, 8, **_LARGE, **_EXPERTS, num_global_key_value_heads=2),
         "gemma-4-31b": _preset(60, 5376, 21504, 32, 16, **_LARGE, num_global_key_value_heads=4),
     },
 )

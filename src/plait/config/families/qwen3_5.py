@@ -35,6 +35,7 @@ FAMILY = Family(
         "linear_num_value_heads": 32,
     },
     recurrent=delta_shape,
+    predicts=True,
     rotates_part=True,
     presets={"qwen3.5-9b": {"max_position_embeddings": 262144, "rope_theta": 1e7}},
 )

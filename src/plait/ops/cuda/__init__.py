@@ -2,20 +2,37 @@
 
 from dataclasses import replace
 
-from plait.ops.cuda import attention, batch, clusters, convolve, delta, delta_drafts, drafts, linear, rowwise, sampling
+from plait.ops.cuda import (
+    attention,
+    batch,
+    clusters,
+    convolve,
+    delta,
+    delta_drafts,
+    drafts,
+    experts,
+    latent,
+    linear,
+    ngrams,
+    rowwise,
+    sampling,
+)
 from plait.ops.reference import REFERENCE
 
 CUDA = replace(
     REFERENCE,
     name="cuda",
     prepare=batch.prepare,
+    ngrams=ngrams.ngrams,
     norm=rowwise.rms_norm,
     activate=rowwise.activate,
     cap=rowwise.cap,
     pack=lambda weight: weight,
     linear=linear.linear,
     clustered=clusters.clustered,
+    experts=experts.experts,
     attention=attention.attention,
+    latent=latent.latent,
     convolve=convolve.convolve,
     delta=delta.delta,
     cutoff=sampling.cutoff,

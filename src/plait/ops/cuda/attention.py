@@ -53,10 +53,10 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         if shape.drafts:
             verify[grid](
                 q, *shared, norms[0], eps, parts, totals, layout.sizes, layout.offsets, batch.starts, batch.ancestors,
-                shape.tokens, scale, SEQUENCES=power_of_two(len(layout.rows)), **options,
+                shape.tokens, scale, attend.sinks, SEQUENCES=power_of_two(len(layout.rows)), **options,
             )  # fmt: skip
         else:
-            decode[grid](*inputs, parts, totals, layout.sizes, scale, V_NORM=attend.v_norm, **options)
+            decode[grid](*inputs, parts, totals, layout.sizes, scale, attend.sinks, V_NORM=attend.v_norm, **options)
         if tile.splits > 1:
             merge[(heads, shape.decodes)](
                 parts, totals, out, None if fused and not shape.drafts else layout.sizes, tile.splits,
@@ -65,7 +65,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
     if shape.prompts:
         tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes)
         prefill[(heads, ceil_div(shape.tokens, tile.rows) + tiles.SPARE_TILES)](
-            out, *store, layout.sizes, layout.rows, layout.starts, layout.offsets, scale,
+            out, *store, layout.sizes, layout.rows, layout.starts, layout.offsets, scale, attend.sinks,
             CAUSAL=attend.causal, SEQUENCES=power_of_two(len(layout.rows)), ROWS=tile.rows, KEYS=tile.depth,
             PART=width // tile.splits, num_warps=tile.warps, num_stages=tile.stages, **seeing, **common,
         )  # fmt: skip

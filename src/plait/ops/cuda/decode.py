@@ -7,7 +7,7 @@ from triton.language import constexpr
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, prefetch, wait_for_previous
 from plait.ops.cuda.rotate import PAGE, address, load_value, turn, turn_factors
 from plait.ops.cuda.rowwise import capped
-from plait.ops.cuda.softmax import LOWEST, absorb, load_keys
+from plait.ops.cuda.softmax import LOWEST, absorb, drain, load_keys
 
 
 @triton.jit
@@ -34,9 +34,12 @@ def prefetch_keys(
 @triton.jit
 def store_mixed(
     out: Pointer, parts: Pointer, totals: Pointer, heads: Block, served: Block, mixed: Block, peak: Block, total: Block,
-    DIM: constexpr, WIDTH: constexpr,
+    sinks: Pointer, HEADS: constexpr, DIM: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """The result, or this split's part of it."""
+    if sinks is not None:
+        own_sinks = tl.where(tl.program_id(2) == 0, tl.load(sinks + heads % HEADS), float("-inf"))
+        mixed, peak, total = drain(mixed, peak, total, own_sinks)
     dims, total = tl.arange(0, WIDTH)[None, :], tl.maximum(total, 1e-30)
     mixed, inside = mixed / total[:, None], served[:, None] & (dims < DIM)
     if parts is None:
@@ -52,7 +55,7 @@ def decode(
     q: Pointer, k: Pointer, v: Pointer, stride: constexpr, q_step: constexpr, out: Pointer, keys: Pointer,
     values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer,
     slots: Pointer, rotary: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Scalar, parts: Pointer, totals: Pointer,
-    sizes: Pointer, scale: Scalar,
+    sizes: Pointer, scale: Scalar, sinks: Pointer,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, PAIRS: constexpr, REACH: constexpr,
     V_NORM: constexpr, WINDOW: constexpr, CAP: constexpr, FUSED: constexpr, ROWS: constexpr, KEYS: constexpr,
     PDL: constexpr,
@@ -110,7 +113,7 @@ def decode(
         visible = (here >= oldest) & (here < end)
         past_k, past_v = load_keys(keys, values, pages, page_stride, head, first, visible, 0, DIM, WIDTH, WIDTH, KEYS)
         mixed, peak, total = absorb(mixed, peak, total, queries, past_k, past_v, visible[None, :], scale, CAP)
-    store_mixed(out, parts, totals, heads, members < GROUP, mixed, peak, total, DIM, WIDTH)
+    store_mixed(out, parts, totals, heads, members < GROUP, mixed, peak, total, sinks, KV_HEADS * GROUP, DIM, WIDTH)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -34,15 +34,25 @@ def linear(
     gate: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
+    # cuBLAS may round float32 products to TF32, by a setting that belongs to the whole process.
+    if len(x) > tiles.FEW_ROWS and (x.dtype != torch.float32 or not _tf32_allowed()):
+        return _many_rows(x if norm is None else rowwise.rms_norm(x, norm), weight, bias, gate, residual)
+    return product(x, weight, bias, norm, x.dtype, gate, residual)
+
+
+def product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    dtype: torch.dtype,
+    gate: Activation | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`linear` in Triton, with a result of any type. Without a gate, the weights may be float32 where `x` is not."""
     (rows, inputs), gated = x.shape, gate is not None
     outputs = weight.shape[0] // (2 if gated else 1)
-    if rows > 1 and norm is not None:
-        x = rowwise.rms_norm(x, norm)
-    # cuBLAS may round float32 products to TF32, by a setting that belongs to the whole process.
-    if rows > tiles.FEW_ROWS and (x.dtype != torch.float32 or not _tf32_allowed()):
-        return _many_rows(x, weight, bias, gate, residual)
-
-    out, gpu = x.new_empty(rows, outputs), card(x.device)
+    out, gpu = x.new_empty(rows, outputs, dtype=dtype), card(x.device)
     if rows == 1:
         tile = tiles.one_row(outputs, inputs, gated)
         _one_row[(ceil_div(outputs, tile.rows),)](
@@ -52,8 +62,9 @@ def linear(
         )  # fmt: skip
         return out
 
+    x = x if norm is None else rowwise.rms_norm(x, norm)
     block = min(max(power_of_two(rows), 16), tiles.FEW_ROWS)
-    tile = tiles.few_rows(gpu, block, outputs, inputs, gated, x.element_size())
+    tile = tiles.few_rows(gpu, block, outputs, inputs, gated, weight.element_size())
     splits = tile.splits if rows <= block else 1
     parts = x.new_empty(splits, rows, outputs, dtype=torch.float32) if splits > 1 else None
     _few_rows[(ceil_div(outputs, tile.rows), splits, ceil_div(rows, block))](
@@ -113,6 +124,16 @@ def _one_row(
 ) -> None:  # fmt: skip
     let_next_start(PDL)
     columns = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    first, second = row_products(x, weight, columns, norm, eps, OUTPUTS, INPUTS, GATE, TILE, DEPTH, PDL)
+    _finish(first, second, bias, residual, out, columns, columns, columns < OUTPUTS, OUTPUTS, GATE)
+
+
+@triton.jit
+def row_products(
+    x: Pointer, weight: Pointer, columns: Block, norm: Pointer, eps: Scalar,
+    OUTPUTS: constexpr, INPUTS: constexpr, GATE: constexpr, TILE: constexpr, DEPTH: constexpr, PDL: constexpr,
+) -> tuple[Block, Block]:  # fmt: skip
+    """Of norm(x) with these rows of the weights, and with a gate, of their second half too. It waits before `x`."""
     weights = weight + tl.minimum(columns, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
     first, second = tl.zeros([TILE, DEPTH], tl.float32), tl.zeros([TILE, DEPTH], tl.float32)
     squares = tl.zeros([1, DEPTH], tl.float32)
@@ -138,10 +159,7 @@ def _one_row(
     factor = 1.0
     if norm is not None:
         factor = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
-    _finish(
-        tl.sum(first, 1) * factor, tl.sum(second, 1) * factor,
-        bias, residual, out, columns, columns, columns < OUTPUTS, OUTPUTS, GATE,
-    )  # fmt: skip
+    return tl.sum(first, 1) * factor, tl.sum(second, 1) * factor
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -170,6 +188,10 @@ def _few_rows(
         inside = inputs < INPUTS
         values = tl.load(x + rows * stride + inputs[:, None], mask=inside[:, None] & (rows < count), other=0)
         block = tl.load(weights + inputs[None, :], mask=inside[None, :], other=0)
+        if block.dtype != values.dtype:  # as the sum of two narrow parts, it still runs on the tensor cores
+            rounded = block.to(values.dtype)
+            first = tl.dot(rounded, values, first)
+            block = (block - rounded.to(tl.float32)).to(values.dtype)
         first = tl.dot(block, values, first, input_precision="ieee")
         if GATE is not None:
             block = tl.load(weights + OUTPUTS * INPUTS + inputs[None, :], mask=inside[None, :], other=0)

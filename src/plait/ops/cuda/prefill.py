@@ -6,7 +6,7 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
 from plait.ops.cuda.ragged import find_tile, tile_ends
-from plait.ops.cuda.softmax import LOWEST, absorb, load_keys
+from plait.ops.cuda.softmax import LOWEST, absorb, drain, load_keys
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _edge(
 @triton.jit
 def prefill(
     out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar,
-    sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, scale: Scalar,
+    sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, scale: Scalar, sinks: Pointer,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr, CAUSAL: constexpr,
     CAP: constexpr, SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr, PART: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -78,6 +78,8 @@ def prefill(
                 mixed, peak, total, q, keys, values, pages, page_stride, head, own,
                 diagonal, stop, oldest, stop, scale, part, DIM, WIDTH, PART, WINDOW, CAUSAL, CAP, KEYS,
             )  # fmt: skip
+            if sinks is not None:
+                mixed, peak, total = drain(mixed, peak, total, tl.load(sinks + query_head))
             columns = part + tl.arange(0, PART)[None, :]
             mixed /= tl.maximum(total, 1e-30)[:, None]
             tl.store(origin + (places + columns), mixed, mask=live & (columns < DIM))

@@ -1,4 +1,4 @@
-"""One pass of the running softmax that both attention kernels keep. Scores are in base 2."""
+"""One pass of the running softmax that the attention kernels keep. Scores are in base 2."""
 
 import triton
 import triton.language as tl
@@ -42,6 +42,14 @@ def absorb(
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
     if CAP is not None:
         scores = capped(scores, CAP)
+    mixed, peak, total = weigh(mixed, peak, total, scores, v, visible, scale)
+    return mixed, peak, total
+
+
+@triton.jit
+def weigh(
+    mixed: Block, peak: Block, total: Block, scores: Block, v: Block, visible: Block, scale: Scalar
+) -> tuple[Block, Block, Block]:
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -49,3 +57,12 @@ def absorb(
     decay = tl.exp2(peak - new_peak)
     mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
     return mixed, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def drain(mixed: Block, peak: Block, total: Block, sinks: Block) -> tuple[Block, Block, Block]:
+    """Takes in a key without a value for each query. Their scores are in base e."""
+    sinks *= 1.4426950408889634
+    new_peak = tl.maximum(peak, sinks)
+    decay = tl.exp2(peak - new_peak)
+    return mixed * decay[:, None], new_peak, total * decay + tl.exp2(sinks - new_peak)

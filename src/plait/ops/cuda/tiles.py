@@ -7,6 +7,7 @@ from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
 SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
+EXPANDED_FROM = 80  # queries for each latent; with fewer, the absorbed form is faster
 _USUAL_NODES = 5  # of a verify row
 _LARGE_SHARED = 200 << 10
 
@@ -81,6 +82,64 @@ def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
     if fast and head_dim > 128:
         return Tile(64, 32, warps=4, stages=3)
     return Tile(min(keys, 64), min(keys, 64), warps=4, stages=3, splits=passes)
+
+
+def pair_by_pair(tokens: int, chosen: int, choices: int) -> bool:
+    """Whether so few tokens share an expert that grouping them would cost more than it saves."""
+    return tokens <= (2 if 8 * chosen <= choices else 1)
+
+
+@cache
+def pair_up(inputs: int) -> Tile:
+    return Tile(rows=2, depth=min(power_of_two(inputs), 1024), warps=4)
+
+
+@cache
+def pair_down(slots: int, inputs: int) -> Tile:
+    return Tile(rows=2, depth=min(power_of_two(inputs), max(2048 // power_of_two(slots), 256)), warps=8)
+
+
+@cache
+def grouped(card: Card, usual: int, gated: bool, item_bytes: int) -> tuple[Tile, int]:
+    """Also the pairs in one program, where an expert has `usual` of them on average."""
+    if item_bytes == 4:
+        return Tile(32, 32, warps=4, stages=2), 16 if usual <= 16 else 32
+    large = card.shared_bytes > _LARGE_SHARED
+    pairs = min(max(power_of_two(2 * usual), 16), 128 if large else 64)
+    if pairs == 128:
+        return Tile(128, 64, warps=8, stages=3), pairs
+    return Tile(64, 128 if large and pairs == 16 else 64, warps=4, stages=4 if large and pairs > 16 else 3), pairs
+
+
+@cache
+def per_head(tokens: int, inputs: int, item_bytes: int) -> tuple[Tile, int]:
+    """Also the tokens in one program."""
+    depth = max(power_of_two(inputs), 16)
+    if item_bytes == 4:
+        return Tile(32, min(depth, 32), warps=4, stages=2), 16
+    if tokens <= 16:
+        return Tile(max(min(8192 // depth, 64), 16), depth, warps=4), 16
+    return Tile(64, min(depth, 128), warps=4, stages=3), min(power_of_two(tokens), 64)
+
+
+@cache
+def absorbed(card: Card, tokens: int, heads: int, item_bytes: int) -> Tile:
+    """`rows` are heads. A processor's shared memory holds one program of 32 keys, or two of 16."""
+    fast = card.shared_bytes > _LARGE_SHARED and item_bytes == 2
+    rows = (64 if heads > 32 and tokens > 4 else 32) if fast else 8
+    programs = tokens * ceil_div(heads, rows)
+    splits = min(max(card.processors // programs, 1), 64)
+    if not fast:
+        return Tile(rows, 16, warps=4, splits=splits)
+    return Tile(rows, 16 if rows == 32 and programs > card.processors else 32, rows // 8, stages=5, splits=splits)
+
+
+@cache
+def expanded(card: Card, item_bytes: int) -> tuple[Tile, Tile]:
+    """For making keys and values from latents, where `rows` are keys; and for attending to them."""
+    if card.shared_bytes > _LARGE_SHARED and item_bytes == 2:
+        return Tile(128, 64, warps=8, stages=3), Tile(128, 64, warps=8, stages=3)
+    return Tile(32, 32, warps=4, stages=2), Tile(64 // item_bytes * 2, 64 // item_bytes, warps=4, stages=2)
 
 
 @cache

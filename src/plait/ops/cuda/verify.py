@@ -16,7 +16,7 @@ def verify(
     q: Pointer, stride: constexpr, q_step: constexpr, out: Pointer, keys: Pointer, values: Pointer, table: Pointer,
     page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer, rotary: Pointer,
     q_norm: Pointer, eps: Scalar, parts: Pointer, totals: Pointer, sizes: Pointer, offsets: Pointer, starts: Pointer,
-    ancestors: Pointer, count: Scalar, scale: Scalar,
+    ancestors: Pointer, count: Scalar, scale: Scalar, sinks: Pointer,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, PAIRS: constexpr, REACH: constexpr,
     WINDOW: constexpr, CAP: constexpr, FUSED: constexpr, SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr,
     PDL: constexpr,
@@ -61,7 +61,7 @@ def verify(
                 visible &= here[None, :] > position - WINDOW
             k, v = load_keys(keys, values, pages, page_stride, head, first, stored, 0, DIM, WIDTH, WIDTH, KEYS)
             mixed, peak, total = absorb(mixed, peak, total, queries, k, v, visible, scale, CAP)
-        store_mixed(out, parts, totals, heads, served, mixed, peak, total, DIM, WIDTH)
+        store_mixed(out, parts, totals, heads, served, mixed, peak, total, sinks, KV_HEADS * GROUP, DIM, WIDTH)
 
     wait_for_previous(PDL)
     if FUSED:  # nothing else writes the padding's results

@@ -1,40 +1,14 @@
-"""Paged attention. What every layer of a step shares (addresses, masks, angles) is worked out once."""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+"""Paged attention, over keys and values or over latents."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from plait.config.memory import PAGE
+from plait.ops.reference.paging import Block, read, shared_by_layers, turn
 from plait.ops.reference.rowwise import cap, rms_norm
-from plait.ops.types import Attend, Batch, PagedKV
+from plait.ops.types import Attend, Batch, Latent, PagedKV
 
-_QUERIES = 256  # of a prompt at a time, which bounds the mask and skips most hidden keys
-_KEYS = 1 << 15  # gathered for decode rows at a time
-
-
-@dataclass(frozen=True)
-class _Block:
-    """Sequences that attend together, each with the same number of queries."""
-
-    tokens: Tensor | slice  # of the step, sequence by sequence
-    addresses: Tensor  # [sequences * kv_heads * keys]
-    mask: Tensor  # [sequences, 1, queries, keys]; 0 or -inf, in the type to compute in
-
-
-@dataclass(frozen=True)
-class _Shared:
-    cos: Tensor  # [tokens, 1, 2 * reach]
-    sin: Tensor  # negated in the first half
-    pages: Tensor  # [tokens]; where the new K and V go
-    offsets: Tensor
-    blocks: list[_Block]
-
-
-_steps: WeakKeyDictionary[Batch, dict[tuple[object, ...], _Shared]] = WeakKeyDictionary()
+_EXPANDED_HEADS = 8  # at a time, which bounds the memory that a long context takes
 
 
 def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
@@ -44,15 +18,15 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
     stored this step's.
     """
     (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[1]
-    shared = _shared(batch, cache, attend, heads // kv_heads)
+    shared = shared_by_layers(batch, cache, attend, heads // kv_heads)
     if attend.q_norm:
         q = rms_norm(q, attend.q_norm)
     if kv is None:
-        q = _turn(q, shared, attend)
+        q = turn(q, shared, attend)
     else:
         k, v = kv
         both = torch.cat([q, rms_norm(k, attend.k_norm) if attend.k_norm else k], dim=1)
-        q, k = _turn(both, shared, attend).split_with_sizes([heads, kv_heads], dim=1)
+        q, k = turn(both, shared, attend).split_with_sizes([heads, kv_heads], dim=1)
         if attend.v_norm and attend.q_norm:
             v = torch.rms_norm(v, (dim,), None, attend.q_norm.eps)
         cache.keys[shared.pages, :, shared.offsets] = k
@@ -60,108 +34,76 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
 
     out = q.new_zeros(tokens, heads, dim)
     for block in shared.blocks:
-        sequences = len(block.mask)
         keys, values = (
-            _read(x, block.addresses).view(sequences, kv_heads, -1, dim) for x in (cache.keys, cache.values)
+            read(x, block.addresses).view(len(block.mask), kv_heads, -1, dim) for x in (cache.keys, cache.values)
         )
-        queries, mask = q[block.tokens], block.mask
-        if mask.dtype != q.dtype:
-            queries, keys, values = queries.float(), keys.float(), values.float()
-        if isinstance(block.tokens, Tensor):  # decode rows, where the heads that share K and V act as further queries
-            rows = queries.view(sequences, -1, kv_heads, heads // kv_heads, dim).transpose(1, 2)
-            mixed = _mix(rows.flatten(2, 3), keys, values, mask, attend).view(rows.shape).transpose(1, 2)
-        else:
-            mixed = _mix(queries[None].transpose(1, 2), keys, values, mask, attend).transpose(1, 2)
-        out[block.tokens] = mixed.reshape(-1, heads, dim).to(out.dtype)
+        out[block.tokens] = _attend(q[block.tokens], keys, values, block, attend)
     return out.flatten(1)
 
 
-def _turn(x: Tensor, shared: _Shared, attend: Attend) -> Tensor:
-    span = 2 * attend.reach
-    if span == x.shape[-1]:
-        return torch.addcmul(x * shared.cos, x.roll(attend.reach, -1), shared.sin).to(x.dtype)
-    return torch.cat([_turn(x[..., :span], shared, attend), x[..., span:]], dim=-1)
+def latent(q: Tensor, kv: Tensor, batch: Batch, cache: PagedKV, layer: Latent) -> Tensor:
+    """Norms and stores the latents with their rotated keys, and attends: [tokens, heads * value_dim].
+
+    `q` is [tokens, heads, plain_dim + rotary_dim] and `kv` is [tokens, rank + rotary_dim].
+    """
+    (tokens, heads, _), shape, attend = q.shape, layer.shape, layer.attend
+    shared = shared_by_layers(batch, cache, attend, heads)
+    turning = torch.cat([q[..., shape.plain_dim :], kv[:, None, shape.rank :]], dim=1)
+    turned = turn(turning.unflatten(2, (-1, 2)).mT.flatten(2) if layer.adjacent else turning, shared, attend)
+    new = torch.cat([rms_norm(kv[:, : shape.rank], layer.norm), turned[:, -1]], dim=1)
+    cache.keys[shared.pages, 0, shared.offsets] = new
+
+    out = q.new_zeros(tokens, heads, shape.value_dim)
+    for block in shared.blocks:
+        stored = read(cache.keys, block.addresses).view(len(block.mask), 1, -1, new.shape[1])
+        plain, rotary = q[block.tokens, :, : shape.plain_dim], turned[block.tokens, :-1]
+        absorbed = isinstance(block.tokens, Tensor) or shape.absorbing_is_cheaper(len(plain))
+        out[block.tokens] = (_absorbed if absorbed else _expanded)(plain, rotary, stored, block, layer)
+    return out.flatten(1)
 
 
-def _mix(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attend: Attend) -> Tensor:
-    """All are [sequences, their heads, queries or keys, head_dim]."""
-    if attend.cap is None:
+def _absorbed(plain: Tensor, rotary: Tensor, stored: Tensor, block: Block, layer: Latent) -> Tensor:
+    """The queries go down to the latents, and what they gather there comes up to values."""
+    to_keys, to_values = layer.up.split_with_sizes([layer.shape.plain_dim, layer.shape.value_dim], dim=1)
+    q = torch.cat([(plain.transpose(0, 1) @ to_keys).transpose(0, 1), rotary], dim=2)
+    mixed = _attend(q, stored, stored, block, layer.attend)[..., : layer.shape.rank]
+    return (mixed.transpose(0, 1) @ to_values.mT).transpose(0, 1)
+
+
+def _expanded(plain: Tensor, rotary: Tensor, stored: Tensor, block: Block, layer: Latent) -> Tensor:
+    """The latents come up to each head's keys and values."""
+    shape, parts = layer.shape, []
+    latents, shared_key = stored.float().split_with_sizes([shape.rank, shape.rotary_dim], dim=3)
+    queries = torch.cat([plain, rotary], dim=2)
+    for q, up in zip(queries.split(_EXPANDED_HEADS, dim=1), layer.up.split(_EXPANDED_HEADS), strict=True):
+        keys, values = (latents @ up.float().mT).split_with_sizes([shape.plain_dim, shape.value_dim], dim=3)
+        keys = torch.cat([keys, shared_key.expand(-1, len(up), -1, -1)], dim=3)
+        wider = pad(values, (0, max(keys.shape[3] - shape.value_dim, 0)))  # torch's fast kernel wants equal widths
+        parts.append(_attend(q, keys, wider, block, layer.attend)[..., : shape.value_dim])
+    return torch.cat(parts, dim=1)
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, block: Block, attend: Attend) -> Tensor:
+    """`q` and the result are [the block's tokens, heads, width], the others [sequences, kv_heads, keys, width]."""
+    (sequences, kv_heads, _, dim), heads, mask, sinks = keys.shape, q.shape[1], block.mask, attend.sinks
+    queries, keys, values = (x.to(mask.dtype) for x in (q, keys, values))
+    if isinstance(block.tokens, Tensor):  # decode rows, where the heads that share K and V act as further queries
+        rows = queries.view(sequences, -1, kv_heads, heads // kv_heads, dim).transpose(1, 2)
+        sinks = None if sinks is None else sinks.view(kv_heads, -1).repeat(1, rows.shape[2])
+        mixed = _mix(rows.flatten(2, 3), keys, values, mask, sinks, attend).view(rows.shape)
+    else:
+        mixed = _mix(queries[None].transpose(1, 2), keys, values, mask, sinks, attend)
+    return mixed.transpose(1, 2).reshape(len(q), heads, -1).to(q.dtype)
+
+
+def _mix(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, attend: Attend) -> Tensor:
+    """All are [sequences, their heads, queries or keys, width]. `sinks` has one for each head, or head and query."""
+    if attend.cap is None and sinks is None:
         grouped = q.shape[1] != keys.shape[1]
         return scaled_dot_product_attention(q, keys, values, mask, scale=attend.scale, enable_gqa=grouped)
-    scores = q.float().unflatten(1, (keys.shape[1], -1)) @ keys.float().mT[:, :, None]
-    weights = (cap(scores * attend.scale, attend.cap) + mask[:, :, None]).softmax(-1)
-    return (weights @ values.float()[:, :, None]).flatten(1, 2)
-
-
-def _read(store: Tensor, addresses: Tensor) -> Tensor:
-    """The vectors that begin at these element offsets. Selecting rows is far quicker than indexing."""
-    pages, heads, _, dim = store.shape
-    last = (pages - 1) * store.stride(0) + (heads * PAGE - 1) * dim
-    return store.as_strided((last + 1, dim), (1, 1)).index_select(0, addresses)
-
-
-def _shared(batch: Batch, cache: PagedKV, attend: Attend, group: int) -> _Shared:
-    known = _steps.setdefault(batch, {})
-    key = (id(cache.table), id(attend.rotary), attend.window, attend.causal, group)
-    if key not in known:
-        rows, positions = batch.places
-        cos, sin = attend.rotary[positions, None].chunk(2, dim=-1)
-        if still := attend.reach - cos.shape[-1]:
-            cos, sin = pad(cos, (0, still), value=1.0), pad(sin, (0, still))
-        blocks = list(_decode_blocks(batch, cache, attend, group))
-        if batch.shape.prompts:
-            blocks += _prompt_blocks(batch, cache, attend)
-        pages, offsets = cache.table[rows, batch.slots // PAGE].long(), batch.slots.long() % PAGE
-        known[key] = _Shared(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), pages, offsets, blocks)
-    return known[key]
-
-
-def _decode_blocks(batch: Batch, cache: PagedKV, attend: Attend, group: int) -> Iterator[_Block]:
-    """Decode and verify rows with as many tokens and about as many keys go together."""
-    sequences, _, decode_tokens = batch.layout.sizes.tolist()
-    offsets = batch.layout.offsets[: sequences + 1]
-    firsts, ends = offsets[:-1][offsets[:-1] < decode_tokens], offsets[1:][offsets[1:] <= decode_tokens]
-    rows, positions = batch.places[:, firsts]  # no later token of a row has an earlier position
-    oldest = (positions - attend.window + 1).clamp(min=0) if attend.window else torch.zeros_like(positions)
-    newest = batch.slots[ends - 1]
-    lengths = newest + 1 - oldest
-    classes = (ends - firsts) * 32 + lengths.clamp(min=256).float().log2().ceil().int()
-    for kind in classes.unique().tolist():
-        queries, size = divmod(kind, 32)
-        for alike in (classes == kind).nonzero()[:, 0].split(max(1, _KEYS >> size)):
-            tokens = firsts[alike, None] + torch.arange(queries, device=rows.device)
-            slots = oldest[alike, None] + torch.arange(int(lengths[alike].max()), device=rows.device)
-            nodes = slots[:, None] - batch.starts[tokens, None]  # [sequences, queries, keys]
-            visible = slots[:, None] <= batch.slots[tokens, None]
-            if batch.shape.drafts:
-                visible &= (nodes < 0) | (batch.ancestors[tokens, None] >> nodes.clamp(0, 62) & 1).bool()
-            if attend.window:  # in a tree, distance is counted in ancestors and not in slots
-                visible &= visible.flip(2).cumsum(2).flip(2) <= attend.window
-            # A key that no query sees is replaced by one that is stored, since even a masked NaN would spread.
-            slots = torch.where(visible.any(1), slots, newest[alike, None])
-            visible = visible.repeat_interleave(group, dim=1) if queries > 1 else visible
-            yield _block(tokens.flatten(), rows[alike], slots, visible, cache)
-
-
-def _prompt_blocks(batch: Batch, cache: PagedKV, attend: Attend) -> Iterator[_Block]:
-    sequences, decodes, _ = batch.layout.sizes.tolist()
-    offsets = batch.layout.offsets[: sequences + 1].tolist()
-    for begin, end in zip(offsets[decodes:], offsets[decodes + 1 :], strict=False):
-        for first in range(begin, end, _QUERIES):
-            tokens = slice(first, min(first + _QUERIES, end))
-            own = batch.slots[tokens, None]
-            window = attend.window or 1 << 30
-            newest = own[-1] if attend.causal else batch.slots[end - 1]
-            slots = torch.arange(max(0, int(own[0]) - window + 1), int(newest) + 1, device=own.device)
-            visible = (slots > own - window) & (slots <= (own if attend.causal else newest))
-            yield _block(tokens, batch.places[0, first : first + 1], slots[None], visible[None], cache)
-
-
-def _block(tokens: Tensor | slice, rows: Tensor, slots: Tensor, visible: Tensor, cache: PagedKV) -> _Block:
-    page_stride, head_stride, slot_stride, _ = cache.keys.stride()
-    starts = cache.table[rows[:, None], slots // PAGE].long() * page_stride + slots % PAGE * slot_stride
-    heads = torch.arange(cache.keys.shape[1], device=rows.device)[:, None] * head_stride
-    # With several queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly.
-    dtype = cache.keys.dtype if visible.shape[1] == 1 else torch.float32
-    mask = torch.where(visible[:, None], 0.0, -torch.inf).to(dtype)
-    return _Block(tokens, (starts[:, None] + heads).flatten(), mask)
+    scores = q.float().unflatten(1, (keys.shape[1], -1)) @ keys.float().mT[:, :, None] * attend.scale
+    scores = (scores if attend.cap is None else cap(scores, attend.cap)) + mask[:, :, None]
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.view(*scores.shape[1:3], -1, 1))
+    return (scores.sub_(total).exp_() @ values.float()[:, :, None]).flatten(1, 2)

@@ -1,6 +1,6 @@
 """Reading a step's inputs from the token table, and writing its result back.
 
-`catch_up` reads no device value on the host, so any back end can use it.
+`catch_up` and `slots_before` read no device value on the host, so any back end can use them.
 """
 
 import torch
@@ -51,6 +51,12 @@ def catch_up(layout: Layout, table: Table) -> tuple[Layout, Tensor]:
     table.followed[rows] = lengths
     ends = counts.cumsum(0, dtype=torch.int32)
     return Layout(torch.cat([layout.sizes[:2], ends[-1:]]), rows, 1 - counts, pad(ends, (1, 0))), (ends - 1) * live
+
+
+def slots_before(rows: Tensor, slots: Tensor, table: Table) -> Tensor:
+    """Where the token before each is, which for a draft is its parent. Negative if there is none."""
+    roots = table.lengths[rows] - 1
+    return torch.where(slots > roots, roots + table.parents[rows, (slots - roots).clamp(min=0)], slots - 1)
 
 
 def commit(tokens: Tensor, places: Tensor, table: Table) -> None:

@@ -1,0 +1,61 @@
+"""Gives a checkpoint's tensors the names and shapes that models ask for, however they were saved."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.files import StoredTensor
+from plait.config.routing import MOST_EXPERTS
+from plait.protocol.errors import ConfigError, shown
+
+_LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?(?P<rest>(?P<outer>lm_head\.|mtp\.)?.*)")
+_FUSED = re.compile(r"(?P<experts>.*\.experts)\.(?P<parts>gate_up|down)_proj(?P<bias>_bias)?")
+
+
+def usual_layout(tensors: Mapping[str, StoredTensor], renames: Mapping[str, str]) -> dict[str, StoredTensor]:
+    usual: dict[str, StoredTensor] = {}
+    for name, tensor in _one_by_one(_text_model(tensors)):
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        if name in usual:
+            raise ConfigError(
+                f"{shown(usual[name].name)} and {shown(tensor.name)} are the same weight; "
+                "remove the files that do not belong to this checkpoint."
+            )
+        usual[name] = tensor
+    return usual
+
+
+def _text_model(tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+    """Of a multimodal checkpoint, only the language model, under the names that a text-only export has."""
+    inner = {name: match for name in tensors if (match := _LANGUAGE_MODEL.match(name))}
+    if not inner:
+        return tensors
+    renamed = {("" if match["outer"] else "model.") + match["rest"]: tensors[name] for name, match in inner.items()}
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(("lm_head.", "mtp."))} | renamed
+
+
+def _one_by_one(tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
+    """A layer's experts may be stacked in two tensors. Those with biases are transposed, and gate and up alternate."""
+    for name, tensor in tensors.items():
+        match = _FUSED.fullmatch(name)
+        if not match or len(tensor.shape) != (2 if match["bias"] else 3) or tensor.shape[0] > 2 * MOST_EXPERTS:
+            yield name, tensor
+            continue
+        biased, parts = f"{match['experts']}.gate_up_proj_bias" in tensors, match["parts"].split("_")
+        outline, kind = torch.empty(tensor.shape, device="meta"), "bias" if match["bias"] else "weight"
+        for index, part in enumerate(parts):
+            view = partial(_expert, index=index, parts=len(parts), biased=biased)
+            shape = tuple(view(outline, expert=0).shape) if len(outline) else ()
+            for expert in range(len(outline)):
+                own = replace(tensor, shape=shape, part=partial(view, expert=expert))
+                yield f"{match['experts']}.{expert}.{part}_proj.{kind}", own
+
+
+def _expert(stacked: Tensor, expert: int, index: int, parts: int, biased: bool) -> Tensor:
+    own = stacked[expert]
+    return own.t()[index::parts] if biased else own.tensor_split(parts)[index]

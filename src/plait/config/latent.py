@@ -1,0 +1,28 @@
+"""The shape of latent attention, whose heads all make their keys and values from one cached vector."""
+
+from dataclasses import dataclass
+
+from plait.config.fields import Fields
+from plait.config.states import Paged
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    rank: int  # of the latent
+    plain_dim: int  # of a head's query and key, without the part that turns
+    rotary_dim: int  # of that part, whose key is the same for all heads and is cached after the latent
+    value_dim: int
+
+    @property
+    def state(self) -> Paged:
+        return Paged(1, self.rank + self.rotary_dim, planes=1)
+
+    def absorbing_is_cheaper(self, readers: float) -> bool:
+        """Whether keys that this many queries read are best left as latents, by the count of products."""
+        expanded = self.plain_dim + self.value_dim
+        return readers * (2 * self.rank - expanded) < self.rank * expanded
+
+
+def latent_shape(text: Fields) -> LatentShape:
+    dims = (text.size(key, most=256) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    return LatentShape(text.size("kv_lora_rank", most=512), *dims)

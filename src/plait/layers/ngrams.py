@@ -1,0 +1,49 @@
+"""An embedding that is the mean of the token's own and of projections of hashed n-grams that end in it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from plait.config.families.longcat_flash import GramShape
+from plait.layers.kit import Kit, Weight
+from plait.layers.vocabulary import LOUD
+from plait.ops.types import Grams
+from plait.state.context import StepContext
+
+
+def hash_factors(shape: GramShape, vocabulary: int) -> list[list[int]]:
+    """Reduced here, since the fourth power of a vocabulary no longer fits 64 bits."""
+    return [
+        [pow(vocabulary, back, height) if back < order else 0 for back in range(max(shape.orders))]
+        for height, order in zip(shape.heights, shape.orders, strict=True)
+    ]
+
+
+class NgramEmbedding:
+    """Ranks take whole tables."""
+
+    def __init__(self, kit: Kit, name: str, shape: GramShape, words: Tensor) -> None:
+        hidden, count = kit.spec.hidden_size, len(shape.heights)
+        self._ops, self._ranks, self._words = kit.ops, kit.ranks, words
+        [own], width = Weight(name, (count,), 0).share(kit.ranks), hidden // count
+        rows = partial(Weight, deviation=LOUD * count, lookup=True)
+        tables = tuple(
+            kit.table(rows(f"{name}.embedders.{table}.weight", (shape.heights[table], width)))
+            for table in range(count)[own]
+        )
+        projections = [Weight(f"{name}.post_projs.{table}.weight", (hidden, width)) for table in range(count)[own]]
+        self._projection = kit.ops.pack(torch.cat(kit.load(projections).split(hidden), dim=1))
+        numbers = (
+            [table.data_ptr() for table in tables],
+            shape.heights[own],
+            hash_factors(shape, kit.spec.vocab_size)[own],
+        )
+        addresses, heights, factors = (torch.tensor(part, dtype=torch.int64, device=kit.device) for part in numbers)
+        self._grams = Grams(tables, addresses, heights, factors, shape.eos, kit.dtype, 1 / (count + 1))
+
+    def __call__(self, context: StepContext) -> Tensor:
+        ops, batch = self._ops, context.batch
+        word = ops.gather(self._words, batch.ids, self._grams.scale) if self._ranks.index == 0 else None
+        found = ops.ngrams(batch, context.table, self._grams)
+        return self._ranks.reduce(ops.linear(found, self._projection, residual=word))

@@ -1,0 +1,17 @@
+"""Mixtral: Mistral with experts in every layer."""
+
+from plait.layers.attention import AttentionArgs
+from plait.layers.decoder import Decoder, PreNorm
+from plait.layers.experts import Experts, router
+from plait.layers.kit import Kit, Norms
+from plait.layers.linear import Around
+from plait.layers.mlp import activation_of
+
+
+def build(kit: Kit) -> Decoder:
+    return PreNorm(Norms.of(kit), AttentionArgs(), _experts).decoder()
+
+
+def _experts(kit: Kit, name: str, layer: int, around: Around) -> Experts:
+    routes = router(kit, f"{name}.mlp.gate")
+    return Experts(kit, f"{name}.mlp.experts", routes, around.before, activation_of(kit.spec.fields))

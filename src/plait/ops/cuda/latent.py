@@ -1,0 +1,144 @@
+"""Latent attention: storing a step's latents, and which form of attention its tokens take."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from plait.ops.cuda import latent_absorbed, latent_expanded, tiles
+from plait.ops.cuda.card import Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
+from plait.ops.cuda.rotate import PAGE, turn_factors
+from plait.ops.types import Batch, Latent, PagedKV
+from plait.protocol.limits import EXPANDED_KEYS
+
+_MERGED = 2048  # numbers in one program, whose one warp adds them without a barrier
+
+
+def latent(q: Tensor, kv: Tensor, batch: Batch, cache: PagedKV, layer: Latent) -> Tensor:
+    """Prompts are expanded, unless they are too short to repay the making of their sequences' keys."""
+    (tokens, heads, _), shape, step = q.shape, layer.shape, batch.shape
+    turned = q.new_empty(tokens, heads, shape.rotary_dim)
+    expands = step.prompts and min(step.readers, tokens) >= tiles.EXPANDED_FROM
+    out = (q.new_zeros if expands else q.new_empty)(tokens, heads, shape.value_dim)
+    _store[(tokens,)](
+        q, q.stride(0), kv, kv.stride(0), turned, *_paging(cache), batch.places[0], batch.places[1], batch.slots,
+        layer.attend.rotary, layer.norm.weight, layer.norm.eps,
+        HEADS=heads, ROWS=power_of_two(heads), PLAIN=shape.plain_dim, ADJACENT=layer.adjacent, **_widths(layer),
+        **card(q.device).launch,
+    )  # fmt: skip
+    if count := step.decodes if expands else tokens:
+        to_keys, to_values = layer.up.split_with_sizes([shape.plain_dim, shape.value_dim], dim=1)
+        absorbed = _per_head(q[:count], to_keys.mT, q.new_empty(count, heads, shape.rank))
+        _per_head(attend_absorbed(absorbed, turned, batch, cache, layer, not expands), to_values, out[:count])
+    if expands:
+        _attend_expanded(q, turned, batch, cache, layer, out)
+    return out.flatten(1)
+
+
+def attend_absorbed(q: Tensor, turned: Tensor, batch: Batch, cache: PagedKV, layer: Latent, prompts: bool) -> Tensor:
+    (tokens, heads, rank), gpu = q.shape, card(q.device)
+    tile, out = tiles.absorbed(gpu, tokens, heads, q.element_size()), torch.empty_like(q)
+    totals = q.new_empty(tokens, heads, tile.splits, dtype=torch.float32)
+    parts = q.new_empty(*totals.shape, rank) if tile.splits > 1 else out
+    latent_absorbed.attend[(ceil_div(heads, tile.rows), tokens, tile.splits)](
+        q, turned, parts, totals, *_paging(cache), batch.places[0], batch.slots, batch.starts, batch.ancestors,
+        batch.layout.sizes, _scale(layer), HEADS=heads, PROMPTS=prompts, DRAFTS=batch.shape.drafts, ROWS=tile.rows,
+        KEYS=tile.depth, num_warps=tile.warps, num_stages=tile.stages, **_widths(layer), **gpu.launch,
+    )  # fmt: skip
+    if tile.splits > 1:
+        splits = power_of_two(tile.splits)
+        columns = min(_MERGED // splits, power_of_two(rank))
+        latent_absorbed.merge[(tokens * heads, ceil_div(rank, columns))](
+            parts, totals, out, tile.splits, RANK=rank, TILE=columns, SPLITS=splits, num_warps=1, **gpu.launch
+        )
+    return out
+
+
+def _per_head(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """`weight` is [heads, outputs, inputs], and the inputs are the first of each head of `x`."""
+    heads, outputs, inputs = weight.shape
+    tile, rows = tiles.per_head(len(x), inputs, x.element_size())
+    latent_absorbed.per_head[(ceil_div(outputs, tile.rows), heads, ceil_div(len(x), rows))](
+        x, weight, out, len(x), *x.stride()[:2], *weight.stride(), OUTPUTS=outputs, INPUTS=inputs, ROWS=rows,
+        TILE=tile.rows, DEPTH=tile.depth, num_warps=tile.warps, **card(x.device).launch,
+    )  # fmt: skip
+    return out
+
+
+def _attend_expanded(q: Tensor, turned: Tensor, batch: Batch, cache: PagedKV, layer: Latent, out: Tensor) -> None:
+    (tokens, heads, _), shape, layout, gpu = q.shape, layer.shape, batch.layout, card(q.device)
+    span, dim, outputs = min(batch.shape.keys, EXPANDED_KEYS), cache.keys.shape[3], layer.up.shape[1]
+    dense, made = q.new_empty(span, dim), q.new_empty(heads, span, outputs)
+    totals, (making, tile) = q.new_empty(tokens, heads, dtype=torch.float32), tiles.expanded(gpu, q.element_size())
+    common = {"SEQUENCES": power_of_two(len(layout.rows)), **gpu.launch}
+    for low in range(0, batch.shape.keys, span):
+        keys = (layout.starts, layout.offsets, low, span)
+        latent_expanded.collect[(min(ceil_div(span, PAGE.value), 4 * gpu.processors),)](
+            dense, *_paging(cache), layout.sizes, layout.rows, *keys, DIM=dim, WIDTH=power_of_two(dim), num_warps=8,
+            **common,
+        )  # fmt: skip
+        latent_expanded.expand[(heads, max(gpu.processors // heads, 1))](
+            dense, layer.up, made, layout.sizes, *keys, RANK=shape.rank, DIM=dim, OUTPUTS=outputs,
+            WIDTH=_padded(outputs), ROWS=making.rows, DEPTH=making.depth, num_warps=making.warps,
+            num_stages=making.stages, **common,
+        )  # fmt: skip
+        latent_expanded.attend[(ceil_div(tokens, tile.rows) + tiles.SPARE_TILES, heads)](
+            q, q.stride(0), turned, dense, made, out, totals, layout.sizes, *keys, _scale(layer),
+            HEADS=heads, RANK=shape.rank, PLAIN=shape.plain_dim, PLAIN_WIDTH=_padded(shape.plain_dim),
+            ROTARY=shape.rotary_dim, ROTARY_WIDTH=_padded(shape.rotary_dim), VALUE=shape.value_dim,
+            VALUE_WIDTH=_padded(shape.value_dim), ROWS=tile.rows, KEYS=tile.depth, num_warps=tile.warps,
+            num_stages=tile.stages, **common,
+        )  # fmt: skip
+
+
+def _paging(cache: PagedKV) -> tuple[Tensor, Tensor, int, int]:
+    return cache.keys, cache.table, cache.keys.stride(0), cache.table.stride(0)
+
+
+def _widths(layer: Latent) -> dict[str, int]:
+    rank, rotary = layer.shape.rank, layer.shape.rotary_dim
+    return {"RANK": rank, "WIDTH": _padded(rank), "ROTARY": rotary, "ROTARY_WIDTH": _padded(rotary)}
+
+
+def _padded(width: int) -> int:
+    return max(power_of_two(width), 32)  # so that even a half is deep enough for `tl.dot`
+
+
+def _scale(layer: Latent) -> float:
+    return layer.attend.scale * math.log2(math.e)
+
+
+@triton.jit
+def _store(
+    q: Pointer, q_stride: constexpr, kv: Pointer, kv_stride: constexpr, turned: Pointer, latents: Pointer,
+    table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer,
+    rotary: Pointer, norm: Pointer, eps: Scalar,
+    HEADS: constexpr, ROWS: constexpr, PLAIN: constexpr, ADJACENT: constexpr, RANK: constexpr, WIDTH: constexpr,
+    ROTARY: constexpr, ROTARY_WIDTH: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """Norms a token's latent and rotates its key, into the cache; and rotates that part of its queries."""
+    PAIRS: tl.constexpr = ROTARY // 2
+    let_next_start(PDL)
+    token, dims, turns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.arange(0, ROTARY_WIDTH)[None, :]
+    slot, heads = tl.load(slots + token), tl.arange(0, ROWS)[:, None]
+    page = tl.load(table + tl.load(rows + token) * table_stride + slot // PAGE)
+    target = latents + page.to(tl.int64) * page_stride + slot % PAGE * (RANK + ROTARY)
+    cos, sin = turn_factors(rotary, tl.load(positions + token), None, ROTARY, ROTARY_WIDTH, PAIRS, PAIRS)
+    own, partner = turns, (turns + PAIRS) % ROTARY
+    if ADJACENT:
+        own, partner = own % PAIRS * 2 + own // PAIRS, partner % PAIRS * 2 + partner // PAIRS
+    weights = tl.load(norm + dims, mask=dims < RANK, other=0).to(tl.float32)
+    kv += token * kv_stride
+    q += token * q_stride + heads * (PLAIN + ROTARY) + PLAIN
+    live = turns < ROTARY
+    served = live & (heads < HEADS)
+    wait_for_previous(PDL)
+    values = tl.load(kv + dims, mask=dims < RANK, other=0).to(tl.float32)
+    key = tl.load(kv + RANK + own, live, 0) * cos + tl.load(kv + RANK + partner, live, 0) * sin
+    queries = tl.load(q + own, served, 0) * cos + tl.load(q + partner, served, 0) * sin
+    tl.store(target + dims, values * tl.rsqrt(tl.sum(values * values) / RANK + eps) * weights, mask=dims < RANK)
+    tl.store(target + RANK + turns, key, mask=live)
+    tl.store(turned + (token * HEADS + heads) * ROTARY + turns, queries, mask=served)
