@@ -3,8 +3,11 @@ import os
 import pytest
 import torch
 
+from tests.support.interpreter import hasten
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # the GPU's kernels then run on the CPU; must be set before they are imported
+    hasten()
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

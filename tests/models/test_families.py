@@ -49,7 +49,10 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])
-def test_the_tuned_ops_serve_a_whole_model(tiny, name):
+def test_the_tuned_ops_serve_a_whole_model(tiny, name, monkeypatch):
+    tiles = pytest.importorskip("plait.ops.cuda.tiles")
+    for tile in () if GPU else ("one_row", "pair_up", "pair_down"):  # the interpreter pays for each program
+        monkeypatch.setattr(tiles, tile, lambda *_: tiles.Tile(rows=128, depth=128, warps=4))
     checkpoint, prompts = tiny(name), [random_ids(19), random_ids(3, seed=1)]
     engine = OpenEngine(checkpoint.folder, tuned(), chunked_prefill_size=16)
     for prompt, result in zip(
