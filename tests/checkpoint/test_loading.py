@@ -222,6 +222,8 @@ def test_a_damaged_file_is_named(sharded, name, data, message):
 def test_a_missing_tokenizer_is_refused(folder):
     (folder / "tokenizer.json").unlink()
     assert_refused(folder, "has no tokenizer.*skip_tokenizer_init")
+    (folder / "tiktoken.model").write_text("IQ== 0\n")
+    assert_refused(folder, "only a tiktoken.model.*convert it")
 
 
 def test_without_a_template_only_chat_is_refused(folder):

@@ -51,6 +51,8 @@ def test_a_steps_cost_counts_the_experts_that_it_reads():
         ("longcat-lite", {"oe_ignore_tokens": [1]}, "'oe_ignore_tokens' .* skip ids"),
         ("longcat-lite", {"eos_token_id": None}, "'eos_token_id'"),
         ("longcat-lite", {"ngram_vocab_size_ratio": 1e9}, r"fewer than 2\*\*31 rows"),
+        ("longcat-lite", {"eos_token_id": 10**30}, "'eos_token_id' of the vocabulary"),
+        ("deepseek-v2", {"norm_topk_prob": True}, "'norm_topk_prob' .* no agreed meaning"),
         ("deepseek-v3", {"n_group": 5}, "keeps 2 of 5 groups"),
         ("deepseek-v3", {"topk_group": 4}, "keeps 4 of 3 groups"),
         ("deepseek-v3", {"num_experts_per_tok": 9}, "choose 9 experts, but only 8"),
@@ -68,6 +70,13 @@ def test_what_cannot_be_served_is_refused_by_name(tiny, tmp_path, name, changes,
         OpenEngine(rewrite_config(tmp_path, **changes), load_format="dummy")
 
 
+def test_an_override_clears_a_nested_key_that_would_be_refused(tiny, tmp_path):
+    shutil.copy(tiny("qwen3.5-moe-multimodal").folder / "config.json", tmp_path)
+    with pytest.raises(ConfigError, match="dual-chunk attention"):
+        blueprint_of(rewrite_config(tmp_path, {"dual_chunk_attention_config": {"chunk_size": 8}}))
+    assert blueprint_of(tmp_path, json_model_override_args={"dual_chunk_attention_config": None}).target.spec.routing
+
+
 def test_every_way_to_name_the_built_in_drafter(tiny):
     folder = PlainPrediction(tiny("deepseek-v3"), "deepseek-v3").folder
     vllm = {"speculative_config": json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 1})}
@@ -76,6 +85,8 @@ def test_every_way_to_name_the_built_in_drafter(tiny):
         assert blueprint.speculation.algorithm == "NEXTN" and blueprint.drafter.source.folder == folder
         assert [group.layers for group in blueprint.memory.groups] == [3]
     assert blueprint_of(folder, **drafted_by(folder)).speculation.algorithm == "STANDALONE"
+    changed = blueprint_of(folder, **NEXTN, **drafted_by(f"{folder}/"), json_model_override_args={"n_group": 2})
+    assert changed.drafter.spec.routing.groups == 2
 
 
 def test_the_layer_may_come_from_another_checkpoint(tiny):

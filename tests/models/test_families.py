@@ -41,14 +41,19 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
     [reply] = run([first], 30)
     hit = 336 if name in RECURRENT else 368  # a snapshot is of the prompt alone
     assert meta(run([first + reply["output_ids"] + random_ids(9, seed=1)], 8), "cached_tokens") == [hit]
-    engine.squeeze(pages=9)
-    assert sum(meta(run([random_ids(20 + seed, seed) for seed in range(4)], 30), "num_retractions")) > 0
+    if name in MIXTURES:  # quicker than filling the arena, whose groups the others test
+        engine.squeeze(pages=9)
+        crowd, tokens = [random_ids(20 + seed, seed) for seed in range(4)], 30
+    else:
+        crowd = [random_ids(9 + seed, seed) for seed in range(14)]
+        tokens = 200 if name == "jet-nemotron" else 90  # its slabs are larger
+    assert sum(meta(run(crowd, tokens), "num_retractions")) > 0
     assert engine.core.overlapped_steps > 50
     if GPU:
         assert engine.runner.ops is tuned() and engine.runner.passes.replays[0] > 50 and engine.runner.passes.replays[1]
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])
 def test_the_tuned_ops_serve_a_whole_model(tiny, name, monkeypatch):
     tiles = pytest.importorskip("plait.ops.cuda.tiles")
     for tile in () if GPU else ("one_row", "pair_up", "pair_down"):  # the interpreter pays for each program

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from plait import ConfigError
 from plait.runner import load, sizing
+from plait.state.transfer import pinned
 from tests.support.checkpoints import REFERENCES, greedy, random_ids
 from tests.support.cores import OpenEngine, meta, preset_of
 from tests.support.drafters import CHAIN, LOOKUP, TREE, blurred, drafted_by, narrowed, rewrite_config
@@ -110,5 +111,11 @@ def test_longcat_flash_lite_leaves_a_usable_cache_on_an_h100(monkeypatch):
         return sizing.table_home(blueprint, gpu, survey.table_bytes, card * GIB - survey.bytes)
 
     assert [home(79, 100), home(139, 100), home(139, 50), home(280, 100)] == ["pinned", "pinned", "device", "device"]
-    with pytest.raises(ConfigError, match=r"58\.5 GiB of lookup tables fit neither .* 50\.0 GiB of host memory"):
-        home(79, 50)
+    with pytest.raises(ConfigError, match=r"58\.5 GiB of lookup tables fit neither .* 60\.0 GiB of host memory"):
+        home(79, 60)
+    assert home(24, 32) == "device"  # and the weights are then refused
+
+
+def test_host_memory_that_cannot_be_had_is_named():
+    with pytest.raises(ConfigError, match="host memory could not be pinned"):
+        pinned(1 << 50)

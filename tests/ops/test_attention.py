@@ -67,6 +67,14 @@ def test_attention_that_looks_ahead(dtype):
     Step(([], [(0, 70), (0, 3)], 0), HEADS["odd"], dtype, causal=False).check_tuned()
 
 
+@pytest.mark.parametrize("name", ["decodes", "mixed", "trees"])
+def test_the_reference_scores_a_few_queries_at_a_time_to_the_same_result(name, monkeypatch):
+    step = Step(name, HEADS["odd"], torch.float32).vary(12, 12, cap=3.0, sinks=randn(6))
+    whole = step.run(REFERENCE, step.planes)[1]
+    monkeypatch.setattr("plait.ops.reference.attention._SCORES", 1000)
+    assert_near(step.run(REFERENCE, step.planes)[1], whole)
+
+
 def test_more_short_prompts_than_the_grid_has_programs():
     Step(([], [(0, 2)] * 12, 0), (1, 1, 16), torch.float32).check_tuned()
 

@@ -61,9 +61,9 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
         return Blueprint(config, (target,), settle(wishes, spec, None) if wishes else None)
     with _about_the_drafter():
         drafter = spec
-        if wishes.path not in (None, config.model_path) or wishes.named != "NEXTN":
-            assert wishes.path is not None
+        if wishes.path is not None:
             source = found[1] if found else find_model(wishes.path)
+        if wishes.named != "NEXTN" or not source.folder.samefile(target.source.folder):
             own = msgspec.structs.replace(config, dtype=spec.dtype, context_length=None, json_model_override_args={})
             drafter = describe(source.folder, own)
         if wishes.named == "NEXTN":

@@ -20,7 +20,8 @@ Algorithm = Literal["NGRAM", "STANDALONE", "FROZEN_KV_MTP", "NEXTN"]
 _SHORTEST_MATCH, _LONGEST_MATCH = 3, 16  # tokens; shorter matches are mostly chance
 _ALGORITHMS: dict[str, Algorithm] = {"NGRAM": "NGRAM", "STANDALONE": "STANDALONE", "DRAFT_MODEL": "STANDALONE"}
 _ALGORITHMS["FROZEN_KV_MTP"] = "FROZEN_KV_MTP"
-_ALGORITHMS |= dict.fromkeys(("NEXTN", "EAGLE", "MTP", "DEEPSEEK_MTP", "QWEN3_NEXT_MTP", "QWEN3_5_MTP"), "NEXTN")
+_ALGORITHMS |= dict.fromkeys(("NEXTN", "EAGLE", "MTP"), "NEXTN")
+_ALGORITHMS |= {f"{name}_MTP": "NEXTN" for name in ("DEEPSEEK", "GLM4_MOE", "QWEN3_NEXT", "QWEN3_5")}  # vLLM's
 _ADAPTIVE_DEPTH: dict[Algorithm, int] = {"NGRAM": 11, "STANDALONE": 7, "FROZEN_KV_MTP": 7, "NEXTN": 5}
 _Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)]
 _VLLM_KEYS: dict[str, tuple[str, Any]] = {

@@ -83,7 +83,8 @@ def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Ro
 def latent_sharpening(text: Fields) -> float:
     """What YaRN multiplies the scores of latent attention by."""
     settings, method = _settings(text, FULL)
-    if method == "default" or not settings.has("factor"):
+    applies = all(settings.flag(key, default=True) for key in ("apply_yarn_scaling", "apply_scale"))
+    if method == "default" or not (applies and settings.has("factor")):
         return 1.0
     return _magnitude(settings.read(float, "mscale_all_dim", default=0), settings.positive("factor")) ** 2
 

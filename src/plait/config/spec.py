@@ -55,11 +55,15 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     published, generation = read_fields(folder / "config.json"), read_fields(folder / "generation_config.json")
     top = _overridden(published, config.overrides)
     architecture = next(iter(top.read(list[str], "architectures")), "")
-    _refuse_other_attention(top, top.section("text_config"))
-    name, family = find_family(architecture)
+    try:
+        name, family = find_family(architecture)
+    except ConfigError:  # the sparse relatives of a family have names of their own
+        _refuse_other_attention(top, top.section("text_config"))
+        raise
     text = _overridden(_text_config(published, architecture, family), config.overrides)
     text = _overridden(text, Fields(config.overrides, "json_model_override_args").section("text_config").values)
     _refuse_quantized(text, read_fields(folder / "hf_quant_config.json"))
+    _refuse_other_attention(text)
     if text.read(bool | str, "use_bidirectional_attention", default=False) not in (False, "vision"):
         raise ConfigError(
             f"'use_bidirectional_attention' in {text.origin} makes this an encoder; use a model that generates text."
@@ -138,7 +142,7 @@ def _refuse_other_attention(*configs: Fields) -> None:
             raise ConfigError(
                 f"{key!r} in {config.origin} asks for {_OTHER_ATTENTION[key]}, a kind of attention that plait lacks; "
                 "use another model."
-            )
+            ) from None
 
 
 def _refuse_quantized(text: Fields, side_file: Fields) -> None:

@@ -21,6 +21,7 @@ _SHRINKING = (1, 4, 16)  # what those two are divided by, until there is room fo
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
 # Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
 _ROUND_TOKENS, _ADAPTIVE_ROUND_TOKENS = 1024, 3072
+_HOST_SPARE = 4 << 30  # beside pinned tables, for reading weights and compiling kernels
 _DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
 
 
@@ -30,14 +31,14 @@ def table_home(
     """Where `tables` bytes of lookup tables go. A GPU takes them if they leave half the `room` beside the weights."""
     if device.type == "cpu":
         return "device" if blueprint.config.load_format == "dummy" else "mapped"
-    if not tables or 2 * tables <= room:
+    if not tables or not 0 < room < 2 * tables:  # without any room, it is the weights that will be refused
         return "device"
-    if tables > (free := free_bytes(torch.device("cpu"))):
+    if tables + _HOST_SPARE > (free := free_bytes(torch.device("cpu"))):
         if tables < room:
             return "device"
         raise ConfigError(
-            f"The model's {_size(tables)} of lookup tables fit neither beside its weights nor in the {_size(free)} "
-            "of host memory that is free; free some, or use a machine with more."
+            f"The model's {_size(tables)} of lookup tables fit neither beside its weights nor, with "
+            f"{_size(_HOST_SPARE)} to spare, in the {_size(free)} of host memory that is free; free some."
         )
     return "pinned"
 

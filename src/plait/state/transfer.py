@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from plait.protocol.errors import ConfigError
+
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     host = torch.from_numpy(values)
@@ -23,14 +25,18 @@ def download(tensor: Tensor) -> Tensor:
 
 def pinned(size: int) -> Tensor:
     """Bytes that kernels can read in place. Torch's own allocator would round their number up to a power of two."""
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    refusal = ConfigError(f"{size / 2**30:.1f} GiB more of host memory could not be pinned; free some.")
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise refusal from None
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     owner = np.frombuffer(memory, np.uint8)
     block, runtime = torch.from_numpy(owner), torch.cuda.cudart()
     block[:: mmap.PAGESIZE] = 0  # on all cores, where the driver would fault the pages in one by one
     if runtime.cudaHostRegister(block.data_ptr(), size, 0) != runtime.cudaError.success:
-        raise MemoryError(f"{size} bytes of host memory could not be pinned.")
+        raise refusal
     weakref.finalize(owner, _unpin, block.data_ptr(), memory).atexit = False
     return block
 

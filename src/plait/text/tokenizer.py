@@ -12,6 +12,7 @@ from plait.protocol.errors import ConfigError, RequestError, cause_of
 from plait.text.encoding import encoding_of
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TIKTOKEN = "tiktoken.model"
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _FILES = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "config.json")
 _CUT_TOKENS = 1024  # more than cutting a text in the middle of a token can add to its count
@@ -105,6 +106,12 @@ def _load(source: ModelSource) -> Any:
 
     way_out = "restore its tokenizer files, or use skip_tokenizer_init and give token ids"
     if not has_tokenizer(source):
+        source.fetch([_TIKTOKEN])
+        if (source.folder / _TIKTOKEN).exists():
+            raise ConfigError(
+                f"{source.name} has only a {_TIKTOKEN}, which needs code from its folder; "
+                "convert it to a tokenizer.json, or use skip_tokenizer_init and give token ids."
+            )
         raise ConfigError(f"{source.name} has no tokenizer; {way_out}.")
     paths = [path for name in _FILES if (path := source.folder / name).is_file()]
     # transformers picks the class by these three. It would refuse the whole config for keys that do not matter here.

@@ -4,6 +4,7 @@ from typing import Literal
 from plait.config.families import Family
 from plait.config.fields import Fields
 from plait.config.routing import Routing, plain_routing
+from plait.protocol.errors import ConfigError
 
 
 def routing(text: Fields) -> Routing:
@@ -23,13 +24,19 @@ def routing(text: Fields) -> Routing:
     )
 
 
+def _own_routing(text: Fields) -> Routing:
+    if text.flag("norm_topk_prob"):  # its authors' code, transformers and vLLM would each do something else
+        raise ConfigError(f"'norm_topk_prob' in {text.origin} has no agreed meaning in DeepSeek-V2; set it to false.")
+    return routing(text)
+
+
 LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
 FAMILY = Family(
     ("DeepseekV2ForCausalLM",),
     defaults={**LATENT, "topk_method": "greedy", "scoring_func": "softmax", "n_shared_experts": 2},
     latent=True,
-    routing=routing,
+    routing=_own_routing,
     presets={
         "deepseek-v2-lite": {
             "num_hidden_layers": 27,

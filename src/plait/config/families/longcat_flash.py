@@ -25,13 +25,16 @@ def gram_shape(text: Fields, vocabulary: int, width: int) -> GramShape | None:
     longest = text.size("emb_neighbor_num", "oe_neighbor_num", least=2, most=8)
     each = text.size("emb_split_num", "oe_split_num", most=64)
     tables, eos = range(each * (longest - 1)), text.read(int | list[int], "eos_token_id", default=[])
-    if least >= 1 << 31 or len(tables) > width or eos == []:
+    eos = eos if isinstance(eos, int) else next(iter(eos), -1)
+    if not 0 <= eos < vocabulary:
+        raise ConfigError(f"The n-gram hash needs an 'eos_token_id' of the vocabulary in {text.origin}; restore it.")
+    if least >= 1 << 31 or len(tables) > width:
         raise ConfigError(
             f"{text.origin} asks for {len(tables)} n-gram tables of {least:.0f} rows; they need fewer than 2**31 rows, "
-            "a column of the hidden state each, and an 'eos_token_id'."
+            "and a column of the hidden state each."
         )
     heights = tuple(int(least) + 2 * table + 1 for table in tables)
-    return GramShape(heights, tuple(2 + table // each for table in tables), eos if isinstance(eos, int) else eos[0])
+    return GramShape(heights, tuple(2 + table // each for table in tables), eos)
 
 
 def routing(text: Fields) -> Routing:

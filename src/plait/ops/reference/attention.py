@@ -8,7 +8,9 @@ from plait.ops.reference.paging import Block, read, shared_by_layers, turn
 from plait.ops.reference.rowwise import cap, rms_norm
 from plait.ops.types import Attend, Batch, Latent, PagedKV
 
-_EXPANDED_HEADS = 8  # at a time, which bounds the memory that a long context takes
+# Both are at a time, which bounds the memory that a long context takes.
+_EXPANDED_HEADS = 8
+_SCORES = 1 << 24
 
 
 def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: PagedKV, attend: Attend) -> Tensor:
@@ -101,9 +103,15 @@ def _mix(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | 
     if attend.cap is None and sinks is None:
         grouped = q.shape[1] != keys.shape[1]
         return scaled_dot_product_attention(q, keys, values, mask, scale=attend.scale, enable_gqa=grouped)
-    scores = q.float().unflatten(1, (keys.shape[1], -1)) @ keys.float().mT[:, :, None] * attend.scale
-    scores = (scores if attend.cap is None else cap(scores, attend.cap)) + mask[:, :, None]
-    total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        total = total.logaddexp(sinks.view(*scores.shape[1:3], -1, 1))
-    return (scores.sub_(total).exp_() @ values.float()[:, :, None]).flatten(1, 2)
+    (sequences, heads, rows, _), kv_heads, parts = q.shape, keys.shape[1], []
+    keys, values, mask = keys.float().mT, values.float(), mask.expand(-1, -1, rows, -1)
+    step = max(_SCORES // (sequences * heads * keys.shape[3]), 1)
+    for some in (slice(first, first + step) for first in range(0, rows, step)):
+        scores = (q[:, :, some].float().reshape(sequences, kv_heads, -1, q.shape[3]) @ keys).mul_(attend.scale)
+        scores = (scores if attend.cap is None else cap(scores, attend.cap)).view(sequences, heads, -1, keys.shape[3])
+        total = scores.add_(mask[:, :, some]).logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(sinks.view(heads, -1, 1).expand(-1, rows, -1)[:, some])
+        mixed = scores.sub_(total).exp_().view(sequences, kv_heads, -1, keys.shape[3]) @ values
+        parts.append(mixed.view(sequences, heads, -1, values.shape[3]))
+    return torch.cat(parts, dim=2)
