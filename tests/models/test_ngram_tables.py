@@ -46,9 +46,13 @@ def test_hashes_after_hits_chunk_edges_rejected_drafts_and_eos_in_a_reused_row(t
 def test_the_plain_embedding_is_the_authors():
     folder = REFERENCES / "longcat-ngram"
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    model = transformers.LongcatFlashForCausalLM.from_pretrained(
-        folder, config=transformers.LongcatFlashConfig(**config, head_dim=16)
-    )
+    model = transformers.LongcatFlashForCausalLM(transformers.LongcatFlashConfig(**config, head_dim=16))
+    for name, target in model.state_dict().items():
+        experts, _, parts = name.removesuffix("_proj").rpartition(".experts.")
+        for expert in range(6) if experts else ():
+            own = [tensors[f"{experts}.experts.{expert}.{part}_proj.weight"] for part in parts.split("_")]
+            target[expert] = torch.cat(own)
+        target.copy_(tensors.get(name, target))
     model.model.embed_tokens = PlainNgrams(model.model.embed_tokens, tensors, config)
     for case in json.loads((folder / "expected.json").read_text())["cases"]:
         logits = model(torch.tensor([case["prompt_ids"] + case["greedy_ids"][:-1]])).logits[0, -24:]

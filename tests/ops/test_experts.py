@@ -106,5 +106,3 @@ def test_experts_past_four_billion_elements():
     mixture.router.preferences[-8:] = 1
     for tokens in (1, 40):
         check(mixture, tokens)
-    del mixture
-    torch.cuda.empty_cache()

@@ -83,5 +83,3 @@ def test_pages_past_four_billion_elements():
     step = LatentStep(CHUNKS, 2, ODD, torch.bfloat16, page_gap=1 << 28)
     assert len(step.planes) * step.planes.stride(0) > 1 << 32
     step.check_tuned()
-    del step
-    torch.cuda.empty_cache()

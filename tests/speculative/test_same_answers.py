@@ -78,7 +78,8 @@ def test_batched_on_cache_hits_and_under_preemption(tiny, alone, name, drafter, 
     warm = check(engine.generate(PROMPTS[::4], PARAMS[::4], return_logprob=True), mixed[::4])
     assert meta(warm, "cached_tokens")[0] == 336
     if GPU:
-        assert engine.runner.ops is tuned() and min(engine.runner.passes.replays) > 0
+        firsts, tails = engine.runner.passes.replays
+        assert engine.runner.ops is tuned() and firsts and bool(tails) != (drafter == "prediction")
 
     engine.squeeze(pages=11)
     assert sum(meta(check(engine.generate(*CROWD, return_logprob=True), crowded), "num_retractions")) > 0

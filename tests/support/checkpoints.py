@@ -191,6 +191,8 @@ def _transformers_model(name, folder):
     if family == "Gemma2":
         config._attn_implementation = "eager"  # the only one that caps its scores
     model = unsettled(kind(config), family)
+    for layer in model.model.layers if family == "GptOss" else ():  # older releases do not read it
+        layer.mlp.experts.limit = config.swiglu_limit
     model.save_pretrained(folder, max_shard_size="200KB" if family == "Qwen2" else "1GB")
     return with_ngrams(model, folder) if name == "longcat-lite" else model
 

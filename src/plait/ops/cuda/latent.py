@@ -9,8 +9,8 @@ from torch import Tensor
 from triton.language import constexpr
 
 from plait.ops.cuda import latent_absorbed, latent_expanded, tiles
-from plait.ops.cuda.card import Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
-from plait.ops.cuda.rotate import PAGE, turn_factors
+from plait.ops.cuda.card import Block, Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
+from plait.ops.cuda.rotate import PAGE
 from plait.ops.types import Batch, Latent, PagedKV
 from plait.protocol.limits import EXPANDED_KEYS
 
@@ -120,25 +120,45 @@ def _store(
     ROTARY: constexpr, ROTARY_WIDTH: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """Norms a token's latent and rotates its key, into the cache; and rotates that part of its queries."""
-    PAIRS: tl.constexpr = ROTARY // 2
     let_next_start(PDL)
-    token, dims, turns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.arange(0, ROTARY_WIDTH)[None, :]
+    token, dims, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.arange(0, ROTARY_WIDTH // 2)[None, :]
     slot, heads = tl.load(slots + token), tl.arange(0, ROWS)[:, None]
     page = tl.load(table + tl.load(rows + token) * table_stride + slot // PAGE)
     target = latents + page.to(tl.int64) * page_stride + slot % PAGE * (RANK + ROTARY)
-    cos, sin = turn_factors(rotary, tl.load(positions + token), None, ROTARY, ROTARY_WIDTH, PAIRS, PAIRS)
-    own, partner = turns, (turns + PAIRS) % ROTARY
-    if ADJACENT:
-        own, partner = own % PAIRS * 2 + own // PAIRS, partner % PAIRS * 2 + partner // PAIRS
+    angles, turns = rotary + tl.load(positions + token).to(tl.int64) * ROTARY + pairs, pairs < ROTARY // 2
+    cos, sin = tl.load(angles, mask=turns, other=0), tl.load(angles + ROTARY // 2, mask=turns, other=0)
     weights = tl.load(norm + dims, mask=dims < RANK, other=0).to(tl.float32)
     kv += token * kv_stride
     q += token * q_stride + heads * (PLAIN + ROTARY) + PLAIN
-    live = turns < ROTARY
-    served = live & (heads < HEADS)
     wait_for_previous(PDL)
     values = tl.load(kv + dims, mask=dims < RANK, other=0).to(tl.float32)
-    key = tl.load(kv + RANK + own, live, 0) * cos + tl.load(kv + RANK + partner, live, 0) * sin
-    queries = tl.load(q + own, served, 0) * cos + tl.load(q + partner, served, 0) * sin
+    key = _load_pairs(kv + RANK, True, 1, ADJACENT, ROTARY, ROTARY_WIDTH)
+    queries = _load_pairs(q, heads < HEADS, ROWS, ADJACENT, ROTARY, ROTARY_WIDTH)
     tl.store(target + dims, values * tl.rsqrt(tl.sum(values * values) / RANK + eps) * weights, mask=dims < RANK)
-    tl.store(target + RANK + turns, key, mask=live)
-    tl.store(turned + (token * HEADS + heads) * ROTARY + turns, queries, mask=served)
+    _store_turned(target + RANK + pairs, *key, cos, sin, turns, ROTARY)
+    _store_turned(
+        turned + (token * HEADS + heads) * ROTARY + pairs, *queries, cos, sin, turns & (heads < HEADS), ROTARY
+    )
+
+
+@triton.jit
+def _load_pairs(
+    origins: Block, live: Block, ROWS: constexpr, ADJACENT: constexpr, DIM: constexpr, WIDTH: constexpr
+) -> tuple[Block, Block]:
+    """Not by dividing indices: where DIM is no power of two, Triton 3.6's assembler gets those 16-bit sums wrong."""
+    if ADJACENT:
+        dims = tl.arange(0, WIDTH)[None, :]
+        first, second = tl.load(origins + dims, mask=(dims < DIM) & live, other=0).reshape(ROWS, WIDTH // 2, 2).split()
+    else:
+        pairs = tl.arange(0, WIDTH // 2)[None, :]
+        inside = (pairs < DIM // 2) & live
+        first, second = tl.load(origins + pairs, inside, 0), tl.load(origins + DIM // 2 + pairs, inside, 0)
+    return first, second
+
+
+@triton.jit
+def _store_turned(
+    targets: Block, first: Block, second: Block, cos: Block, sin: Block, mask: Block, DIM: constexpr
+) -> None:
+    tl.store(targets, first * cos - second * sin, mask=mask)
+    tl.store(targets + DIM // 2, second * cos + first * sin, mask=mask)
