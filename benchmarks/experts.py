@@ -48,6 +48,7 @@ def start(preset: str, ops: Ops) -> Core:
 
 def replay_seconds(work: Callable[[int], object], between: Callable[[], object] = lambda: None) -> float:
     """Of one call, which is told its layer: the median of nine replays."""
+    between()
     work(0)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for layer in range(LAYERS):
