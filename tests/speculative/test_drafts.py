@@ -128,6 +128,7 @@ def test_a_prediction_layers_drafts_equal_its_plain_computation(tiny, name, shap
     """The prompts come in chunks, beside another's rounds. The third takes a row that another has left."""
     plain = PlainPrediction(tiny(name), name)
     engine = OpenEngine(plain.folder, max_running_requests=2, chunked_prefill_size=32, **NEXTN, **shape)
+    engine.runner.drafter._ring.normal_()  # nothing that a row's last owner left may be read
     seen = watch_drafts(engine)
     results = engine.generate([[9], random_ids(70), random_ids(5, 1)], narrowed(22))
     whole = [entry for entry in seen if len(entry[1]) == rule(shape)[2]]
@@ -140,6 +141,7 @@ def test_a_prediction_layer_resumes_from_a_cache_hit_and_after_standing_idle(tin
     plain, prompt = PlainPrediction(tiny(name), name), random_ids(325)
     engine = OpenEngine(plain.folder, max_running_requests=2, **NEXTN)
     engine.generate(prompt, greedy(1))
+    engine.runner.drafter._ring.normal_()
     depths, seen = iter([0] * 45 + [4] * 2 + [0] * 99), watch_drafts(engine)
     engine.core.scheduler._depths.choose = lambda rows, deepest: next(depths)
     assert engine.generate(prompt, narrowed(60))["meta_info"]["cached_tokens"] == 320
