@@ -48,9 +48,11 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
         crowd = [random_ids(9 + seed, seed) for seed in range(14)]
         tokens = 200 if name == "jet-nemotron" else 90  # its slabs are larger
     assert sum(meta(run(crowd, tokens), "num_retractions")) > 0
-    assert engine.core.overlapped_steps > 50
+    steps = 50 if name in MIXTURES else 100
+    assert engine.core.overlapped_steps > steps
     if GPU:
-        assert engine.runner.ops is tuned() and engine.runner.passes.replays[0] > 50 and engine.runner.passes.replays[1]
+        firsts, tails = engine.runner.passes.replays
+        assert engine.runner.ops is tuned() and firsts > steps and tails
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])

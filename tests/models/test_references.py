@@ -40,9 +40,7 @@ def test_alone_batched_and_on_a_warm_cache(name, chunk):
         engine.flush_cache()
         run(cases)
         hits = meta(run(cases), "cached_tokens")
-    assert hits == [
-        0 if name == "jet-nemotron" else (len(case["prompt_ids"]) - 1) // 16 * 16 for case in cases
-    ]  # no snapshot
+    assert hits == ([0] * 4 if name == "jet-nemotron" else [0, 0, 32, 144])  # all are too short for a snapshot
 
 
 def test_jet_nemotron_resumed_from_a_snapshot(monkeypatch):

@@ -93,7 +93,7 @@ def test_assistants_equal_transformers_and_write_nothing(tiny, name, shape):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
-@pytest.mark.parametrize("name", ["longcat-lite", "gemma4", "qwen3.5", "jet-nemotron"])
+@pytest.mark.parametrize("name", ["mistral", "longcat-lite", "gemma4", "qwen3.5", "jet-nemotron"])
 def test_a_draft_models_trees_equal_those_of_its_oracle(tiny, name, temperature):
     engine = OpenEngine(tiny().folder, max_running_requests=2, **drafted_by(tiny(name).folder, TREE))
     seen, prompts = watch_drafts(engine), [random_ids(45), random_ids(45, 1)]
