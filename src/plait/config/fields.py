@@ -47,6 +47,11 @@ class Fields:
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.read(bool, key, default=default))
 
+    def ids(self, key: str) -> list[int]:
+        """One token id, a list of them, or none."""
+        ids = self.read(int | list[int], key, default=[])
+        return [ids] if isinstance(ids, int) else list(ids)
+
     def section(self, *keys: str) -> "Fields":
         name = next(filter(self.has, keys), keys[0])
         return Fields(self.read(dict[str, Any], *keys, default={}), f"{name!r} in {self.origin}")

@@ -80,7 +80,7 @@ def describe(folder: Path, config: EngineConfig) -> ModelSpec:
     latent = latent_shape(text) if family.latent else None
     if routing := family.routing(text) if family.routing else None:
         routing.check(text)
-    eos_ids = _eos_ids(top) + _eos_ids(text) + _eos_ids(generation)
+    eos_ids = [token for fields in (top, text, generation) for token in fields.ids("eos_token_id")]
     if (dtype := _dtype(text, config.dtype)) == "float16" and family.large_activations:
         logging.getLogger(__name__).warning(
             "%s can overflow float16 and then writes nonsense; use bfloat16.", architecture
@@ -171,11 +171,6 @@ def _context_length(derived: int, wanted: int | None) -> int:
             raise ConfigError(f"{problem}; lower it, or set {_LONGER_CONTEXT[0]}=1 to accept worse output.")
         logging.getLogger(__name__).warning("%s, so output may be worse.", problem)
     return wanted or derived
-
-
-def _eos_ids(fields: Fields) -> list[int]:
-    ids = fields.read(int | list[int], "eos_token_id", default=[])
-    return [ids] if isinstance(ids, int) else ids
 
 
 def _sampling_defaults(generation: Fields) -> dict[str, Any]:

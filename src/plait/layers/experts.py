@@ -9,6 +9,8 @@ from plait.layers.kit import Kit, Weight
 from plait.ops.types import Activation, Clamp, Mixture, Norm, Router
 from plait.state.context import StepContext
 
+_HALVES = ("gate_proj", "up_proj")
+
 
 def router(
     kit: Kit,
@@ -61,22 +63,22 @@ class Experts:
         mlps = [(f"{name}.{expert}", routing.width, 0) for expert in range(routing.experts)]
         mlps += [(f"{shared}", routing.shared_width, part * routing.width) for part in range(routing.shared)]
         [width] = kit.heights([Weight(name, (routing.width,), 0)])
-        gate_up = torch.zeros(len(mlps), 2, width, hidden, dtype=kit.dtype, device=kit.device)
-        down = gate_up.new_zeros(len(mlps), hidden, width)
-        biases: list[Weight] = []
+        gate_up = torch.empty(len(mlps), 2, width, hidden, dtype=kit.dtype, device=kit.device)
+        down = gate_up.new_empty(len(mlps), hidden, width)
+        gate_up[routing.experts :] = down[routing.experts :] = 0  # a shared MLP's last part may be narrower
         for index, (mlp, whole, first) in enumerate(mlps):
-            section = range(first, min(first + routing.width, whole))  # a shared MLP's last part may be narrower
+            section = range(first, min(first + routing.width, whole))
             chance = routing.chosen / routing.choices if index < routing.experts else 1
             rows = Weight("", (whole, hidden), 0, section=section, chance=chance)
             [own] = kit.heights([rows])
-            for half, part in enumerate(("gate_proj", "up_proj")):
+            for half, part in enumerate(_HALVES):
                 kit.fill(gate_up[index, half, :own], replace(rows, name=f"{mlp}.{part}.weight"))
-                biases.append(Weight(f"{mlp}.{part}.bias", (whole,), 0))
             kit.fill(
                 down[index, :, :own], replace(rows, name=f"{mlp}.down_proj.weight", shape=(hidden, whole), split=1)
             )
         self._mixture = Mixture(router, gate_up.flatten(1, 2), down, gate, norm)
         if bias:
+            biases = [Weight(f"{mlp}.{part}.bias", (whole,), 0) for mlp, whole, _ in mlps for part in _HALVES]
             last = kit.load([Weight(f"{mlp}.down_proj.bias", (hidden,)) for mlp, _, _ in mlps]).view(len(mlps), -1)
             once = last if kit.ranks.index == 0 else None
             self._mixture = replace(self._mixture, gate_up_bias=kit.load(biases).view(len(mlps), -1), down_bias=once)

@@ -63,3 +63,18 @@ class Contract:
             part = self._ops.linear(x, self._weight)
         total = self._ranks.reduce(part)
         return self._ops.norm(total, after, residual=residual, scale=self._around.scale) if after else total
+
+
+class Join:
+    """A drafter's projection of a token's embedding and a hidden state, side by side. Every rank has all of it."""
+
+    def __init__(
+        self, kit: Kit, name: str, width: int, token_norm: Norm | None = None, hidden_norm: Norm | None = None
+    ) -> None:
+        self._linear, self._token_norm, self._hidden_norm = kit.ops.linear, token_norm, hidden_norm
+        halves = kit.load([Weight(f"{name}.weight", (kit.spec.hidden_size, 2 * width))]).chunk(2, dim=1)
+        self._from_token, self._from_hidden = (kit.ops.pack(half.contiguous()) for half in halves)
+
+    def __call__(self, embedded: Tensor, hidden: Tensor) -> Tensor:
+        x = self._linear(embedded, self._from_token, norm=self._token_norm)
+        return self._linear(hidden, self._from_hidden, norm=self._hidden_norm, residual=x)

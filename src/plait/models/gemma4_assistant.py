@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.linear import Join
 from plait.layers.vocabulary import HEAD, ClusteredHead
 from plait.models import gemma4
 from plait.protocol.errors import ConfigError
@@ -22,8 +23,7 @@ class Gemma4Assistant:
         if fields.size("hidden_size_per_layer_input", default=0, least=0):
             raise ConfigError(f"'hidden_size_per_layer_input' in {fields.origin} must be 0 in an assistant.")
         self._ops, wide = kit.ops, fields.size("backbone_hidden_size")
-        halves = kit.load([Weight("pre_projection.weight", (spec.hidden_size, 2 * wide))]).chunk(2, dim=1)
-        self._from_token, self._from_hidden = (kit.ops.pack(half.contiguous()) for half in halves)
+        self._join = Join(kit, "pre_projection", wide)
         self._layers, self._norm = gemma4.layers(kit, norms), norms("model.norm")
         self._to_hidden = kit.matrix([Weight("post_projection.weight", (wide, spec.hidden_size))])
         name, twin = (_EMBEDDING, HEAD) if fields.flag("tie_word_embeddings") else (HEAD, None)
@@ -35,8 +35,7 @@ class Gemma4Assistant:
             self.logits = partial(kit.ops.linear, weight=kit.matrix([head]))
 
     def __call__(self, embedded: Tensor, hidden: Tensor, context: StepContext) -> tuple[Tensor, Tensor]:
-        ops = self._ops
-        x = ops.linear(hidden, self._from_hidden, residual=ops.linear(embedded, self._from_token))
+        ops, x = self._ops, self._join(embedded, hidden)
         for attention, mlp in self._layers:
             x = mlp(attention(x, context), context)
         read = ops.norm(x, self._norm)

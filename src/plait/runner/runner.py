@@ -64,6 +64,7 @@ class Runner:
         self.passes = Passes(model, kit.ops, views, table, self._staging, limits if graphed else None)
         self._shared = Shared(kit.ops, table, views, self._staging.layout, self._sampler, limits, graphed)
         self.drafter = make_drafter(self._shared) if make_drafter else None
+        self._reader = self.drafter if isinstance(self.drafter, ReadsPrompts) else None
 
     def forward(self, plan: StepPlan) -> None:
         plan, hidden, batch = self.hidden_states(plan)
@@ -92,8 +93,7 @@ class Runner:
         """
         for join in plan.joins:
             self._sampler.join(join.row, join.request)
-        reader = self.drafter if plan.starts and isinstance(self.drafter, ReadsPrompts) else None
-        narrow = self.narrows and bool(plan.starts) and not plan.scores and not reader
+        narrow = self.narrows and bool(plan.starts) and not plan.scores and not self._reader
         self.tables.update(plan)
         self._staging.send(plan, narrow)
         self.arena.copy(plan.loads)
@@ -105,8 +105,8 @@ class Runner:
         shape = Shape.of(plan)
         wanted = (shape.decodes + len(plan.starts) if plan.samples else 0) if narrow else None
         hidden, batch = self.passes.run(shape, wanted)
-        if reader:
-            reader.read_prompts(plan, hidden)
+        if self._reader and plan.starts:
+            self._reader.read_prompts(plan, hidden)
         self.arena.copy(plan.saves)
         return plan, hidden, batch
 

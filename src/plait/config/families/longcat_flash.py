@@ -24,8 +24,7 @@ def gram_shape(text: Fields, vocabulary: int, width: int) -> GramShape | None:
     least = text.positive("ngram_vocab_size_ratio", "oe_vocab_size_ratio") * vocabulary
     longest = text.size("emb_neighbor_num", "oe_neighbor_num", least=2, most=8)
     each = text.size("emb_split_num", "oe_split_num", most=64)
-    tables, eos = range(each * (longest - 1)), text.read(int | list[int], "eos_token_id", default=[])
-    eos = eos if isinstance(eos, int) else next(iter(eos), -1)
+    tables, eos = range(each * (longest - 1)), next(iter(text.ids("eos_token_id")), -1)
     if not 0 <= eos < vocabulary:
         raise ConfigError(f"The n-gram hash needs an 'eos_token_id' of the vocabulary in {text.origin}; restore it.")
     if least >= 1 << 31 or len(tables) > width:

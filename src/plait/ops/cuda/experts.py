@@ -45,10 +45,9 @@ def experts(x: Tensor, rows: Tensor, mixture: Mixture, residual: Tensor | None) 
 
     results = x.new_empty(len(inner), hidden)
     narrowing = {"SLOTS": 1, "OUTPUTS": hidden, "INPUTS": width, **_gating(None), **gpu.launch}
+    tile, block = tiles.grouped(gpu, ceil_div(tokens * routing.chosen, routing.choices), x.element_size())
+    most = min(len(inner), (len(inner) + count * (block - 1)) // block)
     for tensors, options in ((up, widening), ((*down, results), narrowing)):
-        usual = ceil_div(tokens * routing.chosen, routing.choices)
-        tile, block = tiles.grouped(gpu, usual, options is widening, x.element_size())
-        most = min(len(inner), (len(inner) + count * (block - 1)) // block)
         grouped[(ceil_div(options["OUTPUTS"], tile.rows), most)](
             *tensors, counts, members, tokens, EXPERTS=len(counts), ROWS=block, **options, **_sizes(tile)
         )

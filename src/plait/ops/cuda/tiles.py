@@ -100,7 +100,7 @@ def pair_down(slots: int, inputs: int) -> Tile:
 
 
 @cache
-def grouped(card: Card, usual: int, gated: bool, item_bytes: int) -> tuple[Tile, int]:
+def grouped(card: Card, usual: int, item_bytes: int) -> tuple[Tile, int]:
     """Also the pairs in one program, where an expert has `usual` of them on average."""
     if item_bytes == 4:
         return Tile(32, 32, warps=4, stages=2), 16 if usual <= 16 else 32
@@ -116,10 +116,10 @@ def per_head(tokens: int, inputs: int, item_bytes: int) -> tuple[Tile, int]:
     """Also the tokens in one program."""
     depth = max(power_of_two(inputs), 16)
     if item_bytes == 4:
-        return Tile(32, min(depth, 32), warps=4, stages=2), 16
+        return Tile(32, min(depth, 32), warps=4), 16
     if tokens <= 16:
         return Tile(max(min(8192 // depth, 64), 16), depth, warps=4), 16
-    return Tile(64, min(depth, 128), warps=4, stages=3), min(power_of_two(tokens), 64)
+    return Tile(64, min(depth, 128), warps=4), min(power_of_two(tokens), 64)
 
 
 @cache

@@ -68,6 +68,7 @@ def _absorbed(plain: Tensor, rotary: Tensor, stored: Tensor, block: Block, layer
     """The queries go down to the latents, and what they gather there comes up to values."""
     to_keys, to_values = layer.up.split_with_sizes([layer.shape.plain_dim, layer.shape.value_dim], dim=1)
     q = torch.cat([(plain.transpose(0, 1) @ to_keys).transpose(0, 1), rotary], dim=2)
+    stored = stored.to(block.mask.dtype)  # once, for both keys and values
     mixed = _attend(q, stored, stored, block, layer.attend)[..., : layer.shape.rank]
     return (mixed.transpose(0, 1) @ to_values.mT).transpose(0, 1)
 
