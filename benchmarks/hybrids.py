@@ -11,11 +11,11 @@ import time
 
 import torch
 
-from plait.bench.cost import Cost
 from plait.bench.limits import measure_hardware
 from plait.bench.run import preset_folder, run_benchmark
 from plait.cache.slabs import SlabPool
 from plait.config.blueprint import draw_up
+from plait.config.cost import Cost
 from plait.config.engine import EngineConfig
 from plait.config.memory import PAGE, Place, pages_for
 from plait.config.states import Recurrent, Windowed

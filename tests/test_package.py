@@ -22,7 +22,7 @@ def python(*arguments, **options):
 
 
 def test_exported_names():
-    assert sorted(plait.__all__) == ["ConfigError", "Engine", "EngineError", "PlaitError", "RequestError"]
+    assert sorted(plait.__all__) == ["ConfigError", "Engine", "EngineError", "ModelSpec", "PlaitError", "RequestError"]
     assert [getattr(plait, name).__name__ for name in plait.__all__] == plait.__all__
     with pytest.raises(AttributeError, match="LLM"):
         plait.LLM  # noqa: B018

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from plait import ConfigError
-from plait.bench.cost import Cost
 from plait.config.blueprint import draw_up
+from plait.config.cost import Cost
 from plait.config.engine import EngineConfig
 from plait.config.rope import latent_sharpening
 from plait.config.states import Paged

@@ -76,9 +76,10 @@ def test_flat_rope_settings_that_say_nothing_leave_those_of_each_kind_alone(desc
     assert changed == describe("Gemma3", {"rope_scaling": LINEAR, "rope_theta": 7e5, "rope_local_base_freq": 300}).ropes
 
 
-def test_float16_gets_a_warning_where_it_may_overflow(describe, caplog):
-    assert describe("Qwen3_5", dtype="float16") and describe("Gemma3") and not caplog.text
-    assert describe("Gemma3", {"torch_dtype": "float16"}).dtype == "float16" and "use bfloat16" in caplog.text
+def test_float16_gets_a_warning_where_it_may_overflow(caplog):
+    assert preset_of("qwen3.5-9b", dtype="float16") and preset_of("gemma-3-1b") and not caplog.text
+    declared = preset_of("gemma-3-1b", json_model_override_args={"torch_dtype": "float16"})
+    assert declared.target.spec.dtype == "float16" and "use bfloat16" in caplog.text
 
 
 def test_a_factor_for_one_kind_of_layer_does_not_lengthen_the_context(describe):
@@ -97,7 +98,7 @@ def test_a_nested_text_config_gives_the_shapes_and_the_top_level_the_rest(descri
     top = {"hidden_size": 7, "vision_config": {"head_dim": 9}, "eos_token_id": [1, 106], "torch_dtype": "float16"}
     spec = describe("Gemma3", {"eos_token_id": 50}, top)
     assert (spec.hidden_size, spec.layers[5]) == (64, (Paged(2, 32),))
-    assert (spec.eos_ids, spec.dtype) == ({1, 50, 106}, "float16")
+    assert (spec.eos_token_ids, spec.dtype) == ((1, 50, 106), "float16")
     assert describe("Gemma3", {"torch_dtype": "bfloat16"}, {"dtype": "float16"}).dtype == "bfloat16"
     with pytest.raises(plait.ConfigError, match="quantized with 'fp8'"):
         describe("Gemma3", top={"quantization_config": {"quant_method": "fp8"}})
@@ -131,11 +132,11 @@ def test_an_override_reaches_the_text_config(describe, top, nested):
         ("JetNemotron", {}, "has no 'layer_types'"),
         ("JetNemotron", {"layer_types": ["jet"] * 6}, "'jet' in 'efficient_attention_config' in .* no 'num_heads'"),
         ("JetNemotron", {"layer_types": ["swa"] * 6, "efficient_attention_config": {}}, "'swa' in .* no 'window_size'"),
-        ("Gemma2", {"hidden_activation": "relu"}, "activation 'relu' is not supported"),
+        ("Gemma2", {"hidden_activation": "relu2"}, "activation 'relu2' is not supported"),
         ("Qwen3_5", {"linear_num_value_heads": 24}, "16 key heads must divide"),
         ("Qwen3_5", {"linear_conv_kernel_dim": 1}, "'linear_conv_kernel_dim' in .* cannot be 1"),
         ("Qwen3_5", {"hidden_act": "gelu_new"}, "must be silu"),
-        ("Qwen3_5", {"layer_types": ["mamba"] * 6}, "or linear_attention"),
+        ("Qwen3_5", {"layer_types": ["rwkv"] * 6}, "has 'rwkv', a kind of layer .* linear_attention"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(describe, family, changes, message):

@@ -127,7 +127,7 @@ def test_dtype(describe, declared, option, dtype):
 
 
 def test_end_tokens_are_the_union_of_both_files(describe):
-    assert describe({"eos_token_id": 1}, generation={"eos_token_id": [0, 106, 50]}).eos_ids == {0, 1, 50, 106}
+    assert describe({"eos_token_id": 1}, generation={"eos_token_id": [0, 106, 50]}).eos_token_ids == (0, 1, 50, 106)
 
 
 def test_sampling_defaults_come_from_the_generation_config_alone(describe):
@@ -140,7 +140,7 @@ def test_sampling_defaults_come_from_the_generation_config_alone(describe):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["FalconForCausalLM"]}, "'FalconForCausalLM' is not .*Qwen3"),
+        ({"architectures": ["FalconForCausalLM"]}, "no layers of its own for 'FalconForCausalLM'"),
         ({"architectures": None}, "has no 'architectures'"),
         ({"architectures": "LlamaForCausalLM"}, "'architectures' in .* Expected `array`"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with 'awq'.*16-bit release"),
@@ -153,14 +153,14 @@ def test_sampling_defaults_come_from_the_generation_config_alone(describe):
         ({"num_hidden_layers": 10**9}, "'num_hidden_layers' in .* <= 4096"),
         ({"vocab_size": 10**18}, "'vocab_size' in .* cannot be"),
         ({"eos_token_id": "</s>"}, "'eos_token_id' in .* cannot be '</s>'"),
-        ({"layer_types": ["mamba"] * 4}, "full_attention or sliding_attention"),
+        ({"layer_types": ["mamba"] * 4}, "has recurrent layers, unlike its family"),
         ({"layer_types": ["full_attention"]}, "for each of 4 layers"),
         ({"partial_rotary_factor": 0.5}, "only part of each head"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "Rope type 'dynamic'"),
         ({"rope_scaling": {**YARN, "factor": float("inf")}}, "'factor' in .* cannot be inf"),
         ({"rope_scaling": YARN, "rope_theta": 1}, "'rope_theta' in .* above 1"),
         ({"rope_parameters": {"full_attention": 5}}, "'full_attention' in .* cannot be 5"),
-        ({"layer_types": ["linear_attention"] * 4}, "must give full_attention or sliding_attention for"),
+        ({"layer_types": ["linear_attention"] * 4}, "has recurrent layers, unlike its family"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(describe, changes, message):
@@ -170,5 +170,5 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(describe, changes, me
 
 def test_quantization_declared_in_a_side_file_is_refused(describe, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ConfigError, match="quantized with 'NVFP4'"):
+    with pytest.raises(ConfigError, match="quantized with 'modelopt_fp4'"):
         describe()

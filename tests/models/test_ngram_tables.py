@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from plait import ConfigError
-from plait.runner import load, sizing
+from plait.config import sizing
+from plait.runner import device, load
 from plait.state.transfer import pinned
 from tests.support.checkpoints import REFERENCES, greedy, random_ids
 from tests.support.cores import OpenEngine, meta, preset_of
@@ -107,12 +108,12 @@ def test_longcat_flash_lite_leaves_a_usable_cache_on_an_h100(monkeypatch):
     blueprint, gpu, free = preset_of("longcat-flash-lite"), torch.device("cuda"), int(78.5 * GIB)
     survey, _ = load.survey_model(blueprint.target.spec)
     assert (round(survey.bytes / GIB), round(survey.table_bytes / 1e9, 1)) == (69, 62.8)
-    limits = sizing.choose_limits(blueprint, gpu=True, free=free, weights=survey.bytes, widest=8192)
+    limits = sizing.choose_limits(blueprint, gpu=True, free=free, weights=survey.bytes)
     assert limits.request_tokens > 150_000 and (limits.rows, limits.step_tokens) == (256, 8192)
 
     def home(card, host):
-        monkeypatch.setattr(sizing, "free_bytes", lambda device: host * GIB)
-        return sizing.table_home(blueprint, gpu, survey.table_bytes, card * GIB - survey.bytes)
+        monkeypatch.setattr(device, "free_bytes", lambda _: host * GIB)
+        return device.table_home(blueprint, gpu, survey.table_bytes, card * GIB - survey.bytes)
 
     assert [home(79, 100), home(139, 100), home(139, 50), home(280, 100)] == ["pinned", "pinned", "device", "device"]
     with pytest.raises(ConfigError, match=r"58\.5 GiB of lookup tables fit neither .* 60\.0 GiB of host memory"):

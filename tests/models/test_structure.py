@@ -11,10 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from plait.checkpoint.files import list_tensors
 from plait.checkpoint.layouts import usual_layout
 from plait.checkpoint.sources import FileWeights
-from plait.config.families import find_family
 from plait.config.memory import plan_memory
 from plait.config.source import find_model
-from plait.config.states import Buffer, Recurrent, SharedFrom
 from plait.layers.kit import Kit
 from plait.models import build_model
 from plait.ops.reference import REFERENCE
@@ -30,18 +28,11 @@ from tests.support.cores import spec_of
 PROMPT = random_ids(20)
 
 
-def share_of(state, ranks):
-    if isinstance(state, Recurrent):
-        (heads, *dims), (taps, channels) = (buffer.shape for buffer in state.buffers)
-        return Recurrent((Buffer((heads // ranks, *dims), "float32"), Buffer((taps, channels // ranks))))
-    return state if isinstance(state, SharedFrom) else replace(state, heads=max(1, state.heads // ranks))
-
-
 def prompt_step(checkpoint, ops, ranks):
     spec = spec_of(checkpoint.folder, dtype="float32")
-    layers = [[share_of(state, ranks.count) for state in layer] for layer in spec.layers]
+    layers = spec.split(ranks.count).layers
     stored = list_tensors(find_model(str(checkpoint.folder)))
-    weights = FileWeights(usual_layout(stored, find_family(spec.architecture)[1].renames))
+    weights = FileWeights(usual_layout(stored, spec.kin.renames))
     kit = Kit(spec, plan_memory(layers, spec.dtype), weights, ops, ranks, torch.device("cpu"))
     runner = Runner(build_model(kit), kit, Limits(slabs=8, rows=1, step_tokens=32, request_tokens=32))
     pages = [

@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from plait.config.latent import LatentShape
 from plait.config.routing import Routing
-from plait.ops.cuda import CUDA, attention, card, clusters, convolve, delta, experts, latent, linear, rowwise
+from plait.ops.cuda import CUDA, attention, card, clusters, convolve, delta, experts, latent, linear, rowwise, within
 from plait.ops.types import Attend, Delta, Grams, Latent, Layout, Mixture, Norm, PagedKV, Router, Shape, States
 from plait.protocol.limits import Limits
 from plait.state.table import TokenTable
@@ -26,7 +26,7 @@ class NoDriver:
 
 def compile_all(capability, shared_bytes):
     triton.runtime.driver.set_active(NoDriver(capability))
-    for module in (attention, clusters, convolve, delta, experts, latent, linear, rowwise):
+    for module in (attention, clusters, convolve, delta, experts, latent, linear, rowwise, within):
         module.card = lambda device: card.Card(132, shared_bytes, pdl=capability >= 90)
     kernels, launch = [], JITFunction.run
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **{**options, "warmup": True}))
@@ -43,7 +43,7 @@ def compile_all(capability, shared_bytes):
     for shape, window in ((Shape(1, 1, False), None), (Shape(256, 256, False), None), (Shape(1024, 8, True, True), 99)):
         batch = CUDA.prepare(layout, tables.table, shape)
         q, *kv = empty(shape.tokens, 32, 128).split([16, 8, 8], dim=1)
-        CUDA.attention(q, kv, batch, cache, Attend(1.0, torch.empty(64, 128), 64, window, True, norm, norm))
+        CUDA.attention(q, kv, batch, cache, Attend(1.0, torch.empty(64, 128), 64, window, norm, norm))
 
     cache, norm = PagedKV(empty(2, 1, 16, 512), empty(2, 1, 16, 512), tables.pages[0]), Norm(empty(512), 1e-6)
     wide = Attend(1.0, torch.empty(64, 128), 256, q_norm=norm, k_norm=norm, v_norm=True, cap=50.0)
@@ -78,6 +78,7 @@ def compile_all(capability, shared_bytes):
     layer = Latent(LatentShape(512, 128, 64, 128), turning, True, norm, empty(32, 256, 512))
     batch = CUDA.prepare(layout, tables.table, Shape(128, 32, True, True, keys=256))
     CUDA.latent(empty(128, 32, 192), empty(128, 576), batch, cache, layer)
+    CUDA.activate(CUDA.attend_within(empty(128, 3, 12, 64), batch), "exact_gelu")
     numbers = torch.empty(12, 4, dtype=torch.int64)
     CUDA.ngrams(batch, tables.table, Grams((empty(9, 256),), numbers[0], numbers[1], numbers, 2, torch.bfloat16, 0.1))
     return kernels

@@ -62,9 +62,14 @@ def test_heads_too_wide_for_one_pass(dtype):
     Step(([(40, 1)], [(16, 70)], 1), (2, 1, 400), dtype, normed=True).vary(50, 200, v_norm=True).check_tuned()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_attention_that_looks_ahead(dtype):
-    Step(([], [(0, 70), (0, 3)], 0), HEADS["odd"], dtype, causal=False).check_tuned()
+@pytest.mark.parametrize("dtype", WIDE_UNLESS_GPU)
+@pytest.mark.parametrize("name", ["decodes", "trees"])
+def test_with_no_pair_to_turn_keys_are_stored_as_they_come(dtype, name):
+    step = Step(name, HEADS["odd"], dtype).vary(0, 1)
+    step.check_tuned()
+    slot = step.sequences[0][0]
+    stored = step.planes[step.pages[step.rows[0], slot // PAGE], 0, :, slot % PAGE]
+    assert torch.equal(stored, step.qkv.view(-1, 10, 24)[0, 6:8])
 
 
 @pytest.mark.parametrize("name", ["decodes", "mixed", "trees"])
@@ -102,12 +107,9 @@ def test_pages_past_four_billion_elements():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize(
-    ("name", "window", "causal"),
-    [("mixed", None, True), ("mixed", 20, True), ("trees", None, True), ("trees", 3, True), ("mixed", None, False)],
-)
-def test_the_reference_is_attention(name, window, causal):
-    step = Step(name, HEADS["odd"], torch.float32, window, causal)
+@pytest.mark.parametrize(("name", "window"), [("mixed", None), ("mixed", 20), ("trees", None), ("trees", 3)])
+def test_the_reference_is_attention(name, window):
+    step = Step(name, HEADS["odd"], torch.float32, window)
     _, actual = step.run(REFERENCE, step.planes)
     qkv, expected = iter(step.qkv.view(-1, 10, 24)), []
 
@@ -124,7 +126,7 @@ def test_the_reference_is_attention(name, window, causal):
             paths.append([*before, torch.stack([turn(k, len(before)), v])])
             queries.append(turn(q, len(before)))
         for q, path in zip(queries, paths, strict=True):
-            seen = (path if causal or decoding else paths[-1])[-(window or 10**6) :]
+            seen = path[-(window or 10**6) :]
             keys, values = torch.stack(seen).repeat_interleave(3, dim=2).unbind(1)
             weights = (torch.einsum("hd,nhd->hn", q, keys) * 24**-0.5).softmax(-1)
             expected.append(torch.einsum("hn,nhd->hd", weights, values).flatten())

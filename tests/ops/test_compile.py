@@ -17,7 +17,7 @@ def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
     names = {name for name, _ in kernels}
-    assert {"_one_row", "_few_rows", "decode", "merge", "prefill", "_cutoff", "_race"} <= names
+    assert {"_one_row", "_few_rows", "decode", "merge", "prefill", "_within", "_cutoff", "_race"} <= names
     assert {"_convolve", "_keep_tail", "_delta_step", "solve_chunks", "carry_chunks"} <= names
     assert {"choose", "pair_up", "pair_down", "grouped", "attend", "per_head", "expand", "_ngrams"} <= names
     assert [kernel for kernel in kernels if kernel[1] > shared_bytes] == []

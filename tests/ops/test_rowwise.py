@@ -12,7 +12,10 @@ from tests.support.kernels import DTYPES, assert_near, randn, tuned
 FORMULAS = {
     "silu": lambda x: x * x.sigmoid(),
     "gelu": lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
+    "exact_gelu": lambda x: x / 2 * (1 + (x / math.sqrt(2)).erf()),
+    "relu": lambda x: x.clamp(min=0),
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 

@@ -86,7 +86,7 @@ def test_shared_layers_run_only_on_the_tokens_whose_output_is_read(tiny):
 
 
 def test_a_step_with_more_latents_than_a_graph_expands_runs_without_one(tiny, monkeypatch):
-    for module in ("runner.sizing", "ops.cuda.latent")[: 1 + GPU]:
+    for module in ("config.sizing", "ops.cuda.latent")[: 1 + GPU]:
         monkeypatch.setattr(f"plait.{module}.EXPANDED_KEYS", 200)
     checkpoint, prompt = tiny("deepseek-v3"), random_ids(500)
     engine = OpenEngine(checkpoint.folder, chunked_prefill_size=100, max_running_requests=2)

@@ -8,8 +8,8 @@ from plait import ConfigError
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.families.llama import FAMILY
+from plait.config.sizing import choose_limits
 from plait.runner import device
-from plait.runner.sizing import choose_limits
 from tests.support.cores import preset_of
 
 GIB = 1 << 30
@@ -25,7 +25,7 @@ def limits(tmp_path):
 
     def choose(free, gpu=True, **options):
         config = EngineConfig.parse({"model_path": tmp_path, **options})
-        return choose_limits(draw_up(config), gpu=gpu, free=int(free * GIB), weights=WEIGHTS, widest=8192)
+        return choose_limits(draw_up(config), gpu=gpu, free=int(free * GIB), weights=WEIGHTS)
 
     return choose
 
@@ -68,9 +68,7 @@ def test_max_total_tokens_is_rounded_up_to_pages(limits, tokens, held):
 def test_max_total_tokens_leaves_room_for_snapshots_and_more_requests_where_memory_allows():
     blueprint = preset_of("jet-nemotron-2b", max_total_tokens=100_000)
     memory = blueprint.memory
-    roomy, tight = (
-        choose_limits(blueprint, gpu=True, free=free * GIB, weights=2 * WEIGHTS, widest=8192) for free in (80, 8)
-    )
+    roomy, tight = (choose_limits(blueprint, gpu=True, free=free * GIB, weights=2 * WEIGHTS) for free in (80, 8))
     least = memory.slabs_to_hold(100_000, 8192)
     assert roomy.slabs == least + 99 + 8  # states, and windows for every token
     assert least < tight.slabs < roomy.slabs and 100_000 <= tight.request_tokens == roomy.request_tokens < 112_000
@@ -108,5 +106,5 @@ def test_a_containers_limit_bounds_free_memory(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("steps", "rows"), [(None, 256), (3, 256), (4, 204), (16, 60), (62, 16)])
 def test_long_rounds_take_rows_and_not_the_cache(steps, rows):
     blueprint = preset_of("gemma-4-31b", speculative_algorithm="NGRAM", speculative_num_steps=steps)
-    chosen = choose_limits(blueprint, gpu=True, free=78 * GIB, weights=57 * GIB, widest=21504)
+    chosen = choose_limits(blueprint, gpu=True, free=78 * GIB, weights=57 * GIB)
     assert chosen.rows == rows and chosen.slabs * blueprint.memory.slab_bytes > 12 * GIB

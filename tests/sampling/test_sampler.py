@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from plait.runner.runner import SCORED_AT_ONCE
+from plait.protocol.limits import SCORED_AT_ONCE
 from tests.support.checkpoints import EOS, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
 

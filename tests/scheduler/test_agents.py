@@ -7,11 +7,11 @@ import pytest
 from plait.bench.run import converse, reused_share
 from plait.bench.workloads import WORKLOADS
 from plait.cache.manager import CacheManager
+from plait.config.sizing import choose_limits
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Request
 from plait.protocol.step import StepResult
 from plait.runner.load import survey_model
-from plait.runner.sizing import choose_limits
 from plait.scheduler.scheduler import Scheduler
 from tests.support.cores import preset_of
 
@@ -20,8 +20,7 @@ def reuse(preset, **options):
     blueprint = preset_of(preset, **options)
     spec = blueprint.target.spec
     memory, weights = blueprint.memory, survey_model(spec)[0].bytes
-    widest = spec.fields.size("intermediate_size")
-    limits = choose_limits(blueprint, gpu=True, free=78 << 30, weights=weights, widest=widest)
+    limits = choose_limits(blueprint, gpu=True, free=78 << 30, weights=weights)
     scheduler = Scheduler(CacheManager(memory, limits.slabs), limits)
 
     def generate(input_ids, sampling_params):

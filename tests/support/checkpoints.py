@@ -22,7 +22,7 @@ TEMPLATE = (
     "<|turn|>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{{ opening }}{% endif %}"
 )
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 72,
     "intermediate_size": 104,
@@ -181,7 +181,7 @@ class Checkpoint(Oracle):
 
 def _transformers_model(name, folder):
     family, changes = VARIANTS[name]
-    shape = {**_SHAPE, **changes}
+    shape = {**SHAPE, **changes}
     if name in _MULTIMODAL:
         kind = getattr(transformers, f"{family}ForConditionalGeneration")
         config = kind.config_class(text_config=shape, **_MULTIMODAL[name])

@@ -4,16 +4,20 @@ from itertools import count
 
 from plait.bench.run import preset_folder
 from plait.config.blueprint import draw_up
+from plait.config.describe import describe
 from plait.config.engine import EngineConfig
-from plait.config.spec import describe
+from plait.config.support import choose_implementation
 from plait.engine.calls import generate_call
+from plait.engine.encoding import encode_call
 from plait.engine.intake import Intake
 from plait.engine.loop import core_for
 from plait.runner.load import load_runner
 
 
 def spec_of(folder, **options):
-    return describe(folder, EngineConfig.parse({"model_path": folder, **options}))
+    """Of a model that plait's own layers serve."""
+    config = EngineConfig.parse({"model_path": folder, "model_impl": "native", **options})
+    return choose_implementation(describe(folder, config), config).spec
 
 
 def preset_of(name, **options):
@@ -50,10 +54,20 @@ class OpenEngine:
 
     def generate(self, prompts, params, **keywords):
         call = self.submit(prompts, params, **keywords)
+        return self._finish(call)
+
+    def encode(self, prompts, **keywords):
+        call = encode_call(self.intake, None, prompts, None, keywords)
+        for reply in call.queue:
+            self.core.scheduler.add(reply.request)
+        return self._finish(call)
+
+    def _finish(self, call):
         replies = {reply.request.key: reply for reply in call.replies}
         while self.core.scheduler.busy:
             for output in self.core.step():
-                replies[output.key].update(output)
+                if output.key in replies:
+                    replies[output.key].update(output)
         assert self.cache.pool.held_bytes == 0
         return call.results()
 

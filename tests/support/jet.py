@@ -14,7 +14,7 @@ class PlainJet(torch.nn.Module):
         self.config = json.loads((folder / "config.json").read_text())
         self.tensors = load_file(folder / "model.safetensors")
 
-    def forward(self, batch):
+    def forward(self, batch, **options):
         table = self.tensors["model.embed_tokens.weight"]
         x = table[batch[0]]
         for layer, kind in enumerate(self.config["layer_types"]):
@@ -24,7 +24,8 @@ class PlainJet(torch.nn.Module):
             u = self.norm(f"{name}.post_attention_layernorm", x)
             gate, up = (self.project(f"{name}.mlp.{half}_proj", u) for half in ("gate", "up"))
             x = x + self.project(f"{name}.mlp.down_proj", silu(gate) * up)
-        return SimpleNamespace(logits=linear(self.norm("model.norm", x), table)[None])
+        hidden = self.norm("model.norm", x)
+        return SimpleNamespace(logits=linear(hidden, table)[None], hidden_states=[hidden[None]])
 
     def norm(self, name, x, eps=None):
         return rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"], eps or self.config["rms_norm_eps"])

@@ -26,7 +26,7 @@ HEADS = {"odd": (6, 2, 24), "plain": (2, 2, 64)}
 class Step:
     """A step over shuffled pages, in which everything that must not be read is NaN."""
 
-    def __init__(self, name, heads, dtype, window=None, causal=True, normed=False, page_gap=0):
+    def __init__(self, name, heads, dtype, window=None, normed=False, page_gap=0):
         torch.manual_seed(0)
         decodes, prompts, padding = STEPS[name] if isinstance(name, str) else name
         self.sequences, self.decodes = decodes + prompts, len(decodes)
@@ -63,7 +63,7 @@ class Step:
         angles = randn(longest + 1, dim // 2, scale=3)
         norms = [Norm(1 + randn(dim, dtype=dtype, scale=0.2), 1e-6) if normed else None for _ in "qk"]
         rotary = torch.cat([angles.cos(), angles.sin()], 1)
-        self.attend, self.heads = Attend(dim**-0.5, rotary, dim // 2, window, causal, *norms), heads
+        self.attend, self.heads = Attend(dim**-0.5, rotary, dim // 2, window, *norms), heads
 
     def vary(self, pairs, reach, **changes):
         """Only some pairs turn."""

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from plait.bench.cost import Cost
 from plait.bench.workloads import Workload
+from plait.config.cost import Cost
 from plait.config.spec import ModelSpec
 from plait.ops import ops_for
 

@@ -13,10 +13,9 @@ from typing import Any
 
 from plait.bench.limits import Hardware, measure_hardware, rate_limit
 from plait.bench.workloads import USUAL, WORKLOADS, Turn, Workload
+from plait.config.describe import describe_named
 from plait.config.engine import EngineConfig
 from plait.config.families import all_families
-from plait.config.source import find_model
-from plait.config.spec import describe
 from plait.engine.engine import Engine
 from plait.protocol.errors import ConfigError, unknown_name
 from plait.runner.device import choose_device
@@ -59,7 +58,7 @@ def run_benchmark(options: Mapping[str, Any], names: Sequence[str], repeats: int
             raise ConfigError(unknown_name("workload", name, WORKLOADS))
     options = {**options, "skip_tokenizer_init": True}
     config = EngineConfig.parse(options)
-    spec = describe(find_model(config.model_path).folder, config)
+    spec = describe_named(config)
     workloads = [WORKLOADS[name](requests) for name in names or USUAL]
     for workload in workloads:
         _check_fit(workload, min(spec.context_length, config.max_total_tokens or spec.context_length))

@@ -1,7 +1,7 @@
 """Which safetensors files make up a checkpoint, and what they hold."""
 
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +26,18 @@ class StoredTensor:
     part: Callable[[Tensor], Tensor] | None = None  # if it is only a view of the file's tensor of that name
 
 
-def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
+def list_tensors(source: ModelSource, modules: Sequence[str] = ()) -> dict[str, StoredTensor]:
+    """`modules` are folders with weights of their own, whose names then begin with the folder's."""
+    tensors = _in_files(_weight_files(source))
+    for module in modules:
+        source.fetch([f"{glob.escape(module)}/{_SINGLE}"])
+        tensors |= {f"{module}.{name}": own for name, own in _in_files([source.folder / module / _SINGLE]).items()}
+    return tensors
+
+
+def _in_files(paths: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for path in _weight_files(source):
+    for path in paths:
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dictionary)

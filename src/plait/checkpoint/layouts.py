@@ -13,6 +13,7 @@ from plait.config.routing import MOST_EXPERTS
 from plait.protocol.errors import ConfigError, shown
 
 _LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?(?P<rest>(?P<outer>lm_head\.|mtp\.)?.*)")
+_HEADS = re.compile(r"(lm_head|mtp|score|\d+_Dense)\.")
 _FUSED = re.compile(r"(?P<experts>.*\.experts)\.(?P<parts>gate_up|down)_proj(?P<bias>_bias)?")
 
 
@@ -33,10 +34,12 @@ def usual_layout(tensors: Mapping[str, StoredTensor], renames: Mapping[str, str]
 def _text_model(tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
     """Of a multimodal checkpoint, only the language model, under the names that a text-only export has."""
     inner = {name: match for name in tensors if (match := _LANGUAGE_MODEL.match(name))}
+    if "embed_tokens.weight" in tensors:  # saved without a head, and so without the name that sets it apart
+        return {name if _HEADS.match(name) else f"model.{name}": tensor for name, tensor in tensors.items()}
     if not inner:
         return tensors
     renamed = {("" if match["outer"] else "model.") + match["rest"]: tensors[name] for name, match in inner.items()}
-    return {name: tensor for name, tensor in tensors.items() if name.startswith(("lm_head.", "mtp."))} | renamed
+    return {name: tensor for name, tensor in tensors.items() if _HEADS.match(name)} | renamed
 
 
 def _one_by_one(tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:

@@ -47,9 +47,9 @@ class Survey:
         if packed := next((name for name in numbers if stored[name].dtype not in _FLOATS), None):
             raise ConfigError(f"{packed} is quantized as {stored[packed].dtype}; use the model's 16-bit release.")
         if missing := [name for name in self.weights if name not in stored]:
-            raise ConfigError(f"The checkpoint lacks {_some(missing)}; {way_out}.")
+            raise ConfigError(f"The checkpoint lacks {some_names(missing)}; {way_out}.")
         if spare := [name for name in stored if name not in self.weights and not re.fullmatch(unused, name)]:
-            raise ConfigError(f"The model has no place for the checkpoint's {_some(spare)}; {way_out}.")
+            raise ConfigError(f"The model has no place for the checkpoint's {some_names(spare)}; {way_out}.")
         for name, weight in self.weights.items():
             if stored[name].shape != weight.shape:
                 raise ConfigError(f"{name} is {stored[name].shape} where the config implies {weight.shape}; {way_out}.")
@@ -102,6 +102,10 @@ class FileWeights:
     def mapped(self, weight: Weight) -> Tensor:
         return FileWeights({})._whole(self._stored[weight.name])  # a mapping of its own keeps no other tensor's pages
 
+    def views(self) -> dict[str, Tensor]:
+        """Every tensor where it lies in its file."""
+        return {name: self._whole(stored) for name, stored in self._stored.items()}
+
     def same_values(self, first: StoredTensor, second: StoredTensor) -> bool:
         step = max(1, _SLICE_ELEMENTS // first.shape[1])
         return first is second or all(
@@ -124,6 +128,6 @@ class FileWeights:
         return stored.part(tensor) if stored.part else tensor
 
 
-def _some(names: list[str]) -> str:
+def some_names(names: list[str]) -> str:
     more = f" and {len(names) - 3} more tensors" if len(names) > 3 else ""
     return ", ".join(repr(name[:200]) for name in names[:3]) + more

@@ -8,6 +8,7 @@ import typer
 
 from plait import __version__
 from plait.cli.bench import bench
+from plait.cli.inspect import inspect
 from plait.cli.serve import serve
 from plait.cli.terminal import print_error
 from plait.cli.text import chat, generate
@@ -16,7 +17,7 @@ from plait.protocol.errors import PlaitError
 _UsageError: Any = typer.BadParameter.__base__  # which typer does not export
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, generate, chat, bench):
+for command in (serve, generate, chat, inspect, bench):
     app.command()(command)
 
 

@@ -11,13 +11,23 @@ from plait.protocol.errors import ConfigError
 
 Flags = Mapping[str, tuple[Any, str, *tuple[str, ...]]]  # name -> its type, its help, other spellings
 
-ENGINE_FLAGS: Flags = {
+DESCRIBING_FLAGS: Flags = {
     "model_path": (str, "A folder or a Hugging Face hub id.", "--model"),
+    "revision": (str, "A branch, tag or commit of the hub id."),
     "dtype": (str, "auto, bfloat16, float16 or float32."),
-    "device": (str, "auto, cpu, cuda or cuda:N."),
-    "load_format": (str, "auto, or dummy for random weights."),
+    "quantization": (str, "The weights' format. Default: the checkpoint's."),
+    "model_impl": (str, "auto, native or transformers: whose layers run the model."),
+    "trust_remote_code": (bool, "Let the transformers fallback run the checkpoint's own code."),
+    "is_embedding": (bool, "Load the model for embeddings alone."),
+    "language_model_only": (bool, "Take no notice of its image and audio parts."),
+    "sampling_defaults": (str, "model, or openai to leave generation_config.json's out."),
     "json_model_override_args": (str, "A JSON object that overrides config.json."),
     "context_length": (int, "The longest request, in tokens. Default: the model's."),
+}
+ENGINE_FLAGS: Flags = {
+    **DESCRIBING_FLAGS,
+    "device": (str, "auto, cpu, cuda or cuda:N."),
+    "load_format": (str, "auto, or dummy for random weights."),
     "max_total_tokens": (int, "Size the cache for this many tokens. Default: from free memory."),
     "mem_fraction_static": (float, "The share of free memory for weights and cache."),
     "max_running_requests": (int, "Requests in a batch. Default: 256 on a GPU, 64 on a CPU."),
@@ -25,6 +35,7 @@ ENGINE_FLAGS: Flags = {
     "disable_radix_cache": (bool, "Do not reuse prefixes."),
     "speculative_algorithm": (str, "NGRAM, STANDALONE or NEXTN. Default: what the draft model is for."),
     "speculative_draft_model_path": (str, "A smaller model, or an assistant.", "--speculative-draft-model"),
+    "speculative_draft_model_revision": (str, "A branch, tag or commit of the draft model."),
     "speculative_num_steps": (int, "Drafts in a row. Default: as many as pay, down to none."),
     "speculative_num_draft_tokens": (int, "Tokens verified in a round. Default: steps times top-k, plus 1."),
     "speculative_eagle_topk": (int, "Above 1, drafts form a tree of this width."),
@@ -46,6 +57,13 @@ def require_model(engine: dict[str, Any]) -> dict[str, Any]:
     if engine["model_path"] is None:
         raise ConfigError("No model was named; give --model-path, with a folder or a hub id.")
     return engine
+
+
+def one_model(engine: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """For a command that also takes the model as an argument."""
+    if name is not None and engine["model_path"] not in (None, name):
+        raise ConfigError("Two models were named; give MODEL or --model-path, and not both.")
+    return require_model({**engine, "model_path": engine["model_path"] if name is None else name})
 
 
 def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from plait.cli.options import ENGINE_FLAGS, Flags, require_model, with_flags
+from plait.cli.options import ENGINE_FLAGS, Flags, one_model, with_flags
 from plait.cli.terminal import print_text
 from plait.config.engine import EngineConfig
 from plait.protocol.errors import ConfigError
@@ -29,11 +29,9 @@ def serve(
     watchdog_timeout: Annotated[float, typer.Option(help="Seconds after which a step counts as stuck.")] = 300,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's routes and SGLang's."""
-    if name is not None and engine["model_path"] not in (None, name):
-        raise ConfigError("Two models were named; give MODEL or --model-path, and not both.")
     if not watchdog_timeout >= 1:  # written so that NaN fails too
         raise ConfigError(f"--watchdog-timeout cannot be {watchdog_timeout:g}; give at least 1 second.")
-    config = EngineConfig.parse(require_model({**engine, "model_path": name or engine["model_path"]}))
+    config = EngineConfig.parse(one_model(engine, name))
     from plait.server import lifecycle
 
     lifecycle.serve(config, host, port, served_model_name, watchdog_timeout, _announce)

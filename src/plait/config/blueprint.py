@@ -1,16 +1,17 @@
 """Everything that an engine will build, described and checked before torch is imported."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
-import msgspec
-
+from plait.config.describe import describe
 from plait.config.drafter import Speculation, fitted, prediction_layer, read_wishes, settle
 from plait.config.engine import EngineConfig
 from plait.config.memory import MemoryPlan, plan_memory
 from plait.config.source import ModelSource, find_model
-from plait.config.spec import ModelSpec, describe
+from plait.config.spec import ModelSpec
+from plait.config.support import choose_implementation
 from plait.protocol.errors import ConfigError
 
 
@@ -18,6 +19,7 @@ from plait.protocol.errors import ConfigError
 class Part:
     source: ModelSource
     spec: ModelSpec
+    fallback: str | None = None  # why transformers' layers serve it
     drafts: bool = False
 
     def errors(self) -> AbstractContextManager[None]:
@@ -49,32 +51,47 @@ class Blueprint:
 def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprint:
     """`found` are the parts' sources, if another process has already looked for them."""
     wishes = read_wishes(config)
-    source = found[0] if found else find_model(config.model_path)
-    spec = describe(source.folder, config)
+    target = _part(found[0] if found else find_model(config.model_path, config.revision), config)
+    source, spec = target.source, target.spec
     if spec.assists:
         raise ConfigError(
             f"{source.name} is an assistant, which cannot run alone; "
             "give it as speculative_draft_model_path, and its target as the model."
         )
-    target = Part(source, spec)
+    if wishes and spec.task != "generate":
+        raise ConfigError(f"{source.name} does not generate, so it has no use for a drafter; leave those options out.")
     if wishes is None or wishes.named == "NGRAM":
         return Blueprint(config, (target,), settle(wishes, spec, None) if wishes else None)
     with _about_the_drafter():
-        drafter = spec
+        part = target
         if wishes.path is not None:
-            source = found[1] if found else find_model(wishes.path)
+            source = found[1] if found else find_model(wishes.path, wishes.revision)
         if wishes.named != "NEXTN" or not source.folder.samefile(target.source.folder):
-            own = msgspec.structs.replace(config, dtype=spec.dtype, context_length=None, json_model_override_args={})
-            drafter = describe(source.folder, own)
-        if wishes.named == "NEXTN":
+            own = EngineConfig(model_path=source.name, dtype=spec.dtype, trust_remote_code=config.trust_remote_code)
+            part = _part(source, own)
+        drafter = part.spec
+        if drafter.task != "generate":
+            raise ConfigError(f"{source.name} does not generate text; use a model that does.")
+        if wishes.named == "NEXTN" and not part.fallback:
             drafter = prediction_layer(drafter) or drafter
         if wishes.path is None and not drafter.follows:
             raise ConfigError(
                 f"plait reads no multi-token prediction layer of a {spec.architecture}; "
                 "give speculative_draft_model_path, or use NGRAM."
             )
-        part = Part(source, fitted(drafter, spec), drafts=True)
+        if target.fallback and (drafter.assists or drafter.follows):
+            raise ConfigError("it needs plait's own layers in its target; leave out model_impl, or use NGRAM.")
+        part = Part(source, fitted(drafter, spec), part.fallback, drafts=True)
     return Blueprint(config, (target, part), settle(wishes, spec, drafter))
+
+
+def _part(source: ModelSource, config: EngineConfig) -> Part:
+    support = choose_implementation(describe(source.folder, config), config)
+    if (spec := support.spec).dtype == "float16" and spec.kin.large_activations:
+        logging.getLogger(__name__).warning(
+            "%s can overflow float16 and then writes nonsense; use bfloat16.", spec.architecture
+        )
+    return Part(source, spec, support.fallback)
 
 
 @contextmanager

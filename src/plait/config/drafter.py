@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from plait.config.engine import EngineConfig, json_option
-from plait.config.families import find_family
-from plait.config.kinds import FULL, SLIDING, sliding_window
-from plait.config.spec import ModelSpec, longer_context_allowed
+from plait.config.kinds import SLIDING, sliding_window
+from plait.config.length import longer_context_allowed
+from plait.config.prediction import declared_layers, prediction_spec
+from plait.config.spec import ModelSpec
 from plait.config.states import Borrowed, Recurrent, SharedFrom, stored_state
 from plait.protocol.errors import ConfigError, checked, shown, unknown_name
 from plait.protocol.limits import MAX_DRAFTS, Drafts
@@ -27,6 +28,7 @@ _Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)]
 _VLLM_KEYS: dict[str, tuple[str, Any]] = {
     "method": ("algorithm", str),
     "model": ("path", str),
+    "revision": ("revision", str),
     "num_speculative_tokens": ("steps", _Length),
     "prompt_lookup_min": ("shortest_match", _Length),
     "prompt_lookup_max": ("longest_match", _Length),
@@ -42,6 +44,7 @@ class Wishes:
     steps: int | None = None
     tokens: int | None = None  # with the root
     branches: int | None = None
+    revision: str | None = None
     shortest_match: int | None = None
     longest_match: int | None = None
 
@@ -64,6 +67,7 @@ def read_wishes(config: EngineConfig) -> Wishes | None:
         config.speculative_num_steps,
         config.speculative_num_draft_tokens,
         config.speculative_eagle_topk,
+        config.speculative_draft_model_revision,
     )
     if given := json_option("speculative_config", config.speculative_config):
         if wishes != Wishes():
@@ -77,6 +81,8 @@ def read_wishes(config: EngineConfig) -> Wishes | None:
             )
     if wishes == Wishes():
         return None
+    if wishes.revision is not None and wishes.path is None:
+        raise ConfigError("The drafter's revision belongs to a checkpoint; give speculative_draft_model_path too.")
     if wishes.algorithm is None:
         if wishes.path is None:
             raise ConfigError(
@@ -116,17 +122,9 @@ def settle(wishes: Wishes, target: ModelSpec, drafter: ModelSpec | None) -> Spec
 
 def prediction_layer(spec: ModelSpec) -> ModelSpec | None:
     """The first of a checkpoint's own, if its family has any. Unless the config denies it, the tensors decide."""
-    if not find_family(spec.architecture)[1].predicts or FULL not in spec.kinds:
-        return None
-    if not prediction_layers(spec):
+    if spec.kin.predicts and declared_layers(spec) == 0:
         raise ConfigError(f"{spec.fields.origin} says that it has no multi-token prediction layer; use NGRAM.")
-    like = spec.kinds.index(FULL)
-    own = slice(like, like + 1)
-    return replace(spec, kinds=(FULL,), layers=spec.layers[own], ropes=spec.ropes[own], follows=len(spec.layers))
-
-
-def prediction_layers(spec: ModelSpec) -> int:
-    return spec.fields.size("num_nextn_predict_layers", "mtp_num_hidden_layers", default=1, least=0, most=64)
+    return prediction_spec(spec) if spec.kin.predicts else None
 
 
 def _shape(wishes: Wishes, adaptive_depth: int) -> Drafts:
@@ -165,15 +163,15 @@ def fitted(drafter: ModelSpec, target: ModelSpec) -> ModelSpec:
             raise ConfigError(
                 f"its {what} is {own} and the target's is {theirs}; use a drafter that was made for this model."
             )
-    layers = drafter.layers
+    layers = None
     if drafter.assists:
         owners = [_owner(target, kind) for kind in drafter.kinds]
         layers = tuple((Borrowed(owner, stored_state(target.layers, owner)),) for owner in owners)
-    return replace(drafter, layers=layers, context_length=target.context_length)
+    return replace(drafter, fitted_layers=layers, context_length=target.context_length)
 
 
 def _must_agree(drafter: ModelSpec, target: ModelSpec) -> Iterator[tuple[str, object, object]]:
-    if drafter.assists and target.family not in drafter.assists:
+    if drafter.assists and target.family not in drafter.kin.assists:
         raise ConfigError(f"a {drafter.architecture} cannot assist a {target.architecture}; use its own target.")
     yield "vocabulary size", drafter.vocab_size, target.vocab_size
     if drafter.follows:

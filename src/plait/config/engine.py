@@ -13,12 +13,23 @@ from plait.protocol.limits import MAX_DRAFTS
 
 DTYPES = {"float16": "float16", "half": "float16", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 
-_LOAD_FORMATS = ("auto", "safetensors", "dummy")
+_WORDS = {
+    "load_format": ("auto", "safetensors", "dummy"),
+    "model_impl": ("auto", "transformers", "native", "sglang", "vllm"),  # the last three mean the same
+    "sampling_defaults": ("model", "openai"),
+}
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model_path: str
+    revision: str | None = None
+    model_impl: str = "auto"
+    trust_remote_code: bool = False
+    is_embedding: bool = False
+    language_model_only: bool = False
+    quantization: str | None = None
+    sampling_defaults: str = "model"
     dtype: str = "auto"
     device: str = "auto"
     load_format: str = "auto"
@@ -33,6 +44,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     incremental_streaming_output: bool = False
     speculative_algorithm: str | None = None
     speculative_draft_model_path: str | None = None
+    speculative_draft_model_revision: str | None = None
     speculative_num_steps: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] | None = None
     speculative_num_draft_tokens: Annotated[int, Meta(ge=2, le=MAX_DRAFTS + 1)] | None = None
     speculative_eagle_topk: Annotated[int, Meta(ge=1, le=16)] | None = None
@@ -55,8 +67,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.dtype.lower() not in ("auto", *DTYPES):
             raise ConfigError(unknown_name("dtype", self.dtype, ["auto", *DTYPES]))
-        if self.load_format not in _LOAD_FORMATS:
-            raise ConfigError(unknown_name("load_format", self.load_format, _LOAD_FORMATS))
+        for name, words in _WORDS.items():
+            if getattr(self, name) not in words:
+                raise ConfigError(unknown_name(name, getattr(self, name), words))
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
             raise ConfigError(f"Unknown device {shown(self.device)}; use auto, cpu, cuda or cuda:N.")
         chunk = self.chunked_prefill_size

@@ -25,15 +25,35 @@ class Fields:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def read(self, kind: Any, *keys: str, default: Any = _REQUIRED) -> Any:
-        key = next(filter(self.has, keys), None)
-        if key is None:
+    def key(self, *keys: str) -> str | None:
+        return next(filter(self.has, keys), None)
+
+    def read(self, kind: Any, *keys: str, default: Any = _REQUIRED, least: int = 0, most: int | None = None) -> Any:
+        """`least` and `most` bound the length of a list or a string."""
+        if (key := self.key(*keys)) is None:
             if default is _REQUIRED:
                 names = " or ".join(map(repr, keys))
                 raise ConfigError(f"{self.origin} has no {names}; add it, or restore the published file.")
             return default
+        if least or most:
+            kind = Annotated[kind, msgspec.Meta(min_length=least, max_length=most)]
         # Not strict: numbers may be written as strings.
         return checked(f"{key!r} in {self.origin}", self.values[key], kind, ConfigError, strict=False)
+
+    def each(self, kind: Any, key: str, layers: int) -> Any:
+        """A list or a string with an entry for each layer. Further ones are for prediction layers."""
+        if len(entries := self.read(kind, key)) < layers:
+            raise ConfigError(
+                f"{key!r} in {self.origin} has {len(entries)} entries; it must have one for each of {layers} layers."
+            )
+        return entries[:layers]
+
+    def limit(self, *keys: str) -> int:
+        """A number of tokens, or 0. Infinity, or a number that is huge or not positive, sets none."""
+        for key in filter(self.has, keys):
+            if not ((value := self.read(float, key)) <= 0 or value > _LARGEST_SIZE):
+                return self.size(key)
+        return 0
 
     def size(self, *keys: str, default: int = _REQUIRED, least: int = 1, most: int = _LARGEST_SIZE) -> int:
         return int(self.read(Annotated[int, msgspec.Meta(ge=least, le=most)], *keys, default=default))
@@ -47,24 +67,34 @@ class Fields:
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.read(bool, key, default=default))
 
+    def says(self, key: str) -> bool:
+        """Whether a key of any type is there and is not false, zero or empty."""
+        return bool(value := self.values.get(key)) and str(value).lower() not in ("false", "0")
+
     def ids(self, key: str) -> list[int]:
         """One token id, a list of them, or none."""
         ids = self.read(int | list[int], key, default=[])
         return [ids] if isinstance(ids, int) else list(ids)
 
     def section(self, *keys: str) -> "Fields":
-        name = next(filter(self.has, keys), keys[0])
+        name = self.key(*keys) or keys[0]
         return Fields(self.read(dict[str, Any], *keys, default={}), f"{name!r} in {self.origin}")
+
+    def sections(self, key: str, layers: int) -> list["Fields"]:
+        return [Fields(own, f"{key!r} in {self.origin}") for own in self.each(list[dict[str, Any]], key, layers)]
+
+
+def read_json(path: Path, absent: Any) -> Any:
+    try:
+        return json.loads(path.read_bytes())  # from bytes, json takes a BOM and UTF-16
+    except FileNotFoundError:
+        return absent
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not readable as JSON ({error}); repair it or download it again.") from None
 
 
 def read_fields(path: Path) -> Fields:
     """The object in a JSON file; an empty one if there is no such file."""
-    try:
-        values = json.loads(path.read_bytes())  # from bytes, json takes a BOM and UTF-16
-    except FileNotFoundError:
-        values = {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not readable as JSON ({error}); repair it or download it again.") from None
-    if not isinstance(values, dict):
+    if not isinstance(values := read_json(path, {}), dict):
         raise ConfigError(f"{path} must hold a JSON object; repair it or download it again.")
     return Fields(values, str(path))

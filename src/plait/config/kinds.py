@@ -1,114 +1,140 @@
-"""Which layers see every token, which see a window and which are recurrent, and the state that each declares."""
+"""Which layers see every token, a window or a chunk, which are recurrent, and which remember nothing."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any, Literal
 
-from plait.config.families import Family
 from plait.config.fields import Fields
-from plait.config.latent import latent_shape
-from plait.config.states import Paged, SharedFrom, State, Windowed
 from plait.protocol.errors import ConfigError, shown
 
-Kind = Literal["full_attention", "sliding_attention", "recurrent"]
+Kind = Literal["full_attention", "sliding_attention", "chunked_attention", "recurrent", "mlp", "moe"]
 FULL: Kind = "full_attention"
 SLIDING: Kind = "sliding_attention"
+CHUNKED: Kind = "chunked_attention"
 RECURRENT: Kind = "recurrent"
+MLP: Kind = "mlp"  # and nothing else, as in the next
+MOE: Kind = "moe"
+ATTENDING = (FULL, SLIDING, CHUNKED)
 
-_KINDS: dict[str, Kind] = {FULL: FULL, "attention": FULL, "attn": FULL, SLIDING: SLIDING, "swa": SLIDING}
-_KINDS |= {"linear_attention": RECURRENT, "jet": RECURRENT}
-_HEAD_KEYS = ("num_key_value_heads", "head_dim")
-
-
-def layer_kinds(text: Fields, family: Family) -> tuple[Kind, ...]:
-    keys = ("num_hidden_layers",) * (family.blocks == 1) + ("num_layers", "n_layer", "n_layers")  # it may count blocks
-    layers = text.size(*keys, most=4096)
-    if text.has("layer_types") or (family.recurrent and "full_attention_interval" not in family.defaults):
-        known = {word: kind for word, kind in _KINDS.items() if kind != RECURRENT or family.recurrent}
-        words = text.read(list[str], "layer_types")[:layers]
-        if len(words) < layers or not known.keys() >= set(words):
-            choices = " or ".join([FULL, SLIDING, *(word for word in known if known[word] == RECURRENT)])
-            raise ConfigError(
-                f"'layer_types' in {text.origin} is {shown(words)}; it must give {choices} for each of {layers} layers."
-            )
-        return tuple(known[word] for word in words)
-    if family.recurrent:
-        return _every(text.size("full_attention_interval"), layers, RECURRENT)
-    if "sliding_window_pattern" in family.defaults:
-        return _every(text.size("sliding_window_pattern"), layers, SLIDING)
-    if text.has("use_sliding_window"):
-        first = text.read(int, "max_window_layers", default=0) if text.flag("use_sliding_window") else layers
-        return tuple(SLIDING if layer >= first else FULL for layer in range(layers))
-    return (SLIDING if sliding_window(text) else FULL,) * layers
+_MOST_LAYERS = 4096
+_LISTS = ("layer_types", "layers_block_type")
+_WORDS: dict[str, Kind] = {
+    **dict.fromkeys((FULL, "attention", "attn", "deepseek_sparse_attention"), FULL),
+    **dict.fromkeys((SLIDING, "swa"), SLIDING),
+    **dict.fromkeys(("linear_attention", "mamba", "conv", "jet"), RECURRENT),
+    **{kind: kind for kind in (CHUNKED, MLP, MOE)},
+}
 
 
-def layer_states(
-    text: Fields, family: Family, kinds: tuple[Kind, ...], heads: int, length: int
-) -> tuple[tuple[State, ...], ...]:
-    """A window that is as long as the context is declared as no window.
-
-    An assistant's layers declare what they expect to read, until they are fitted to a target.
-    """
-    if family.latent:
-        if SLIDING in kinds:
-            raise ConfigError(f"{text.origin} gives latent attention a sliding window; use another model.")
-        return ((latent_shape(text).state,) * family.blocks,) * len(kinds)
-    storing = len(kinds) - (0 if family.assists else text.size("num_kv_shared_layers", default=0, least=0))
-    owners: dict[Kind, int] = {}
-    states: list[State] = []
-    for layer, (kind, shape) in enumerate(zip(kinds, _head_shapes(text, kinds, heads), strict=True)):
-        if kind == RECURRENT:
-            assert family.recurrent
-            states.append(family.recurrent(text).state)
-        elif layer < storing:
-            owners[kind], window = layer, (sliding_window(text) if kind == SLIDING else 0)
-            states.append(Windowed(*shape, window) if 0 < window < length else Paged(*shape))
-        elif kind in owners:
-            states.append(SharedFrom(owners[kind]))
-        else:
-            raise ConfigError(
-                f"'num_kv_shared_layers' in {text.origin} leaves no earlier {kind} layer for layer {layer} to share "
-                "its cache with; restore the published file."
-            )
-    return tuple((state,) for state in states)
-
-
-def _every(interval: int, layers: int, others: Kind) -> tuple[Kind, ...]:
-    return tuple(others if (layer + 1) % interval else FULL for layer in range(layers))
+def layer_kinds(text: Fields, doubled: bool) -> tuple[Kind, ...]:
+    """If a layer is `doubled`, `num_hidden_layers` may count its halves."""
+    keys = ("num_hidden_layers",) * (not doubled) + ("num_layers", "n_layer", "n_layers", "decoder_layers")
+    listed = text.key(*_LISTS, "hybrid_override_pattern")
+    if listed and not text.key(*keys):
+        layers = len(text.read(list[str] if listed in _LISTS else str, listed, least=1, most=_MOST_LAYERS))
+    else:
+        layers = text.size(*keys, most=_MOST_LAYERS)
+    kinds = next(kinds for rule in _RULES if (kinds := rule(text, layers)))
+    if text.has("block_configs"):
+        blocks = (block.section("attention") for block in text.sections("block_configs", layers))
+        absent = (block.flag("no_op") or block.flag("replace_with_linear") for block in blocks)
+        return tuple(MLP if gone else kind for kind, gone in zip(kinds, absent, strict=True))
+    return tuple(kinds)
 
 
 def sliding_window(text: Fields) -> int:
     """0 if there is none."""
-    if text.has("efficient_attention_config"):
-        return text.section("efficient_attention_config").section("swa").size("window_size")
-    return text.size("sliding_window_size", "sliding_window", "window_size", default=0)
+    if text.has(key := "efficient_attention_config") and "swa" in text.read(list[str], *_LISTS, default=()):
+        return text.section(key).section("swa").size("window_size")  # whatever the model that it was made from had
+    own = text.limit("sliding_window_size", "sliding_window", "window_size")
+    return own or text.section(key).section("swa").limit("window_size")
 
 
-def _head_shapes(text: Fields, kinds: tuple[Kind, ...], heads: int) -> list[tuple[int, int]]:
-    """Each layer's KV heads and head size."""
-    width = text.size("hidden_size", "n_embd", "d_model")
-    if width % heads and not text.has("head_dim"):
-        raise ConfigError(f"{text.origin} has {heads} heads, which do not divide its width of {width}; add 'head_dim'.")
-    usual = text.size("num_key_value_heads", default=heads), text.size("head_dim", default=width // heads, most=4096)
-    if text.has("per_layer_config"):
-        changes = text.read(dict[str, dict[str, Any]], "per_layer_config")
-        if other := [key for change in changes.values() for key in change if key not in _HEAD_KEYS]:
-            raise ConfigError(
-                f"'per_layer_config' in {text.origin} sets {shown(other[0])}, but only {' and '.join(_HEAD_KEYS)} "
-                "may differ between layers; use another model."
-            )
-        if unknown := [index for index in changes if not (index.isascii() and index.isdigit())]:
-            raise ConfigError(
-                f"'per_layer_config' in {text.origin} has the key {shown(unknown[0])}; use layer numbers."
-            )
-        by_layer = {index.lstrip("0") or "0": Fields(change, text.origin) for index, change in changes.items()}
-        own = [by_layer.get(str(layer), Fields({}, text.origin)) for layer in range(len(kinds))]
-        shapes = [
-            (f.size(_HEAD_KEYS[0], default=usual[0]), f.size("head_dim", default=usual[1], most=4096)) for f in own
-        ]
-    else:
-        fewer = text.size("num_global_key_value_heads", default=usual[0]) if text.flag("attention_k_eq_v") else usual[0]
-        full = fewer, text.size("global_head_dim", default=usual[1], most=4096)
-        shapes = [full if kind == FULL else usual for kind in kinds]
-    for kv_heads, _ in shapes:
-        if heads % kv_heads:
-            raise ConfigError(f"{text.origin} has {heads} query heads, which its {kv_heads} KV heads must divide.")
-    return shapes
+def _spelt(text: Fields, key: str, words: Iterable[Any], meanings: Mapping[Any, Kind]) -> list[Kind]:
+    try:
+        return [meanings[word] for word in words]
+    except KeyError as error:
+        raise ConfigError(
+            f"{key!r} in {text.origin} has {shown(error.args[0])}, a kind of layer that plait does not know; "
+            f"it knows {', '.join(map(str, meanings))}."
+        ) from None
+
+
+def _one_each(key: str, form: Any, meanings: Mapping[Any, Kind]) -> Callable[[Fields, int], list[Kind]]:
+    return lambda text, layers: _spelt(text, key, text.each(form, key, layers), meanings) if text.has(key) else []
+
+
+def _picked(text: Fields, key: str, layers: int, picked: Kind, others: Kind, first: int = 0) -> list[Kind]:
+    """From a list of layers' numbers, which count from `first`."""
+    numbers = text.read(list[int], key)
+    if len(set(numbers)) < len(numbers) or not all(first <= number < first + layers for number in numbers):
+        raise ConfigError(
+            f"{key!r} in {text.origin} is {shown(numbers)}; it must name different layers, from {first} to "
+            f"{first + layers - 1}."
+        )
+    return [picked if layer + first in numbers else others for layer in range(layers)]
+
+
+def _every(interval: int, layers: int, others: Kind) -> list[Kind]:
+    return [others if (layer + 1) % interval else FULL for layer in range(layers)]
+
+
+def _delta_layers(text: Fields, layers: int) -> list[Kind]:
+    linear = text.section("linear_attn_config")
+    if linear.has("kda_layers"):
+        return _picked(linear, "kda_layers", layers, RECURRENT, FULL, first=1)
+    interval = text.size("full_attention_interval", default=0)
+    return _every(interval, layers, RECURRENT) if interval else []
+
+
+def _local_layers(text: Fields, layers: int) -> list[Kind]:
+    return _picked(text, "local_layer_ids", layers, SLIDING, FULL) if text.has("local_layer_ids") else []
+
+
+def _chunks(text: Fields, layers: int) -> list[Kind]:
+    if not text.has("attention_chunk_size"):
+        return []
+    if text.read(list[int], "no_rope_layers", default=[]):
+        return [CHUNKED if rotates else FULL for rotates in text.each(list[int], "no_rope_layers", layers)]
+    return _every(4, layers, CHUNKED)
+
+
+def _window_pattern(text: Fields, layers: int) -> list[Kind]:
+    """Where windows are switched off, a pattern is left over from another model."""
+    if not (text.has(key := "sliding_window_pattern") and text.flag("use_sliding_window", default=True)):
+        return []
+    if isinstance(letters := text.values[key], str) and letters.isalpha():
+        return _spelt(text, key, islice(cycle(letters), layers), {"L": SLIDING, "G": FULL})
+    return _every(text.size(key), layers, SLIDING)
+
+
+def _window_switch(text: Fields, layers: int) -> list[Kind]:
+    if not text.has("use_sliding_window"):
+        return []
+    first = text.read(int, "max_window_layers", default=0) if text.flag("use_sliding_window") else layers
+    return [SLIDING if layer >= first else FULL for layer in range(layers)]
+
+
+def _attention_among_recurrent(text: Fields, layers: int) -> list[Kind]:
+    if text.has("state_size") and not text.has("num_attention_heads"):  # Mamba, and nothing else
+        return [RECURRENT] * layers
+    if key := text.key("attn_layer_indices", "full_attn_idxs"):
+        return _picked(text, key, layers, FULL, RECURRENT)
+    if not (period := text.size("attn_layer_period", default=0)):
+        return []
+    offset = text.size("attn_layer_offset", default=0, least=0)
+    return [FULL if layer % period == offset else RECURRENT for layer in range(layers)]
+
+
+_RULES: Sequence[Callable[[Fields, int], list[Kind]]] = (  # the first that gives any kinds decides
+    *(_one_each(key, list[str], _WORDS) for key in _LISTS),
+    _one_each("hybrid_override_pattern", str, {"*": FULL, "M": RECURRENT, "-": MLP, "E": MOE}),
+    _delta_layers,
+    _one_each("hybrid_layer_pattern", list[int], {0: FULL, 1: SLIDING}),
+    _local_layers,
+    _chunks,
+    _window_pattern,
+    _window_switch,
+    _attention_among_recurrent,
+    lambda text, layers: [SLIDING if sliding_window(text) else FULL] * layers,
+)

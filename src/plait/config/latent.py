@@ -23,6 +23,9 @@ class LatentShape:
         return readers * (2 * self.rank - expanded) < self.rank * expanded
 
 
-def latent_shape(text: Fields) -> LatentShape:
-    dims = (text.size(key, most=256) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    return LatentShape(text.size("kv_lora_rank", most=512), *dims)
+def latent_shape(text: Fields) -> LatentShape | None:
+    if not (text.has("kv_lora_rank") and text.flag("use_mla", default=True)):
+        return None
+    rotary = 0 if text.flag("use_mla_nope") else text.size("qk_rope_head_dim", least=0)
+    plain = text.size("qk_nope_head_dim")
+    return LatentShape(text.size("kv_lora_rank"), plain, rotary, text.size("v_head_dim", default=0, least=0) or plain)

@@ -89,6 +89,11 @@ class MemoryPlan:
                     needs.append(1)
         return needs
 
+    def sequence_bytes(self, tokens: int) -> int:
+        """What a sequence of this length holds while it decodes."""
+        needs = self.pages_needed(tokens, 1)
+        return sum(pages * group.page_bytes for pages, group in zip(needs, self.groups, strict=True))
+
     def slabs_needed(self, tokens: int, chunk: int) -> int:
         needs = self.pages_needed(tokens, chunk)
         return sum(-(-pages // group.pages_per_slab) for pages, group in zip(needs, self.groups, strict=True))
@@ -148,6 +153,8 @@ def _place(
 
 def _cut_slab(page_sizes: list[int]) -> tuple[int, list[int]]:
     """The smallest slab that wastes little for every page size, and how many pages of each it holds."""
+    if not page_sizes:  # an encoder's
+        return ALIGNMENT, []
     options = []
     for multiple in range(1, 17):
         target = multiple * max(page_sizes)

@@ -1,4 +1,4 @@
-"""Rotary settings, and the context length that follows from them."""
+"""Rotary settings, and how they stretch the context."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from plait.config.fields import Fields
 from plait.config.kinds import FULL, SLIDING, Kind
-from plait.protocol.errors import ConfigError, shown
+from plait.protocol.errors import ConfigError, Unsupported, shown
 
 _LENGTH_KEYS = (
     "max_sequence_length",
@@ -38,10 +38,20 @@ class Rope:
     scale: float = 1.0
 
 
-def derived_length(text: Fields) -> int:
-    base = text.size(*_LENGTH_KEYS, default=2048)
+def trained_length(text: Fields) -> int:
+    if length := text.limit(*_LENGTH_KEYS):
+        return length
+    for key in filter(text.has, _LENGTH_KEYS):
+        text.within(key, 1, math.inf)  # no limit is no fault, but a length of nothing is
+    return 2048
+
+
+def stretched(text: Fields, base: int) -> int:
+    """The context that the rope settings make of `base` tokens."""
+    if _by_kind(text):
+        return base
     settings, method = _settings(text, FULL)
-    if not settings.has("factor") or method in ("default", "llama3") or _by_kind(text):
+    if not settings.has("factor") or method == "llama3" or settings.values.get("rope_type") == "default":
         return base
     factor = settings.positive("factor")
     if not settings.has(_ORIGINAL):
@@ -49,17 +59,32 @@ def derived_length(text: Fields) -> int:
     return min(max(base, int(settings.size(_ORIGINAL) * factor)), _LONGEST) if method == "yarn" else base
 
 
+def steady_length(text: Fields) -> int | None:
+    """Under some rope types, a sequence that passes this length changes the angles of all its tokens."""
+    settings = Fields(rope_settings(text), text.origin)
+    for own in (settings, *map(settings.section, _KINDS)):
+        if (method := own.values.get("rope_type")) in ("longrope", "su"):
+            return text.size(_ORIGINAL, default=own.size(_ORIGINAL, default=trained_length(text)))
+        if method == "dynamic":
+            return trained_length(text)
+    return None
+
+
 def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Rope:
+    if other := [key for key, value in rope_settings(text).items() if isinstance(value, dict) and key not in _KINDS]:
+        raise Unsupported(
+            f"{text.origin} has rope settings for {shown(other[0])}; the kinds of layer are {' and '.join(_KINDS)}."
+        )
     settings, method = _settings(text, kind)
     if method not in _METHODS:
-        raise ConfigError(f"Rope type {shown(method)} in {text.origin} is not supported; use {', '.join(_METHODS)}.")
+        raise Unsupported(f"Rope type {shown(method)} in {text.origin} is not supported; use {', '.join(_METHODS)}.")
     theta = settings.positive("rope_theta", default=text.positive("rope_theta", default=10000.0))
     if theta <= 1:
         raise ConfigError(f"'rope_theta' in {text.origin} cannot be {theta:g}; it must be above 1.")
     part = int(head_dim * settings.within(_PART, 0, 1, default=text.within(_PART, 0, 1, default=1)))
     span = head_dim if method == "proportional" else part  # the width that pairs and exponents are reckoned in
     if span < head_dim and not rotates_part:
-        raise ConfigError(
+        raise Unsupported(
             f"{text.origin} rotates only part of each head by rope type {method}, unlike its family; use another model."
         )
     if span % 2 or part < 2:
@@ -67,7 +92,7 @@ def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Ro
     plain = [theta ** (-2 * pair / span) for pair in range(part // 2)]
     if method == "default":
         return Rope(tuple(plain), span // 2)
-    original = settings.size(_ORIGINAL, default=text.size(*_LENGTH_KEYS, default=2048))
+    original = settings.size(_ORIGINAL, default=trained_length(text))
     if method in ("linear", "proportional"):
         slowed = [1.0] * len(plain)
     elif method == "llama3":
@@ -125,16 +150,12 @@ def _merged(*parts: Fields) -> dict[str, Any]:
 
 
 def _by_kind(text: Fields) -> bool:
-    return text.has(_LOCAL) or not rope_settings(text).keys().isdisjoint(_KINDS)
+    return text.has(_LOCAL) or any(isinstance(value, dict) for value in rope_settings(text).values())
 
 
 def _settings(text: Fields, kind: Kind) -> tuple[Fields, str]:
     """Where each kind of layer has its own settings, those that name no kind are for the full layers."""
     settings = Fields(rope_settings(text), text.origin)
-    if other := [key for key, value in settings.values.items() if isinstance(value, dict) and key not in _KINDS]:
-        raise ConfigError(
-            f"{text.origin} has rope settings for {shown(other[0])}; the kinds of layer are {' and '.join(_KINDS)}."
-        )
     if kind == SLIDING and _by_kind(text):
         parts = [Fields({"rope_theta": text.values.get(_LOCAL)}, text.origin), settings.section(SLIDING)]
     else:

@@ -6,6 +6,13 @@ from plait.config.fields import Fields
 from plait.protocol.errors import ConfigError
 
 MOST_EXPERTS = 4096
+_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+_CHOSEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk")
+_SHARED_WIDTH_KEYS = (
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "shared_intermediate_size",
+)
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,43 @@ class Routing:
 def plain_routing(text: Fields, width_key: str = "moe_intermediate_size") -> Routing:
     """A softmax whose best scores are renormalized: what the families vary."""
     return Routing(
-        experts=text.size("n_routed_experts", "num_local_experts", "num_experts", most=MOST_EXPERTS),
+        experts=text.size(*_COUNT_KEYS, most=MOST_EXPERTS),
         width=text.size(width_key),
-        chosen=text.size("num_experts_per_tok", "top_k_experts", "moe_topk"),
+        chosen=text.size(*_CHOSEN_KEYS),
         renormalize=True,
     )
+
+
+def expert_shape(text: Fields) -> Routing | None:
+    """The sizes alone, of any model's experts."""
+    own = Fields({**text.values, **text.section("ffn_config").values}, text.origin)
+    counts = own.read(int | list[int], *_COUNT_KEYS, "moe_num_experts", default=0)
+    if (experts := _first(counts)) < 2 or not own.flag("enable_moe_block", default=True):
+        return None
+
+    def size(*keys: str, default: int) -> int:
+        return max(_first(own.read(int | list[int], *keys, default=default)), 0)
+
+    widths = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size")
+    width = size(*widths, default=0) or 1
+    shared = size("n_shared_experts", "num_shared_experts", "num_shared_expert", "moe_num_shared_experts", default=0)
+    # Llama 4, whose dense layers have a width of their own, shares one expert without saying so.
+    shared = size(*_SHARED_WIDTH_KEYS, default=width * (shared or own.has("intermediate_size_mlp")))
+    chosen = size(*_CHOSEN_KEYS, "num_experts_per_token", "moe_top_k", "moe_k", default=1)
+    return Routing(experts, width, min(chosen, experts), size("zero_expert_num", default=0), shared_width=shared)
+
+
+def has_experts(text: Fields, layer: int) -> bool:
+    """In a model that has any. Past the end of a list, a prediction layer is like the last."""
+    if key := next(
+        (key for key in ("mlp_layer_types", "moe_layer_freq") if isinstance(text.values.get(key), list)), None
+    ):
+        return text.read(list[str | int], key, least=1)[: layer + 1][-1] not in ("dense", 0, "0")
+    first = text.size("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0, least=0)
+    step = text.size("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period", default=1, least=0) or 1
+    dense = layer < first or layer in text.read(list[int], "mlp_only_layers", default=[])
+    return not (dense or (layer + 1) % step or layer % text.size("moe_layer_freq", default=1))
+
+
+def _first(value: int | list[int]) -> int:
+    return value if isinstance(value, int) else next(iter(value), 0)

@@ -10,7 +10,12 @@ from typing import Any
 from plait.protocol.errors import ConfigError, cause_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_CONFIGS = ("config.json", "generation_config.json", "hf_quant_config.json")
+MISTRAL_CONFIG = "params.json"
+_CONFIGS = (
+    *("config.json", "generation_config.json", "hf_quant_config.json", MISTRAL_CONFIG),
+    *("modules.json", "[0-9]_*/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    "tokenizer_config.json",
+)
 _GGUF = "{} is in the GGUF format, which plait does not read; give the model's safetensors release instead."
 
 
@@ -26,29 +31,52 @@ class ModelSource:
             _download(self.name, patterns, revision=self.folder.name)  # the commit that the config came from
 
 
-def find_model(name: str) -> ModelSource:
-    path = Path(os.path.expanduser(name))  # os.path, unlike pathlib, raises nothing for a name that cannot be a path
-    if "://" in name:
-        scheme = name.split("://")[0]
-        raise ConfigError(f"plait cannot read {scheme}:// addresses; give a hub id, or copy the model to a folder.")
+def find_model(name: str, revision: str | None = None) -> ModelSource:
     if name.lower().endswith(".gguf"):
         raise ConfigError(_GGUF.format(name))
-    if os.path.isfile(path):
+    if os.path.isfile(os.path.expanduser(name)):
         raise ConfigError(f"{name} is a file; give the folder that holds config.json and the safetensors weights.")
-    if name and os.path.isdir(path):
-        source = ModelSource(name, path, on_hub=False)
-    elif _HUB_ID.fullmatch(name):
-        source = ModelSource(name, _download(name, _CONFIGS), on_hub=True)
-    else:
-        raise ConfigError(f"There is no folder {name!r}; give a model's folder, or a hub id such as Qwen/Qwen3-0.6B.")
+    source = _find_folder(name, revision)
     if not os.path.isfile(source.folder / "config.json"):
-        if any(source.folder.glob("*.gguf")) or "gguf" in path.name.lower():
-            raise ConfigError(_GGUF.format(name))
-        raise ConfigError(f"{name} has no config.json; give a model in the Hugging Face format.")
+        raise _no_config(source)
     return source
 
 
-def _download(repository: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+def find_config(name: str, revision: str | None = None) -> Path:
+    """For describing alone, which also takes a config of another name, or one that lies beside a GGUF file."""
+    if os.path.isfile(path := Path(os.path.expanduser(name))):
+        if path.suffix.lower() == ".json":
+            return path
+        source = ModelSource(name, path.parent, on_hub=False)
+    else:
+        source = _find_folder(name, revision)
+    for file in ("config.json", MISTRAL_CONFIG):
+        if os.path.isfile(source.folder / file):
+            return source.folder / file
+    raise _no_config(source)
+
+
+def _find_folder(name: str, revision: str | None) -> ModelSource:
+    path = os.path.expanduser(name)  # os.path, unlike pathlib, raises nothing for a name that cannot be a path
+    if "://" in name:
+        scheme = name.split("://")[0]
+        raise ConfigError(f"plait cannot read {scheme}:// addresses; give a hub id, or copy the model to a folder.")
+    if name and os.path.isdir(path):
+        if revision is not None:
+            raise ConfigError(f"{name} is a folder, which has no revisions; leave that out, or give a hub id.")
+        return ModelSource(name, Path(path), on_hub=False)
+    if not _HUB_ID.fullmatch(name):
+        raise ConfigError(f"There is no folder {name!r}; give a model's folder, or a hub id such as Qwen/Qwen3-0.6B.")
+    return ModelSource(name, _download(name, _CONFIGS, revision), on_hub=True)
+
+
+def _no_config(source: ModelSource) -> ConfigError:
+    if any(source.folder.glob("*.gguf")) or "gguf" in os.path.basename(source.name).lower():
+        return ConfigError(_GGUF.format(source.name))
+    return ConfigError(f"{source.name} has no config.json; give a model in the Hugging Face format.")
+
+
+def _download(repository: str, patterns: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
     from tqdm.auto import tqdm
 
@@ -67,8 +95,8 @@ def _download(repository: str, patterns: Sequence[str], revision: str | None = N
     except errors.GatedRepoError:
         raise ConfigError(f"{repository} is gated; accept its terms on the hub, then run `hf auth login`.") from None
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        if revision is None:
+        if patterns is _CONFIGS:
             problem = f"{repository} is not a folder and could not be fetched from the hub ({cause_of(error)})"
-            raise ConfigError(f"{problem}; check the name, the connection and `hf auth login`.") from None
+            raise ConfigError(f"{problem}; check the name, the revision, the connection and `hf auth login`.") from None
         problem = f"Files of {repository} could not be downloaded ({cause_of(error)})"
         raise ConfigError(f"{problem}; check the connection and the free disk space, then try again.") from None

@@ -1,184 +1,169 @@
-"""A model, described from its config files before anything is built."""
+"""A model, described from its config files before anything is built, whether or not plait can serve it."""
 
-import logging
 import os
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from plait.config.engine import DTYPES, EngineConfig
-from plait.config.families import Family, find_family
-from plait.config.fields import Fields, read_fields
-from plait.config.kinds import Kind, layer_kinds, layer_states
-from plait.config.latent import LatentShape, latent_shape
-from plait.config.rope import ROPE_KEYS, Rope, derived_length, read_rope, rope_settings, unscaled, without_theta
+from plait.config.engine import EngineConfig
+from plait.config.families import Family
+from plait.config.fields import Fields
+from plait.config.heads import Heads
+from plait.config.kinds import ATTENDING, CHUNKED, FULL, RECURRENT, SLIDING, Kind
+from plait.config.latent import LatentShape
+from plait.config.memory import ITEM_BYTES
+from plait.config.pooling import Pooling, read_pooling
+from plait.config.quantization import Quantization
+from plait.config.recurrent import OtherRule
+from plait.config.rope import Rope, read_rope
 from plait.config.routing import Routing
-from plait.config.states import Recurrent, State, stored_state
-from plait.protocol.errors import ConfigError, RequestError, shown
-from plait.protocol.params import SamplingParams
-
-_LONGER_CONTEXT = ("PLAIT_ALLOW_LONGER_CONTEXT", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
-_OTHER_ATTENTION = {"alibi": "ALiBi", "dual_chunk_attention_config": "dual-chunk attention"}
-_OTHER_ATTENTION |= dict.fromkeys(("compress_ratios", "sparse_attention_config"), "sparse attention")
-_OTHER_ATTENTION |= dict.fromkeys(("index_topk", "index_n_heads", "index_head_dim"), "sparse attention")
-_OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "compression_config", "tie_word_embeddings")
-_NULL_IS_MISSING = ("rope_parameters", "hidden_activation")
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+from plait.config.sparse import Indexer
+from plait.config.states import DeltaShape, Paged, SharedFrom, State, Windowed
+from plait.config.task import Media, Task
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ModelSpec:
+    """What a checkpoint's config files say. docs/inspect.md lists the attributes that are public."""
+
     architecture: str
-    family: str
+    task: Task
     dtype: str
     context_length: int
-    vocab_size: int
+    vocab_size: int  # 0 if the config does not say
     hidden_size: int
-    heads: int
+    causal: bool
     kinds: tuple[Kind, ...]  # of each layer, as are the two below
-    layers: tuple[tuple[State, ...], ...]
-    ropes: tuple[Rope | None, ...]
+    layer_heads: tuple[Heads | None, ...]
+    owners: tuple[int, ...]  # the layer whose cache it reads
+    blocks: int  # how often a token attends in each layer
+    window: int  # of the sliding layers; 0 if they see the whole context
+    chunk: int
     latent: LatentShape | None
-    routing: Routing | None
-    needs_bos: bool
-    assists: tuple[str, ...]
-    eos_ids: frozenset[int]
+    indexer: Indexer | None
+    recurrent: DeltaShape | OtherRule | None
+    media: Media
+    quantization: Quantization | None
+    eos_token_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, Any]
-    fields: Fields  # the text config itself, for the keys that only this family reads
+    family: str | None  # the module that builds it
+    kin: Family  # that family, or else the one whose conventions it follows
+    folder: Path
+    top: Fields
+    fields: Fields  # the text config, for the keys that only this family reads
+    ranks: int = 1  # `layer_heads` and `layers` are of one among so many
     follows: int = 0  # if this is a checkpoint's prediction layer: the number of layers of the model itself
+    fitted_layers: tuple[tuple[State, ...], ...] | None = None  # an assistant's, once it has a target
 
+    @classmethod
+    def from_pretrained(cls, model_path: str | os.PathLike[str], **options: Any) -> "ModelSpec":
+        """Of a folder or a hub id, under the options that `Engine` takes. It reads no weights and runs no code."""
+        from plait.config.describe import describe_named
 
-def describe(folder: Path, config: EngineConfig) -> ModelSpec:
-    published, generation = read_fields(folder / "config.json"), read_fields(folder / "generation_config.json")
-    top = _overridden(published, config.overrides)
-    architecture = next(iter(top.read(list[str], "architectures")), "")
-    try:
-        name, family = find_family(architecture)
-    except ConfigError:  # the sparse relatives of a family have names of their own
-        _refuse_other_attention(top, top.section("text_config"))
-        raise
-    text = _overridden(_text_config(published, architecture, family), config.overrides)
-    text = _overridden(text, Fields(config.overrides, "json_model_override_args").section("text_config").values)
-    _refuse_quantized(text, read_fields(folder / "hf_quant_config.json"))
-    _refuse_other_attention(text)
-    if text.read(bool | str, "use_bidirectional_attention", default=False) not in (False, "vision"):
-        raise ConfigError(
-            f"'use_bidirectional_attention' in {text.origin} makes this an encoder; use a model that generates text."
-        )
+        return describe_named(EngineConfig.parse({"model_path": model_path, **options}))
 
-    heads = text.size("num_attention_heads", "n_head", "n_heads")
-    derived = derived_length(text)
-    length = _context_length(derived, config.context_length)
-    vocab_size = text.size("vocab_size", "padded_vocab_size")
-    kinds = layer_kinds(text, family)
-    layers = layer_states(text, family, kinds, heads, max(derived, length))
-    rope_of = cache(partial(read_rope, text, rotates_part=family.rotates_part))
-    states = (stored_state(layers, layer) for layer in range(len(layers)))
-    latent = latent_shape(text) if family.latent else None
-    if routing := family.routing(text) if family.routing else None:
-        routing.check(text)
-    eos_ids = [token for fields in (top, text, generation) for token in fields.ids("eos_token_id")]
-    if (dtype := _dtype(text, config.dtype)) == "float16" and family.large_activations:
-        logging.getLogger(__name__).warning(
-            "%s can overflow float16 and then writes nonsense; use bfloat16.", architecture
-        )
-    return ModelSpec(
-        architecture=architecture,
-        family=name,
-        dtype=dtype,
-        context_length=length,
-        vocab_size=vocab_size,
-        hidden_size=text.size("hidden_size", "n_embd", "d_model"),
-        heads=heads,
-        kinds=kinds,
-        layers=layers,
-        ropes=tuple(
-            None if isinstance(state, Recurrent) else rope_of(kind, latent.rotary_dim if latent else state.head_dim)
-            for kind, state in zip(kinds, states, strict=True)
-        ),
-        latent=latent,
-        routing=routing,
-        needs_bos=family.needs_bos,
-        assists=family.assists,
-        eos_ids=frozenset(token for token in eos_ids if 0 <= token < vocab_size),
-        sampling_defaults=_sampling_defaults(generation),
-        fields=text,
-    )
+    def to_dict(self) -> dict[str, Any]:
+        """The facts that `plait inspect --json` prints."""
+        from plait.config.facts import facts
 
+        return facts(self)
 
-def _text_config(top: Fields, architecture: str, family: Family) -> Fields:
-    """Shapes come from a nested text config alone, since other parts of the model reuse the same keys."""
-    values = dict(top.values)
-    if top.has("text_config") and not (architecture.endswith("ForCausalLM") and top.has("hidden_size")):
-        nested = top.section("text_config")
-        typed = nested.has("dtype") or nested.has("torch_dtype")
-        outer = (key for key in _OUTER_KEYS + family.outer_keys if top.has(key) and not (typed and "dtype" in key))
-        values = {**nested.values, **{key: top.values[key] for key in outer}}
-    given = {key: value for key, value in values.items() if value is not None or key not in _NULL_IS_MISSING}
-    return Fields({**family.defaults, **given}, top.origin)
+    def __repr__(self) -> str:
+        return f"ModelSpec({self.architecture!r}, {self.task}, {self.dtype}, context {self.context_length})"
 
+    @property
+    def attention(self) -> Literal["mha", "mla"]:
+        return "mla" if self.latent else "mha"
 
-def _overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
-    values = dict(fields.values)
-    for key, value in overrides.items():
-        if key in ROPE_KEYS:
-            merged = rope_settings(Fields(values, fields.origin), Fields({key: value}, "json_model_override_args"))
-            values |= dict.fromkeys(ROPE_KEYS, unscaled(merged) if value is None else merged)
-        elif isinstance(values.get(key), dict) and isinstance(value, dict):
-            values[key] = _overridden(Fields(values[key], fields.origin), value).values
+    @property
+    def multimodal(self) -> bool:
+        return self.media.images or self.media.audio
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.window if SLIDING in self.effective_kinds else None
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """What one more token adds, once past every window."""
+        paged = (state for states in self.layers for state in states if isinstance(state, Paged))
+        return 0 if self.assists else ITEM_BYTES[self.dtype] * sum(state.token_numbers for state in paged)
+
+    @property
+    def effective_kinds(self) -> tuple[Kind, ...]:
+        """A layer whose window holds the whole context is a full one, but keeps its own heads and rotation."""
+        return tuple(FULL if kind == SLIDING and not self.window else kind for kind in self.kinds)
+
+    @property
+    def layer_counts(self) -> dict[str, int]:
+        counts = Counter(self.effective_kinds)
+        attending = {kind.removesuffix("_attention"): counts[kind] * self.blocks for kind in ATTENDING}
+        return {**attending, RECURRENT: counts[RECURRENT]}
+
+    @property
+    def heads(self) -> int:
+        return max((heads.query for heads in self.layer_heads if heads), default=0)
+
+    @property
+    def sinks(self) -> tuple[Kind, ...]:
+        """The kinds of layer whose heads each have a learned logit in the softmax's denominator."""
+        keys = {FULL: "add_full_attention_sink_bias", SLIDING: "add_swa_attention_sink_bias"}
+        return tuple(kind for kind, key in keys.items() if kind in self.kinds and self.fields.flag(key))
+
+    @property
+    def assists(self) -> bool:
+        """It drafts from its target's caches, stores nothing and cannot run alone."""
+        return bool(self.kin.assists) or self.fields.has("backbone_hidden_size")
+
+    @cached_property
+    def layers(self) -> tuple[tuple[State, ...], ...]:
+        """Each layer's states. Until it is fitted to a target, an assistant declares what it expects to read."""
+        return self.fitted_layers or tuple(map(self._states, range(len(self.kinds))))
+
+    def _states(self, layer: int) -> tuple[State, ...]:
+        kind, heads = self.kinds[layer], self.layer_heads[layer]
+        if kind == RECURRENT and self.recurrent:
+            return (self.recurrent.state.split(self.ranks),)
+        if heads is None or not self.causal:
+            return ()
+        if self.owners[layer] != layer:
+            return (SharedFrom(self.owners[layer]),) * self.blocks
+        if self.latent:
+            paged = self.latent.state
+        elif heads.key_dim == heads.value_dim:
+            paged = Paged(heads.kv, heads.key_dim)
         else:
-            values[key] = value
-    if "rope_theta" in overrides:  # which would lose to the one among the settings
-        values |= dict.fromkeys(ROPE_KEYS, without_theta(rope_settings(Fields(values, fields.origin))))
-    return Fields(values, fields.origin)
+            paged = Paged(heads.kv, heads.key_dim + heads.value_dim, planes=1)
+        window = {SLIDING: self.window, CHUNKED: self.chunk}.get(kind)
+        state = Windowed(paged.heads, paged.head_dim, window, paged.planes) if window else paged
+        return (state, *([self.indexer.state] if self.indexer and self.indexer.present[layer] else [])) * self.blocks
 
+    def split(self, ranks: int) -> "ModelSpec":
+        """As one of so many ranks holds it. A latent is whole on each."""
+        return replace(self, ranks=ranks, layer_heads=tuple(heads and heads.split(ranks) for heads in self.layer_heads))
 
-def _refuse_other_attention(*configs: Fields) -> None:
-    for config, key in product(configs, _OTHER_ATTENTION):
-        if config.values.get(key):
-            raise ConfigError(
-                f"{key!r} in {config.origin} asks for {_OTHER_ATTENTION[key]}, a kind of attention that plait lacks; "
-                "use another model."
-            ) from None
+    # Only building the model needs the rest, which raise ConfigError for what plait cannot build.
 
-
-def _refuse_quantized(text: Fields, side_file: Fields) -> None:
-    sections = (text.section("quantization_config", "compression_config"), side_file.section("quantization"))
-    for quantization in (section for section in sections if section.values):
-        method = quantization.read(str, "quant_method", "quant_algo", default="an unnamed method")
-        raise ConfigError(
-            f"This checkpoint is quantized with {shown(method)}, which is not supported; use its 16-bit release."
+    @cached_property
+    def ropes(self) -> tuple[Rope | None, ...]:
+        rope_of = cache(partial(read_rope, self.fields, rotates_part=self.kin.rotates_part))
+        return tuple(
+            rope_of(kind, self.latent.rotary_dim if self.latent else heads.key_dim) if heads and self.causal else None
+            for kind, heads in zip(self.kinds, self.layer_heads, strict=True)
         )
 
+    @cached_property
+    def routing(self) -> Routing | None:
+        if routing := self.kin.routing(self.fields) if self.family and self.kin.routing else None:
+            routing.check(self.fields)
+        return routing
 
-def _dtype(text: Fields, wanted: str) -> str:
-    if wanted.lower() != "auto":
-        return DTYPES[wanted.lower()]
-    return "float16" if text.read(str, "dtype", "torch_dtype", default="") == "float16" else "bfloat16"
-
-
-def longer_context_allowed() -> bool:
-    return any(os.environ.get(name, "").lower() in ("1", "true") for name in _LONGER_CONTEXT)
-
-
-def _context_length(derived: int, wanted: int | None) -> int:
-    if wanted is not None and wanted > derived:
-        problem = f"context_length {wanted} is more than the {derived} tokens that this model was made for"
-        if not longer_context_allowed():
-            raise ConfigError(f"{problem}; lower it, or set {_LONGER_CONTEXT[0]}=1 to accept worse output.")
-        logging.getLogger(__name__).warning("%s, so output may be worse.", problem)
-    return wanted or derived
-
-
-def _sampling_defaults(generation: Fields) -> dict[str, Any]:
-    given = {
-        key: generation.read(int if key == "top_k" else float, key) for key in _SAMPLING_KEYS if generation.has(key)
-    }
-    try:
-        SamplingParams.parse(given)
-    except RequestError as error:
-        raise ConfigError(f"In {generation.origin}, {error}") from None
-    return given
+    @cached_property
+    def pooling(self) -> Pooling:
+        if self.task == "classify":
+            return Pooling(("lasttoken" if self.causal else "cls",))
+        averages = self.architecture == "Contriever" or self.fields.says("use_bidirectional_attention")
+        return read_pooling(self.folder, "lasttoken" if self.causal else "mean" if averages else "cls")

@@ -1,16 +1,20 @@
 """How a layer remembers. Memory planning and the prefix cache read these declarations and nothing else."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class Paged:
-    """Something for every token: K and V, or with `planes=1` a latent."""
+    """Something for every token: K and V, or with `planes=1` one vector, such as a latent."""
 
     heads: int
     head_dim: int
     planes: int = 2
+
+    @property
+    def token_numbers(self) -> int:
+        return self.planes * self.heads * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,11 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: str | None = None  # None: the model's
     logged: tuple[int, ...] = ()  # the shape of what a draft leaves beside it, to be folded in if it is accepted
+    axis: int = field(default=0, compare=False)  # that ranks divide
+
+    def split(self, ranks: int) -> "Buffer":
+        shape = tuple(-(-size // ranks) if axis == self.axis else size for axis, size in enumerate(self.shape))
+        return replace(self, shape=shape, logged=self.logged and (-(-self.logged[0] // ranks), *self.logged[1:]))
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,9 @@ class Recurrent:
     """Buffers of a fixed size for each sequence, zero at its start."""
 
     buffers: tuple[Buffer, ...]
+
+    def split(self, ranks: int) -> "Recurrent":
+        return Recurrent(tuple(buffer.split(ranks) for buffer in self.buffers))
 
 
 @dataclass(frozen=True)
@@ -76,10 +88,11 @@ class DeltaShape:
     value_dim: int
     channels: int  # of the convolution
     taps: int
+    seeds: int = 0  # hidden units of the network that makes each token's taps; 0 if they are fixed
 
     @property
     def state(self) -> Recurrent:
         """The rule's matrices and the convolution's last inputs. A draft logs a key, update and decay, and an input."""
         record = (self.key_dim + self.value_dim) // 4 * 4 + 4  # whole vectors of 16 bytes
         matrices = Buffer((self.heads, self.value_dim, self.key_dim), "float32", (self.heads, record))
-        return Recurrent((matrices, Buffer((self.taps - 1, self.channels), logged=(self.channels,))))
+        return Recurrent((matrices, Buffer((self.taps - 1, self.channels), logged=(self.channels,), axis=1)))

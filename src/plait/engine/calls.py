@@ -1,10 +1,12 @@
 """The arguments of `generate` and `chat`: one prompt or a batch, with options for all or for each."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from plait.engine.embeds import embeds_prompt, is_batch
 from plait.engine.intake import CallOptions, Intake, parse_options
 from plait.engine.quota import charge
 from plait.engine.reply import Reply, Update
@@ -30,22 +32,35 @@ class Call:
 
 
 def generate_call(intake: Intake, text: Any, ids: Any, params: Any, keywords: Mapping[str, Any], stream: bool) -> Call:
-    _refuse_unknown(keywords, CallOptions.__struct_fields__)
-    if (text is None) == (ids is None):
-        raise RequestError("Give either a prompt of text or input_ids, and not both.")
-    if ids is None:
-        text = unwrapped(text)
-        batch = _is_list(text)
-        return _call(intake, intake.text_prompt, text if batch else [text], batch, params, {}, keywords, stream)
+    refuse_unknown(keywords, (*CallOptions.__struct_fields__, "input_embeds"))
+    embeds = keywords.get("input_embeds")
+    if (text is None) == (ids is None and embeds is None):
+        raise RequestError("Give either a prompt of text or input_ids (or input_embeds), and not both.")
+    if text is None:
+        return _call(intake, *given_prompts(intake, ids, embeds), params, {}, keywords, stream)
+    batch = is_list(text := unwrapped(text))
+    return _call(intake, intake.text_prompt, text if batch else [text], batch, params, {}, keywords, stream)
+
+
+def given_prompts(intake: Intake, ids: Any, embeds: Any) -> tuple[Callable[[Any], Prompt], Sequence[Any], bool]:
+    """For ids, embeddings or both: what makes a prompt of an item, the items, and whether they came as a batch."""
     ids = unwrapped(ids)
-    batch = _is_list(ids) and bool(ids) and _is_list(unwrapped(ids[0]))
-    return _call(intake, intake.ids_prompt, ids if batch else [ids], batch, params, {}, keywords, stream)
+    if embeds is None:
+        batch = is_list(ids) and bool(ids) and is_list(unwrapped(ids[0]))
+        return intake.ids_prompt, ids if batch else [ids], batch
+
+    def to_prompt(item: tuple[Any, Any]) -> Prompt:
+        return embeds_prompt(intake.spec, item[0], None if ids is None else intake.ids_prompt(item[1]).ids)
+
+    if not is_batch(embeds):
+        return to_prompt, [(embeds, ids)], False
+    return to_prompt, list(zip(embeds, _for_each("input_ids", ids, len(embeds)), strict=True)), True
 
 
 def chat_call(intake: Intake, messages: Any, params: Any, keywords: Mapping[str, Any], stream: bool) -> Call:
-    _refuse_unknown(keywords, CallOptions.__struct_fields__ + ChatOptions.__struct_fields__)
+    refuse_unknown(keywords, CallOptions.__struct_fields__ + ChatOptions.__struct_fields__)
     options = parse_options(ChatOptions, keywords)
-    batch = _is_list(messages) and bool(messages) and _is_list(messages[0])
+    batch = is_list(messages) and bool(messages) and is_list(messages[0])
     items, defaults = messages if batch else [messages], intake.spec.sampling_defaults
     return _call(
         intake, lambda item: intake.chat_prompt(item, options), items, batch, params, defaults, keywords, stream
@@ -63,33 +78,43 @@ def _call(
     stream: bool,
 ) -> Call:
     given = {name: keywords.get(name) for name in CallOptions.__struct_fields__} | {"sampling_params": params}
-    columns = {name: _for_each(name, value, len(items)) for name, value in given.items()}
-    if batch and isinstance(given["rid"], str):
-        columns["rid"] = [f"{given['rid']}_{index}" for index in range(len(items))]
     replies, spent = [], Counter[str]()
-    for index, item in enumerate(items):
-        values = {name: column[index] for name, column in columns.items()}
-        try:
+    for index, (item, values) in enumerate(zip(items, options_for_each(given, len(items), batch), strict=True)):
+        with numbered(index, len(items)):
             own = SamplingParams.parse(values["sampling_params"], defaults)
             replies += intake.replies(to_prompt(item), own, parse_options(CallOptions, values), stream)
-        except RequestError as error:
-            raise RequestError(f"Prompt {index}: {error}" if len(items) > 1 else str(error)) from None
         if intake.quota:
             charge(spent, replies[-1].request, intake.quota)
     return Call(replies, single=not batch and len(replies) == 1)
 
 
+@contextmanager
+def numbered(index: int, prompts: int) -> Iterator[None]:
+    """Says which of a batch's prompts an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"Prompt {index}: {error}" if prompts > 1 else str(error)) from None
+
+
+def options_for_each(given: Mapping[str, Any], prompts: int, batch: bool) -> Iterator[dict[str, Any]]:
+    columns = {name: _for_each(name, value, prompts) for name, value in given.items()}
+    if batch and isinstance(given["rid"], str):
+        columns["rid"] = [f"{given['rid']}_{index}" for index in range(prompts)]
+    return ({name: column[index] for name, column in columns.items()} for index in range(prompts))
+
+
 def _for_each(name: str, value: Any, prompts: int) -> Sequence[Any]:
     value = unwrapped(value)
-    one_list = name == "token_ids_logprob" and _is_list(value) and all(isinstance(unwrapped(x), int) for x in value)
-    if one_list or not _is_list(value):
+    one_list = name == "token_ids_logprob" and is_list(value) and all(isinstance(unwrapped(x), int) for x in value)
+    if one_list or not is_list(value):
         return [value] * prompts
     if len(value) != prompts:
         raise RequestError(f"{name} has {len(value)} entries for {prompts} prompts; give one for all or one for each.")
     return list(value)
 
 
-def _refuse_unknown(keywords: Mapping[str, Any], known: tuple[str, ...]) -> None:
+def refuse_unknown(keywords: Mapping[str, Any], known: tuple[str, ...]) -> None:
     for name, value in keywords.items():
         if name not in known and value is not None:
             if name in SamplingParams.__struct_fields__ or name in ALIASES:
@@ -97,5 +122,5 @@ def _refuse_unknown(keywords: Mapping[str, Any], known: tuple[str, ...]) -> None
             raise RequestError(unknown_name("argument", name, known))
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)

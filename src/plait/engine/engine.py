@@ -10,13 +10,16 @@ from typing import Any, Self
 
 from plait.config.engine import EngineConfig
 from plait.engine.calls import Call, chat_call, generate_call
+from plait.engine.encoding import encode_call
 from plait.engine.frontend import Frontend
 from plait.engine.link import ThreadLink
-from plait.engine.reply import Update
+from plait.engine.reply import Reply, Update
 from plait.engine.results import FlushResult, Result
+from plait.engine.scoring import Scores, rerank_call, score_call
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 Ids = Sequence[int] | Sequence[Sequence[int]] | None
+Texts = str | Sequence[str] | Sequence[Sequence[str]] | None
 Message = Mapping[str, Any]
 
 
@@ -73,6 +76,50 @@ class Engine:
         await self._frontend.finish(call.replies)
         return call.results()
 
+    def encode(
+        self, prompt: Texts = None, dimensions: int | None = None, input_ids: Ids = None, **keywords: Any
+    ) -> Any:
+        """An embedding, or a classifier's logits, for one prompt; a list of them for a list of texts or of pairs."""
+        call = encode_call(self._frontend.intake, prompt, input_ids, dimensions, keywords)
+        self._wait(call.queue, "Encoding")
+        return call.results()
+
+    async def async_encode(
+        self, prompt: Texts = None, dimensions: int | None = None, input_ids: Ids = None, **keywords: Any
+    ) -> Any:
+        """`encode` for coroutines."""
+        call = await asyncio.to_thread(encode_call, self._frontend.intake, prompt, input_ids, dimensions, keywords)
+        await self._frontend.finish(call.queue)
+        return call.results()
+
+    def score(
+        self,
+        query: str | Sequence[int],
+        items: Sequence[str] | Sequence[Sequence[int]],
+        label_token_ids: Sequence[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+        **keywords: Any,
+    ) -> Scores:
+        """For each item after the query: each label's probability as the next token, or a classifier's logits."""
+        intake = self._frontend.intake
+        replies, result = score_call(intake, query, items, label_token_ids, apply_softmax, item_first, keywords)
+        self._wait(replies, "Scoring")
+        return result()
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        top_n: int | None = None,
+        return_documents: bool = True,
+        **keywords: Any,
+    ) -> list[Result]:
+        """The documents by how well they answer the query, best first."""
+        replies, result = rerank_call(self._frontend.intake, query, documents, top_n, return_documents, keywords)
+        self._wait(replies, "Reranking")
+        return result()
+
     def flush_cache(self) -> FlushResult:
         """Empties the prefix cache. While requests run it does nothing, and the result is false."""
         return FlushResult(self._frontend.client.flush_cache())
@@ -92,11 +139,14 @@ class Engine:
         self.shutdown()
 
     def _finish(self, call: Call) -> Result | list[Result]:
-        with closing(self._frontend.stream(call.replies)) as updates:
-            finished = (update for update in updates if update.reply.finish)
-            for _ in _with_progress_bar(finished, len(call.replies)):
-                pass
+        self._wait(call.replies, "Generating")
         return call.results()
+
+    def _wait(self, replies: list[Reply], doing: str) -> None:
+        with closing(self._frontend.stream(replies)) as updates:
+            finished = (update for update in updates if update.reply.finish)
+            for _ in _with_progress_bar(finished, len(replies), doing):
+                pass
 
     def _stream(self, call: Call) -> Iterator[Result]:
         with closing(self._frontend.stream(call.replies)) as updates:
@@ -110,7 +160,7 @@ class Engine:
                 yield result
 
 
-def _with_progress_bar(finished: Iterator[Update], total: int) -> Iterator[Update]:
+def _with_progress_bar(finished: Iterator[Update], total: int, doing: str) -> Iterator[Update]:
     if total < 2 or sys.stderr is None or not sys.stderr.isatty():
         yield from finished
         return
@@ -120,4 +170,4 @@ def _with_progress_bar(finished: Iterator[Update], total: int) -> Iterator[Updat
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     untouched: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}  # other threads use them too
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2, **untouched) as progress:
-        yield from progress.track(finished, total, description="Generating", update_period=0.5)
+        yield from progress.track(finished, total, description=doing, update_period=0.5)

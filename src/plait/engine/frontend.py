@@ -35,7 +35,7 @@ class Frontend:
             source, self.spec = self._blueprint.target.source, self._blueprint.target.spec
             # Random weights need only config.json.
             ids_only = config.skip_tokenizer_init or (config.load_format == "dummy" and not has_tokenizer(source))
-            tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length, self.spec.needs_bos)
+            tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length, self.spec.kin.needs_bos)
             with signals_deferred():
                 link.start(self._blueprint, self.client.deliver)
             self.ready = self.client.ready.result()
@@ -49,12 +49,14 @@ class Frontend:
         asked = self.config.max_total_tokens
         slabs = memory.slabs_to_hold(asked, limits.step_tokens) if asked else limits.slabs
         info = msgspec.structs.asdict(self.config) | {
+            "model_impl": "transformers" if self._blueprint.target.fallback else "native",
+            "is_embedding": spec.task != "generate",
             "dtype": spec.dtype,
             "device": self.ready.device,
             "context_length": spec.context_length,
             "max_running_requests": limits.rows,
             "chunked_prefill_size": limits.step_tokens,
-            "max_total_num_tokens": memory.tokens_held(slabs, limits.step_tokens),
+            "max_total_num_tokens": memory.tokens_held(slabs, limits.step_tokens) if memory.groups else 0,
             "version": __version__,
         }
         if speculation := self._blueprint.speculation:

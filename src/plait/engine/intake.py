@@ -25,6 +25,7 @@ from plait.text.tokenizer import Tokenizer
 MAX_LOGPROBS = 1024  # alternatives at one position
 _SEED_STEP = 0x9E3779B97F4A7C15  # between a request's samples; far from any seed that a user would pick next
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_NO_TOKENS = SamplingParams(max_new_tokens=0)
 _fields = cache(msgspec.structs.fields)
 
 Options = TypeVar("Options", bound=msgspec.Struct)
@@ -86,6 +87,11 @@ class Intake:
 
     def replies(self, prompt: Prompt, params: SamplingParams, options: CallOptions, stream: bool) -> list[Reply]:
         """One for each of the prompt's samples, with its request not yet submitted."""
+        if self.spec.task != "generate":
+            task = "embeddings" if self.spec.task == "embed" else "classifying"
+            raise RequestError(f"This model is loaded for {task} and predicts no tokens; use encode or rerank.")
+        if not prompt.has_ids and (params.repetition_penalty != 1 or options.logprob_start_len >= 0):
+            raise RequestError("repetition_penalty and logprob_start_len read the prompt's ids; give input_ids too.")
         max_tokens = self._max_tokens(len(prompt.ids), params)
         self._check_ids("The prompt", prompt.ids)
         self._check_ids("logit_bias", list(params.logit_bias))
@@ -110,6 +116,7 @@ class Intake:
             namespace=options.cache_salt,
             reusable=prompt.reusable,
             opens_turn=prompt.opens_turn,
+            embeds=prompt.embeds,
             priority=options.priority,
             incremental=stream or searched,
         )
@@ -120,6 +127,35 @@ class Intake:
             name = rid if params.n == 1 else f"{rid}_{sample}"
             replies.append(Reply(request, name, tokenizer, params.stop, patterns, options.return_text_in_logprobs))
         return replies
+
+    @property
+    def longest_pooled(self) -> int:
+        limits = self.limits
+        return limits.request_tokens if self.spec.pooling.last_only else min(limits.request_tokens, limits.step_tokens)
+
+    def pooled_reply(self, prompt: Prompt, options: CallOptions) -> Reply:
+        length, longest = len(prompt.ids), self.longest_pooled
+        if length > longest:
+            limited = "max_total_tokens" if longest == self.limits.request_tokens else "chunked_prefill_size"
+            other = "" if longest == self.spec.context_length else f", or raise {limited}"
+            raise RequestError(
+                f"The maximum context length is {longest} tokens, but the prompt has {length}; "
+                f"shorten it, or give truncate=True with text{other}."
+            )
+        self._check_ids("The prompt", prompt.ids)
+        request = Request(
+            key=next(self.keys),
+            prompt=prompt.ids,
+            params=_NO_TOKENS,
+            max_tokens=self._max_tokens(length, _NO_TOKENS),
+            namespace=options.cache_salt,
+            whole=not self.spec.pooling.last_only,
+            pooled=True,
+            second_text=prompt.second_text,
+            embeds=prompt.embeds,
+            priority=options.priority,
+        )
+        return Reply(request, options.rid or uuid.uuid4().hex, None, (), (), names_tokens=False)
 
     def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
         if prompt == 0:
@@ -155,10 +191,8 @@ class Intake:
             named = map(self.tokenizer.special_tokens.get, params.stop)
             ids |= {token for token in named if token is not None and token < self.spec.vocab_size}
         if not params.ignore_eos:
-            ids |= self.spec.eos_ids
-            eos = self.optional_tokenizer.eos_id if self.optional_tokenizer else None
-            if eos is not None and eos < self.spec.vocab_size:
-                ids.add(eos)
+            ends = (*self.spec.eos_token_ids, self.optional_tokenizer.eos_id if self.optional_tokenizer else None)
+            ids |= {token for token in ends if token is not None and 0 <= token < self.spec.vocab_size}
         return frozenset(ids)
 
     def _logprob_options(self, prompt: int, options: CallOptions) -> LogprobOptions | None:

@@ -31,6 +31,7 @@ class Reply:
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = self.preemptions = 0
         self.rounds: Rounds | None = None
+        self.vector = b""
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None
         self.latency = 0.0
@@ -42,7 +43,7 @@ class Reply:
 
     def update(self, output: Output) -> str:
         """Takes the request's next output; returns the text that it releases."""
-        self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
+        self.cached_tokens, self.preemptions, self.vector = output.cached_tokens, output.preemptions, output.vector
         self.prompt_logprobs += output.prompt_logprobs
         sent = len(self.tokens) + len(output.tokens)
         stop_token = output.tokens[-1:] if output.finish == "stop" else []

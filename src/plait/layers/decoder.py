@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from plait.config.activation import activation_of
+from plait.config.pooling import Dense, label_count
 from plait.config.states import SharedFrom
 from plait.layers.attention import AttentionArgs, rotary_tables
+from plait.layers.head import Head
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
-from plait.layers.mlp import GatedMLP, activation_of
+from plait.layers.mlp import GatedMLP
 from plait.layers.vocabulary import Vocabulary
 from plait.state.context import StepContext
 
@@ -35,6 +38,7 @@ class Decoder:
     ) -> None:
         self.unused_tensors, self.logits = unused, vocabulary.logits
         self._ops, self._norm, self._side_input = kit.ops, norms("model.norm"), side_input
+        self.head = Head(kit, [Dense("score", label_count(kit.spec.fields), bias=False)])
         self._embed = embed or (lambda context: vocabulary.embed(context.batch.ids))
         last = max(layer for layer, states in enumerate(kit.spec.layers) if not isinstance(states[0], SharedFrom))
         self._front, self._tail = layers[:last], layers[last + 1 :]
@@ -97,5 +101,5 @@ def sandwich_mlp(
     """`scale` multiplies the result. `suffix` ends the name of the norm after it."""
     name = f"model.layers.{layer}"
     before, after = norms(f"{name}.pre_feedforward_layernorm"), norms(f"{name}.post_feedforward_layernorm{suffix}")
-    gate = activation_of(kit.spec.fields, "hidden_activation")
+    gate = activation_of(kit.spec.fields)
     return GatedMLP(kit, f"{name}.mlp", Around(before, after, scale), gate, width=width)

@@ -82,12 +82,10 @@ def _by_head(kit: Kit, name: str, around: Around, shape: DeltaShape) -> Expand:
 
 
 class DynamicDelta:
-    """Only V is convolved, with taps that a small network of `seeds` hidden units makes from each token."""
+    """Only V is convolved, with taps that a small network makes from each token."""
 
-    def __init__(
-        self, kit: Kit, name: str, layer: int, around: Around, shape: DeltaShape, norms: Norms, seeds: int
-    ) -> None:
-        self._ops, self._count = kit.ops, shape.taps
+    def __init__(self, kit: Kit, name: str, layer: int, around: Around, shape: DeltaShape, norms: Norms) -> None:
+        self._ops, self._count, seeds = kit.ops, shape.taps, shape.seeds
         keys, generator = shape.key_heads * shape.key_dim, f"{name}.dynamic_conv1d.kernel_generator"
         weights = [projection(kit, f"{name}.{part}_proj", keys, shape.key_dim) for part in "qk"]
         weights.append(replace(projection(kit, f"{generator}.w1", seeds), split=None))  # every channel needs all

@@ -1,20 +1,9 @@
 from torch import Tensor
 
-from plait.config.fields import Fields
+from plait.config.activation import Activation
 from plait.layers.kit import Kit
 from plait.layers.linear import Around, Contract, Expand, projection
-from plait.ops.types import Activation
-from plait.protocol.errors import ConfigError, shown
 from plait.state.context import StepContext
-
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
-
-
-def activation_of(fields: Fields, key: str = "hidden_act") -> Activation:
-    name = fields.read(str, key, default="silu")
-    if name not in _ACTIVATIONS:
-        raise ConfigError(f"The activation {shown(name)} is not supported; use a model with silu or gelu_pytorch_tanh.")
-    return _ACTIVATIONS[name]
 
 
 class GatedMLP:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from plait.config.activation import activation_of
 from plait.layers.decoder import Block
 from plait.layers.kit import Kit, Norms, Weight
-from plait.layers.mlp import activation_of
 from plait.layers.vocabulary import Embedding
 from plait.ops.types import Norm
 from plait.protocol.errors import ConfigError
@@ -44,7 +44,7 @@ class PerLayerBlock:
     def __init__(self, kit: Kit, layer: int, norms: Norms, width: int, scale: Tensor, mlp: Block) -> None:
         name, hidden = f"model.layers.{layer}", kit.spec.hidden_size
         self._ops, self._scale, self._mlp = kit.ops, scale, mlp
-        self._activation = activation_of(kit.spec.fields, "hidden_activation")
+        self._activation = activation_of(kit.spec.fields)
         self._columns = slice(layer * width, (layer + 1) * width)
         self._gate = kit.matrix([Weight(f"{name}.per_layer_input_gate.weight", (width, hidden))])
         self._projection = kit.matrix([Weight(f"{name}.per_layer_projection.weight", (hidden, width))])

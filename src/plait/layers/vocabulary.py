@@ -26,15 +26,18 @@ class Embedding:
 
 
 class Vocabulary:
-    """The embedding and the output layer. Unless `always_tied`, a tied model's stored output layer is heeded."""
+    """The embedding and the output layer. Unless `always_tied`, a tied model's stored output layer is heeded.
+
+    A model that does not generate loads none.
+    """
 
     def __init__(self, kit: Kit, *, scale: float = 1.0, cap: float | None = None, always_tied: bool = False) -> None:
         spec, tied = kit.spec, kit.spec.fields.flag("tie_word_embeddings")
         self._ops, self._cap = kit.ops, cap
-        twin = HEAD if tied and not always_tied else None
+        twin = HEAD if tied and not always_tied and spec.task == "generate" else None
         self.embed = Embedding(kit, "model.embed_tokens", spec.hidden_size, scale, twin)
         head = Weight(HEAD, (spec.vocab_size, spec.hidden_size), vocabulary=True)
-        self._head = self.embed.table if tied else kit.matrix([head])
+        self._head = self.embed.table if tied or spec.task != "generate" else kit.matrix([head])
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._ops.linear(hidden, self._head)

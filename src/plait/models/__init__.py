@@ -29,6 +29,11 @@ class Model(Protocol):
         """[rows, vocabulary]"""
         ...
 
+    @property
+    def head(self) -> Callable[[Tensor], Tensor]:
+        """From pooled hidden states to embeddings or a classifier's logits, all in float32."""
+        ...
+
 
 class Assistant(Protocol):
     """A drafter that has no embeddings and no state, but reads its target's."""

@@ -1,6 +1,6 @@
 """DeepSeek-V3 and Kimi-K2: DeepSeek-V2, with prediction layers that are numbered on from the model's own."""
 
-from plait.config.drafter import prediction_layers
+from plait.config.prediction import declared_layers
 from plait.layers.decoder import UNUSED, Decoder, PreNorm
 from plait.layers.kit import Kit, Norms
 from plait.layers.latent import LatentAttention
@@ -18,5 +18,5 @@ def from_recipe(recipe: PreNorm) -> Decoder | Predictor:
         name = f"model.layers.{spec.follows}"
         names = PredictionNames(f"{name}.enorm", f"{name}.hnorm", f"{name}.eh_proj", name, f"{name}.shared_head.norm")
         return Predictor(recipe, names)
-    further = "|".join(str(len(spec.layers) + index) for index in range(max(prediction_layers(spec), 1)))
+    further = "|".join(str(len(spec.layers) + index) for index in range(declared_layers(spec) or 1))
     return recipe.decoder(rf"{UNUSED}|model\.layers\.({further})\..*")

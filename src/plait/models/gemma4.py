@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from plait.config.activation import activation_of
 from plait.config.kinds import FULL
 from plait.config.states import SharedFrom
 from plait.layers.attention import AttentionArgs, rotary_tables
 from plait.layers.decoder import UNUSED, Block, Decoder, Layer, sandwich_attention, sandwich_mlp
 from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms, Weight
-from plait.layers.mlp import activation_of
 from plait.layers.per_layer import PerLayerBlock, PerLayerInputs
 from plait.models import gemma2
 from plait.ops.types import Norm
@@ -53,7 +53,7 @@ class _BesideExperts:
         weight = kit.load([Weight(f"{name}.router.scale", (hidden,), neutral=hidden**0.5)], torch.float32)
         routes = router(kit, f"{name}.router.proj", scales=f"{name}.router.per_expert_scale")
         routes = replace(routes, norm=Norm(weight * hidden**-0.5, norms.eps))
-        before, gate = norms(f"{name}.pre_feedforward_layernorm_2"), activation_of(kit.spec.fields, "hidden_activation")
+        before, gate = norms(f"{name}.pre_feedforward_layernorm_2"), activation_of(kit.spec.fields)
         self._experts = Experts(kit, f"{name}.experts", routes, before, gate)
         self._after, self._last = (norms(f"{name}.post_feedforward_layernorm{suffix}") for suffix in ("_2", ""))
 

@@ -14,6 +14,5 @@ def build(kit: Kit) -> Decoder:
 
 def _jet_block(kit: Kit, name: str, layer: int, around: Around) -> DynamicDelta:
     shape, jet = delta_shape(kit.spec.fields), jet_settings(kit.spec.fields)
-    seeds = shape.channels // jet.size("dconv_generator_reduction", most=shape.channels)
     norms = Norms(kit, jet.positive("norm_eps", default=1e-5))
-    return DynamicDelta(kit, f"{name}.self_attn", layer, around, shape, norms, seeds)
+    return DynamicDelta(kit, f"{name}.self_attn", layer, around, shape, norms)

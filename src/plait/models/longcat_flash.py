@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from plait.config.activation import activation_of
 from plait.config.families.longcat_flash import gram_shape
 from plait.layers.attention import rotary_tables
 from plait.layers.decoder import UNUSED, Decoder
@@ -10,7 +11,7 @@ from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms
 from plait.layers.latent import LatentAttention
 from plait.layers.linear import Around
-from plait.layers.mlp import GatedMLP, activation_of
+from plait.layers.mlp import GatedMLP
 from plait.layers.ngrams import NgramEmbedding
 from plait.layers.vocabulary import Vocabulary
 from plait.state.context import StepContext

@@ -1,11 +1,11 @@
 """Mixtral: Mistral with experts in every layer."""
 
+from plait.config.activation import activation_of
 from plait.layers.attention import AttentionArgs
 from plait.layers.decoder import Decoder, PreNorm
 from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
-from plait.layers.mlp import activation_of
 
 
 def build(kit: Kit) -> Decoder:

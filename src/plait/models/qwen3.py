@@ -1,11 +1,12 @@
 """Qwen3, dense or with experts."""
 
+from plait.config.activation import activation_of
+from plait.config.routing import has_experts
 from plait.layers.attention import AttentionArgs
 from plait.layers.decoder import Block, Decoder, PreNorm, dense_mlp
 from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
-from plait.layers.mlp import activation_of
 
 
 def build(kit: Kit) -> Decoder:
@@ -15,8 +16,7 @@ def build(kit: Kit) -> Decoder:
 
 def mlp(kit: Kit, name: str, layer: int, around: Around) -> Block:
     fields = kit.spec.fields
-    dense = fields.read(list[int], "mlp_only_layers", default=[])
-    if not kit.spec.routing or layer in dense or (layer + 1) % fields.size("decoder_sparse_step", default=1):
+    if not (kit.spec.routing and has_experts(fields, layer)):
         return dense_mlp(kit, name, layer, around)
     routes = router(kit, f"{name}.mlp.gate", shared_gate=f"{name}.mlp.shared_expert_gate")
     shared = f"{name}.mlp.shared_expert"

@@ -1,12 +1,12 @@
 """Qwen3.5, for text."""
 
-from plait.config.families.qwen3_5 import delta_shape
+from plait.config.activation import activation_of
+from plait.config.recurrent import gated_delta
 from plait.layers.attention import AttentionArgs
 from plait.layers.decoder import UNUSED, Decoder, PreNorm
 from plait.layers.delta import GatedDelta
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
-from plait.layers.mlp import activation_of
 from plait.layers.prediction import PredictionNames, Predictor
 from plait.models import qwen3
 from plait.protocol.errors import ConfigError
@@ -21,12 +21,12 @@ def build(kit: Kit, by_head: bool = False) -> Decoder | Predictor:
     if activation_of(fields) != "silu":
         raise ConfigError(f"'hidden_act' in {fields.origin} must be silu, which the convolution uses too.")
 
-    def gated_delta(kit: Kit, name: str, layer: int, around: Around) -> GatedDelta:
-        return GatedDelta(kit, f"{name}.linear_attn", layer, around, delta_shape(fields), Norms.of(kit), by_head)
+    def recurrent(kit: Kit, name: str, layer: int, around: Around) -> GatedDelta:
+        return GatedDelta(kit, f"{name}.linear_attn", layer, around, gated_delta(fields), Norms.of(kit), by_head)
 
     bias = fields.flag("attention_bias")
-    attention = AttentionArgs(bias, bias, qk_norms=norms, gated=fields.flag("attn_output_gate", default=True))
-    recipe = PreNorm(norms, attention, qwen3.mlp, gated_delta)
+    attention = AttentionArgs(bias, bias, qk_norms=norms, gated=fields.flag("attn_output_gate"))
+    recipe = PreNorm(norms, attention, qwen3.mlp, recurrent)
     return (
         Predictor(recipe, _PREDICTION) if kit.spec.follows else recipe.decoder(rf"{UNUSED}|mtp\..*|model\.visual\..*")
     )

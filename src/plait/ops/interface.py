@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from plait.config.pooling import Mode
 from plait.ops.types import (
     Activation,
     Attend,
@@ -14,6 +15,7 @@ from plait.ops.types import (
     Delta,
     Grams,
     Latent,
+    LayerNorm,
     Layout,
     Mixture,
     Norm,
@@ -67,7 +69,9 @@ class Ops:
     catch_up: Callable[[Layout, Table], tuple[Layout, Tensor]]
     gather: GatherOp
     ngrams: Callable[[Batch, Table, Grams], Tensor]
+    situate: Callable[[Tensor, Batch, Table, Tensor, Tensor | None], Tensor]
     norm: NormOp
+    layer_norm: Callable[[Tensor, LayerNorm], Tensor]
     activate: ActivateOp
     cap: Callable[[Tensor, float], Tensor]
     pack: Callable[[Tensor], Tensor]
@@ -76,8 +80,10 @@ class Ops:
     experts: Callable[[Tensor, Tensor, Mixture, Tensor | None], Tensor]
     attention: Callable[[Tensor, tuple[Tensor, Tensor] | None, Batch, PagedKV, Attend], Tensor]
     latent: Callable[[Tensor, Tensor, Batch, PagedKV, Latent], Tensor]
+    attend_within: Callable[[Tensor, Batch], Tensor]
     convolve: Callable[[Tensor, Tensor, Batch, States], Tensor]
     delta: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Batch, States, Delta], Tensor]
+    pool: Callable[[Tensor, Tensor, tuple[Mode, ...]], Tensor]
     penalize: Callable[[Tensor, Tensor, Table, int, Tensor | None], Tensor]
     bias: Callable[[Tensor, Tensor, Table, Biases], Tensor]
     mask: Callable[[Tensor, Tensor], Tensor]

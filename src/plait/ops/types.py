@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from plait.config.activation import Activation as Activation
 from plait.config.latent import LatentShape
 from plait.config.routing import Routing
 from plait.protocol.step import StepPlan
-
-Activation = Literal["silu", "gelu", "sigmoid"]  # gelu in its tanh form
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,13 @@ class Norm:
     """RMS normalization over the last axis."""
 
     weight: Tensor  # in the model's type, or float32
+    eps: float
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
     eps: float
 
 
@@ -33,6 +39,7 @@ class Table:
     followed: Tensor  # of those, the ones that a stateful drafter has computed
     offered: Tensor  # drafts past this many only fill the row
     prompt_lengths: Tensor
+    second_texts: Tensor  # the slot at which the second text of a pair begins
     seed_low: Tensor
     seed_high: Tensor
     top_k: Tensor  # 0: all
@@ -113,7 +120,6 @@ class Attend:
     rotary: Tensor  # [positions, 2 * pairs] float32: the cosine of each pair (j, j + reach) that turns, then the sines
     reach: int
     window: int | None = None  # keys that a query sees, its own included
-    causal: bool = True  # if not, a prompt's tokens see to the end of their chunk
     q_norm: Norm | None = None
     k_norm: Norm | None = None  # only with `q_norm`, whose eps it shares
     v_norm: bool = False  # likewise; it has no weight

@@ -21,6 +21,10 @@ class ConfigError(PlaitError, ValueError):
     """The model or the engine's options cannot be served."""
 
 
+class Unsupported(ConfigError):
+    """A sound config that plait's own layers cannot run, though transformers' may."""
+
+
 class RequestError(PlaitError, ValueError):
     """A request was refused. Other requests are unaffected."""
 
@@ -32,6 +36,11 @@ class EngineError(PlaitError, RuntimeError):
 def shown(value: object) -> str:
     """A user's value as it may appear in a message: escaped, and cut if long."""
     return _BRIEF.repr(value)
+
+
+def size_text(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:,.1f} {' KMGT'[power]}iB" if power else f"{count:.0f} bytes"
 
 
 def cause_of(error: BaseException) -> str:

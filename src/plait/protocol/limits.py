@@ -5,6 +5,8 @@ import msgspec
 MAX_DRAFTS = 62  # a verify row's ancestors fit one signed 64-bit mask
 SLACK = 2 * (MAX_DRAFTS + 2)  # positions past a request's end that steps already queued may still reach
 GRAPHED_DECODES = 512  # tokens; above this a step is bound by arithmetic, and no draft is cheap
+SCORED_AT_ONCE = 128  # prompt positions; a whole prompt times the vocabulary would not fit
+KEPT_STATES = MAX_DRAFTS + 2  # hidden states for each row of a prediction layer: more than it lags by, or a round has
 EXPANDED_KEYS = 16384  # latents that a GPU turns into keys and values at a time, for prompts to attend to
 
 

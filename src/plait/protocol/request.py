@@ -27,6 +27,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     reusable: int | None = None  # how much of the prompt a next turn would repeat, if not all of it
     opens_turn: bool | None = None  # whether it ends in a user's message and not a tool's; None: unknown
     whole: bool = False  # never cut into chunks and never cached, as attention that looks ahead needs
+    pooled: bool = False  # it asks for a vector, and for no tokens
+    second_text: int | None = None  # where that begins, in a pair
+    embeds: bytes | None = None  # [prompt, width] in float32, in place of the prompt's embeddings; never cached
     priority: int = 0  # higher goes first
     incremental: bool = False  # report after every step, not only at the end
 
@@ -62,3 +65,4 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     preemptions: int
     finish: FinishReason | None
     rounds: Rounds | None = None  # with a drafter
+    vector: bytes = b""  # in float32, if the request is pooled

@@ -1,12 +1,16 @@
-"""Choosing the device, and measuring its free memory."""
+"""Choosing the device, measuring its free memory, and placing lookup tables by that."""
 
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import torch
 
-from plait.protocol.errors import ConfigError
+from plait.config.blueprint import Blueprint
+from plait.config.sizing import tables_leave_room
+from plait.protocol.errors import ConfigError, size_text
 
+_HOST_SPARE = 4 << 30  # beside pinned tables, for reading weights and compiling kernels
 _CGROUP_FILES = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
@@ -41,3 +45,21 @@ def free_bytes(device: torch.device) -> int:
         except (OSError, KeyError, ValueError):
             continue
     return free
+
+
+def table_home(
+    blueprint: Blueprint, device: torch.device, tables: int, room: int
+) -> Literal["device", "pinned", "mapped"]:
+    """Where `tables` bytes of lookup tables go. A GPU takes them if they leave half the `room` beside the weights."""
+    if device.type == "cpu":
+        return "device" if blueprint.config.load_format == "dummy" else "mapped"
+    if tables_leave_room(tables, room):
+        return "device"
+    if tables + _HOST_SPARE > (free := free_bytes(torch.device("cpu"))):
+        if tables < room:
+            return "device"
+        raise ConfigError(
+            f"The model's {size_text(tables)} of lookup tables fit neither beside its weights nor, with "
+            f"{size_text(_HOST_SPARE)} to spare, in the {size_text(free)} of host memory that is free; free some."
+        )
+    return "pinned"

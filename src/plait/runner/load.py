@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from typing import Any, Protocol
 
 import torch
 
@@ -10,24 +10,37 @@ from plait.checkpoint.files import list_tensors
 from plait.checkpoint.layouts import usual_layout
 from plait.checkpoint.sources import FileWeights, RandomWeights, Survey
 from plait.config.blueprint import Blueprint, Part
-from plait.config.families import find_family
+from plait.config.kinds import RECURRENT
 from plait.config.memory import MemoryPlan, plan_memory
+from plait.config.sizing import choose_limits
 from plait.config.spec import ModelSpec
-from plait.config.states import Recurrent
 from plait.layers.kit import Kit, WeightSource
 from plait.models import Assistant, Model, build_model
 from plait.ops import ops_for
 from plait.ops.interface import Ops
 from plait.protocol.errors import ConfigError
-from plait.runner.device import choose_device, free_bytes
+from plait.runner.device import choose_device, free_bytes, table_home
 from plait.runner.runner import Runner
-from plait.runner.sizing import choose_limits, table_home
 from plait.speculative.assistant import Assisted
 from plait.speculative.built_in import BuiltIn
 from plait.speculative.drafter import Drafter, Shared
 from plait.speculative.lookup import Lookup
 from plait.speculative.standalone import Standalone
 from plait.state.ranks import OneRank
+
+
+class Loader(Protocol):
+    """Takes one model from its description to the device."""
+
+    bytes: int
+    table_bytes: int  # of lookup tables, which `bytes` leaves out
+    replayable: bool  # whether graphs can hold it; known once it is built
+
+    def open(self, device: torch.device) -> WeightSource | None:
+        """Checks the checkpoint. None if that has two different tensors where the config ties them."""
+        ...
+
+    def build(self, kit: Kit) -> Any: ...
 
 
 def survey_model(spec: ModelSpec, memory: MemoryPlan | None = None) -> tuple[Survey, Model | Assistant]:
@@ -40,25 +53,18 @@ def survey_model(spec: ModelSpec, memory: MemoryPlan | None = None) -> tuple[Sur
 def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
     """`ops` replaces the device's own back end."""
     device, memory = choose_device(blueprint.config.device), blueprint.memory
-    parts, surveys = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
+    parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
     for part, plan in parts:
         with part.errors():
-            surveys.append(survey_model(part.spec, plan))
-    weights = [weight for survey, _ in surveys for weight in survey.weights.values()]
-    free, size = free_bytes(device), sum(survey.bytes for survey, _ in surveys)
-    tables = sum(survey.table_bytes for survey, _ in surveys)
+            loaders.append(_loader(part, plan, blueprint.config.load_format == "dummy"))
+    free, size = free_bytes(device), sum(loader.bytes for loader in loaders)
+    tables = sum(loader.table_bytes for loader in loaders)
     home = table_home(blueprint, device, tables, free - size)
-    limits = choose_limits(
-        blueprint,
-        gpu=device.type == "cuda",
-        free=free,
-        weights=size + (tables if home == "device" else 0),
-        widest=max(weight.shape[0] for weight in weights if weight.split == 0),
-    )
+    limits = choose_limits(blueprint, gpu=device.type == "cuda", free=free, weights=size + tables * (home == "device"))
     kits = []
-    for (part, plan), (survey, outline) in zip(parts, surveys, strict=True):
+    for (part, plan), loader in zip(parts, loaders, strict=True):
         with part.errors():
-            source = _weights(blueprint, part, survey, outline.unused_tensors, device)
+            source = loader.open(device)
         if source is None:
             # A fine-tune that trained its own output layer but kept the config; transformers unties it too.
             fields = replace(part.spec.fields, values={**part.spec.fields.values, "tie_word_embeddings": False})
@@ -66,10 +72,12 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
             return load_runner(replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts)), ops)
         kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device, home == "pinned"))
     try:
-        with blueprint.parts[-1].errors():
-            make_drafter = _load_drafter(blueprint, kits)
-        model = build_model(kits[0])
-        return Runner(model, kits[0], limits, make_drafter and partial(make_drafter, model))
+        models: list[Any] = []
+        for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):
+            with part.errors():  # the drafter first, since it fails sooner
+                models.insert(0, loader.build(kit))
+        graphs = all(loader.replayable for loader in loaders)
+        return Runner(models[0], kits[0], limits, _drafter(blueprint, models, kits[0].dtype), graphs)
     except (torch.OutOfMemoryError, MemoryError):
         raise ConfigError(
             f"{device} ran out of memory while the model was loading; "
@@ -77,32 +85,50 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
         ) from None
 
 
-def _weights(
-    blueprint: Blueprint, part: Part, survey: Survey, unused: str, device: torch.device
-) -> WeightSource | None:
-    """None if the checkpoint has two different tensors where the config ties them."""
-    if blueprint.config.load_format == "dummy":
-        return RandomWeights(device)
-    stored = usual_layout(list_tensors(part.source), find_family(part.spec.architecture)[1].renames)
-    if part.spec.follows and stored.keys().isdisjoint(survey.weights):
-        raise ConfigError(f"{part.source.name} has no multi-token prediction layer among its tensors; use NGRAM.")
-    twins = survey.twins(stored)
-    stored = twins | stored  # of two tied tensors, a checkpoint may keep either
-    survey.check(stored, unused)
-    files = FileWeights(stored)
-    return files if all(files.same_values(stored[name], twin) for name, twin in twins.items()) else None
+def _loader(part: Part, plan: MemoryPlan, random: bool) -> Loader:
+    if not part.fallback:
+        return _NativeLoader(part, plan, random)
+    from plait.fallback.loader import FallbackLoader  # transformers' models are slow to import
+
+    return FallbackLoader(part, random)
 
 
-def _load_drafter(blueprint: Blueprint, kits: list[Kit]) -> Callable[[Model, Shared], Drafter] | None:
+class _NativeLoader:
+    replayable = True
+
+    def __init__(self, part: Part, plan: MemoryPlan, random: bool) -> None:
+        self._part, self._random = part, random
+        self._survey, outline = survey_model(part.spec, plan)
+        self._unused, self.bytes, self.table_bytes = (
+            outline.unused_tensors,
+            self._survey.bytes,
+            self._survey.table_bytes,
+        )
+
+    def open(self, device: torch.device) -> WeightSource | None:
+        if self._random:
+            return RandomWeights(device)
+        source, spec, survey = self._part.source, self._part.spec, self._survey
+        modules = [dense.name.removesuffix(".linear") for dense in spec.pooling.dense]
+        stored = usual_layout(list_tensors(source, modules), spec.kin.renames)
+        if spec.follows and stored.keys().isdisjoint(survey.weights):
+            raise ConfigError(f"{source.name} has no multi-token prediction layer among its tensors; use NGRAM.")
+        twins = survey.twins(stored)
+        stored = twins | stored  # of two tied tensors, a checkpoint may keep either
+        survey.check(stored, self._unused)
+        files = FileWeights(stored)
+        return files if all(files.same_values(stored[name], twin) for name, twin in twins.items()) else None
+
+    def build(self, kit: Kit) -> Any:
+        return build_model(kit)
+
+
+def _drafter(blueprint: Blueprint, models: list[Any], dtype: torch.dtype) -> Callable[[Shared], Drafter] | None:
     if (speculation := blueprint.speculation) is None:
         return None
     if blueprint.drafter is None:
-        return lambda target, shared: Lookup(shared, speculation.matches)
-    targets, kit = kits
-    model, width = build_model(kit), targets.spec.hidden_size
-    if kit.spec.assists or kit.spec.follows:
-        return lambda target, shared: (Assisted if kit.spec.assists else BuiltIn)(
-            shared, model, target, width, kit.dtype
-        )
-    recurrent = any(isinstance(states[0], Recurrent) for states in kit.spec.layers)
-    return lambda target, shared: Standalone(shared, model, recurrent)
+        return lambda shared: Lookup(shared, speculation.matches)
+    (target, model), spec, width = models, blueprint.drafter.spec, blueprint.target.spec.hidden_size
+    if spec.assists or spec.follows:
+        return lambda shared: (Assisted if spec.assists else BuiltIn)(shared, model, target, width, dtype)
+    return lambda shared: Standalone(shared, model, RECURRENT in spec.kinds)

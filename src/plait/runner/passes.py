@@ -7,10 +7,12 @@ runs only on the tokens whose output is read, each of which attends like a decod
 import torch
 from torch import Tensor
 
+from plait.config.spec import ModelSpec
 from plait.models import Model
 from plait.ops.interface import Ops
 from plait.ops.types import Batch, Shape, Table
 from plait.protocol.limits import Limits
+from plait.runner.embeds import Given
 from plait.state.context import StepContext, Views
 from plait.state.graphs import Graphs, bucketed
 from plait.state.staging import Staging
@@ -20,14 +22,21 @@ Carried = tuple[Tensor, ...]  # each has a row for each token
 
 class Passes:
     def __init__(
-        self, model: Model, ops: Ops, views: Views, table: Table, staging: Staging, graphed: Limits | None
+        self,
+        model: Model,
+        ops: Ops,
+        views: Views,
+        table: Table,
+        staging: Staging,
+        graphed: Limits | None,
+        spec: ModelSpec,
     ) -> None:
         """`graphed` has the limits of the steps to capture, if any are."""
         self._model, self._ops, self._views, self._table, self._staging = model, ops, views, table, staging
         # The layout is still empty, so every token of a captured step is padding.
         kinds = _largest_steps(graphed) if graphed else []
-        self._firsts = Graphs(kinds, self._first)
-        tails = [shape for shape in kinds if not shape.prompts]
+        self._firsts = Graphs([shape for shape in kinds if shape.prompts or spec.task == "generate"], self._first)
+        tails = [shape for shape in kinds if not shape.prompts and spec.pooling.last_only]
         samples = self._front(bucketed(tails[-1])[-1])[0] if tails else ()
         self._tail_inputs = tuple(torch.zeros_like(sample) for sample in samples)
         in_order = self._in_order = torch.arange(len(samples[0]) if tails else 0, device=table.tokens.device)
@@ -38,9 +47,9 @@ class Passes:
         """Of the first passes' graphs, and of the tails'."""
         return self._firsts.replays, self._tails.replays
 
-    def run(self, shape: Shape, wanted: int | None) -> tuple[Tensor, Batch]:
+    def run(self, shape: Shape, wanted: int | None, given: Given) -> tuple[Tensor, Batch]:
         """The hidden states and the batch of the `wanted` tokens, or if None of all, both perhaps with padding."""
-        carried, context = self._firsts(shape)
+        carried, context = self._front(shape, given) if given else self._firsts(shape)
         if not shape.prompts:
             return carried[0], context.batch
         if wanted is None:
@@ -59,9 +68,12 @@ class Passes:
         carried, context = self._front(shape)
         return carried if shape.prompts else (self._model.finish(carried, context),), context
 
-    def _front(self, shape: Shape) -> tuple[Carried, StepContext]:
+    def _front(self, shape: Shape, given: Given | None = None) -> tuple[Carried, StepContext]:
         context = StepContext(self._ops.prepare(self._staging.layout, self._table, shape), self._views, self._table)
-        return self._model.forward(self._model.embed(context), context), context
+        x = self._model.embed(context)
+        for first, vectors in given or ():
+            x[first : first + len(vectors)] = vectors
+        return self._model.forward(x, context), context
 
     def _tail(self, carried: Carried, tokens: Tensor, shape: Shape) -> tuple[Tensor, Batch]:
         context = StepContext(

@@ -18,6 +18,7 @@ class PendingStep:
     drawn: Tensor | Paths | None  # on the host: a token for each sample, or in a step with drafts its path
     logprobs: tuple[list[int], PendingLogprobs] | None  # at each node of the rows that asked, and whose each is
     scores: list[tuple[int, PendingLogprobs]]  # of prompts, by row
+    vectors: tuple[list[int], Tensor] | None  # on the host: one for each sequence, and which are wanted
 
     def result(self) -> StepResult:
         """Waits for the step."""
@@ -26,16 +27,17 @@ class PendingStep:
         scores: dict[int, list[Logprob]] = defaultdict(list)
         for row, pending in self.scores:
             scores[row] += pending.read()
+        vectors = [row.tobytes() for row in self.vectors[1].numpy()[self.vectors[0]]] if self.vectors else []
         if self.drawn is None:
-            return StepResult([], {}, scores)
+            return StepResult([], {}, scores, vectors=vectors)
         logprobs: dict[int, list[Logprob]] = defaultdict(list)
         if self.logprobs:
             for row, entry in zip(self.logprobs[0], self.logprobs[1].read(), strict=True):
                 logprobs[row].append(entry)
         if isinstance(self.drawn, Tensor):
-            return StepResult(self.drawn[:, None].tolist(), logprobs, scores)
+            return StepResult(self.drawn[:, None].tolist(), logprobs, scores, vectors=vectors)
         if logprobs:
             logprobs = {
                 row: [logprobs[row][n] for n in path] for row, _, path in self.drawn.listed() if row in logprobs
             }
-        return StepResult(self.drawn.tokens(), logprobs, scores, self.drawn.offered.tolist())
+        return StepResult(self.drawn.tokens(), logprobs, scores, self.drawn.offered.tolist(), vectors)

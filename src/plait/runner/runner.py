@@ -11,8 +11,9 @@ from torch import Tensor
 from plait.layers.kit import Kit
 from plait.models import Model
 from plait.ops.types import Batch, Paths, Shape
-from plait.protocol.limits import Limits
+from plait.protocol.limits import SCORED_AT_ONCE, Limits
 from plait.protocol.step import Score, StepPlan
+from plait.runner.embeds import GivenEmbeds
 from plait.runner.passes import Passes
 from plait.runner.pending import PendingStep
 from plait.sampling.logprobs import PendingLogprobs, score
@@ -23,9 +24,7 @@ from plait.state.arena import Arena
 from plait.state.context import layer_views
 from plait.state.staging import Staging
 from plait.state.table import TokenTable
-from plait.state.transfer import upload
-
-SCORED_AT_ONCE = 128  # prompt positions; a whole prompt times the vocabulary would not fit
+from plait.state.transfer import download, upload
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,19 @@ class _Forwarded:
     plan: StepPlan
     samples: _Samples | None
     scores: list[tuple[int, PendingLogprobs]]  # by row
+    vectors: tuple[list[int], Tensor] | None
 
 
 class Runner:
     narrows = True  # whether the model's tail skips the tokens whose output nobody reads; off only to measure that
 
     def __init__(
-        self, model: Model, kit: Kit, limits: Limits, make_drafter: Callable[[Shared], Drafter] | None = None
+        self,
+        model: Model,
+        kit: Kit,
+        limits: Limits,
+        make_drafter: Callable[[Shared], Drafter] | None = None,
+        graphs: bool = True,
     ) -> None:
         self.model, self.ops, self.device, self.limits = model, kit.ops, kit.device, limits
         self.runs_ahead = kit.device.type == "cuda"
@@ -59,9 +64,10 @@ class Runner:
         self._staging, table = Staging(limits, kit.device), self.tables.table
         self._sampler = Sampler(kit.ops, table)
         self._forwarded: _Forwarded | None = None
-        graphed = kit.device.type == "cuda" and kit.ops.name == "cuda"
+        self._embeds, self._pooling = GivenEmbeds(kit.device), kit.spec.pooling
+        graphed = graphs and kit.device.type == "cuda" and kit.ops.name == "cuda"
         views = layer_views(self.arena, self.tables, limits)
-        self.passes = Passes(model, kit.ops, views, table, self._staging, limits if graphed else None)
+        self.passes = Passes(model, kit.ops, views, table, self._staging, limits if graphed else None, kit.spec)
         self._shared = Shared(kit.ops, table, views, self._staging.layout, self._sampler, limits, graphed)
         self.drafter = make_drafter(self._shared) if make_drafter else None
         self._reader = self.drafter if isinstance(self.drafter, ReadsPrompts) else None
@@ -69,7 +75,8 @@ class Runner:
     def forward(self, plan: StepPlan) -> None:
         plan, hidden, batch = self.hidden_states(plan)
         samples = self._samples(plan, hidden, batch) if plan.samples else None
-        self._forwarded = _Forwarded(plan, samples, self._score_prompts(plan, hidden))
+        vectors = (plan.pools, self._pool(plan, hidden, batch)) if plan.pools else None
+        self._forwarded = _Forwarded(plan, samples, self._score_prompts(plan, hidden), vectors)
 
     def sample(self, masks: Tensor | None = None) -> PendingStep:
         """Finishes the step that `forward` began. `masks` has a row of bits for each sample: its allowed tokens."""
@@ -83,17 +90,17 @@ class Runner:
             logprobs = self._sampler.score(samples.logits, tokens, samples.rows)
             drawn = self._commit(plan, samples, tokens)
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        return PendingStep(done, drawn, logprobs, step.scores)
+        return PendingStep(done, drawn, logprobs, step.scores, step.vectors)
 
     def hidden_states(self, plan: StepPlan) -> tuple[StepPlan, Tensor, Batch]:
         """Drafts and runs the model: the plan as it ran, and the wanted tokens' states and batch, perhaps with padding.
 
-        Decode and verify rows are wanted, and each prompt chunk's last token. A step that scores a prompt, or
-        whose drafter reads it, wants every token. Any other that samples nothing wants none.
+        Decode and verify rows are wanted, and each prompt chunk's last token. A step that scores or pools all of a
+        prompt, or whose drafter reads it, wants every token. Any other that samples and pools nothing wants none.
         """
         for join in plan.joins:
             self._sampler.join(join.row, join.request)
-        narrow = self.narrows and bool(plan.starts) and not plan.scores and not self._reader
+        narrow = self.narrows and self._pooling.last_only and bool(plan.starts) and not plan.scores and not self._reader
         self.tables.update(plan)
         self._staging.send(plan, narrow)
         self.arena.copy(plan.loads)
@@ -103,8 +110,8 @@ class Runner:
                 plan = _without_filling(plan, self.tables.table.offered.tolist())
                 self._staging.send(plan, narrow)
         shape = Shape.of(plan)
-        wanted = (shape.decodes + len(plan.starts) if plan.samples else 0) if narrow else None
-        hidden, batch = self.passes.run(shape, wanted)
+        wanted = (shape.decodes + len(plan.starts) if plan.samples or plan.pools else 0) if narrow else None
+        hidden, batch = self.passes.run(shape, wanted, self._embeds.take(plan))
         if self._reader and plan.starts:
             self._reader.read_prompts(plan, hidden)
         self.arena.copy(plan.saves)
@@ -123,6 +130,10 @@ class Runner:
             hidden, places = hidden[chosen], batch.places[:, chosen]
         ancestors = batch.ancestors[chosen] if plan.depth and self.limits.drafts.branches > 1 else None
         return _Samples(rows, hidden, self.model.logits(hidden), places, ancestors)
+
+    def _pool(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> Tensor:
+        pooled = self.ops.pool(hidden, batch.layout.offsets[: len(plan.rows) + 1], self._pooling.modes)
+        return download(self.model.head(pooled))
 
     def _commit(self, plan: StepPlan, samples: _Samples, tokens: Tensor) -> Tensor | Paths:
         """What the host will read."""

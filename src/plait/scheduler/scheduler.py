@@ -76,6 +76,8 @@ class Scheduler:
             if run.bound >= run.prefill and run.sequence.request.max_tokens:
                 run.promised += 1
                 plan.samples.append(index)
+            elif run.bound >= run.prefill and run.sequence.request.pooled:
+                plan.pools.append(index)
             if run.lease.changed:
                 self.cache.sync(run.lease, run.row, plan)
             plan.rows.append(run.row)
@@ -89,6 +91,8 @@ class Scheduler:
         """Takes the result of the oldest unseen step, and the time that it took."""
         plan, runs = self._unseen.popleft()
         sampled = dict(zip(plan.samples, result.tokens, strict=True))
+        for index, vector in zip(plan.pools, result.vectors, strict=True):
+            runs[index].sequence.vector = vector
         decodes = plan.decodes
         if self._depths and decodes:
             depth = plan.depth if result.proposed else 0  # if no draft was found, it ran as a plain step

@@ -17,7 +17,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.max_tokens
         self.finish: FinishReason | None = None
-        self.cacheable = not request.whole
+        self.cacheable = not request.whole and request.embeds is None
         self.restarts = 0
         self.cached_tokens = 0
         self.preemptions = 0
@@ -26,6 +26,7 @@ class Sequence:
         self.unscored = len(request.prompt) if start is None else start  # the next position whose logits are owed
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
+        self.vector = b""
         self._reported = len(request.prompt)
 
     @property
@@ -69,6 +70,7 @@ class Sequence:
             self.preemptions,
             self.finish,
             self.rounds and msgspec.structs.replace(self.rounds),
+            self.vector,
         )
         self._reported, self.logprobs, self.prompt_logprobs = len(self.tokens), [], []
         return output

@@ -7,13 +7,11 @@ from plait.layers.prediction import Predictor
 from plait.models import Model
 from plait.ops.reference.batch import slots_before
 from plait.ops.types import Paths
-from plait.protocol.limits import MAX_DRAFTS
+from plait.protocol.limits import KEPT_STATES
 from plait.protocol.step import StepPlan
 from plait.speculative.drafter import Shared
 from plait.speculative.follower import Follower
 from plait.state.context import StepContext
-
-KEPT_STATES = MAX_DRAFTS + 2  # for each row: more than it lags by, and more than a round has nodes
 
 
 class BuiltIn:

@@ -14,8 +14,8 @@ from plait.protocol.step import Join, StepPlan
 from plait.state.arena import reserve
 from plait.state.transfer import upload
 
-_SETTINGS = struct.Struct("=iiiiQi6f")  # the one-number fields of Table, in order
-_INTEGERS = 7
+_SETTINGS = struct.Struct("=iiiiiQi6f")  # the one-number fields of Table, in order
+_INTEGERS = 8
 _NODES = MAX_DRAFTS + 2
 
 
@@ -62,6 +62,7 @@ def _settings(join: Join) -> bytes:
         len(join.tokens),
         MAX_DRAFTS,
         len(request.prompt),
+        2**31 - 1 if request.second_text is None else request.second_text,
         request.seed,
         min(max(params.top_k, 0), 2**31 - 1),
         0.0 if params.greedy else params.temperature,

@@ -23,6 +23,9 @@ class Prompt:
     ids: list[int]
     reusable: int | None = None  # tokens before the generation suffix, which the next turn will repeat
     opens_turn: bool | None = None  # whether it ends in a user's message
+    second_text: int | None = None  # where that begins, in a pair
+    embeds: bytes | None = None  # in place of the ids' embeddings
+    has_ids: bool = True  # False if `ids` only stand in beside those
 
 
 def render_chat(tokenizer: Tokenizer, messages: Any, options: ChatOptions) -> Prompt:

@@ -11,7 +11,7 @@ from plait.config.source import ModelSource
 from plait.protocol.errors import ConfigError, RequestError, cause_of
 from plait.text.encoding import encoding_of
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TIKTOKEN = "tiktoken.model"
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _FILES = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "config.json")
@@ -27,22 +27,25 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     def __init__(self, source: ModelSource, context_length: int, needs_bos: bool = False) -> None:
         self.published = _load(source)
-        self._backend = self.published.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._context_length = context_length
+        self.backend = self.published.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.context_length = context_length
         self._bos: int | None = self.published.bos_token_id
         self._wants_bos = needs_bos or read_fields(source.folder / "tokenizer_config.json").flag("add_bos_token")
         self.eos_id: int | None = self.published.eos_token_id
-        added = self._backend.get_added_tokens_decoder()
+        added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {entry.content: token for token, entry in added.items() if entry.special}
         self.special_ids = frozenset(self.special_tokens.values())
         self._anchor = self._encode("a", False)
         self._bytes: dict[int, bytes] = {}
 
     def encode_raw(self, text: str) -> list[int]:
-        """A prompt that no template has framed. It gets the BOS that its model needs, once."""
-        ids = self.encode(text, add_special_tokens=True)
+        """A prompt that no template has framed."""
+        return self.with_bos(self.encode(text, add_special_tokens=True))
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """The BOS that the model needs, once."""
         if self._bos is None:
             return ids
         if ids[:2] == [self._bos] * 2 and self.encode("", add_special_tokens=True)[:1] == [self._bos]:
@@ -50,20 +53,26 @@ class Tokenizer:
         return [self._bos, *ids] if self._wants_bos and ids[:1] != [self._bos] else ids
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return self._encode(self.checked(text), add_special_tokens)
+
+    def checked(self, text: str) -> str:
         """A text far past the context is refused from its beginning alone, since tokenizing all of it is slow."""
-        limit = self._context_length
-        end = 8 * (limit + _CUT_TOKENS)
-        while end < len(text):
-            if (count := len(self._encode(text[:end], False))) > limit + _CUT_TOKENS:
-                raise RequestError(
-                    f"This model's maximum context length is {limit} tokens, but the first {end} of the prompt's "
-                    f"{len(text)} characters already make {count}; shorten it."
-                )
+        if len(start := self.clipped(text)) < len(text):
+            raise RequestError(
+                f"This model's maximum context length is {self.context_length} tokens, but the first {len(start)} of "
+                f"the prompt's {len(text)} characters already make {len(self._encode(start, False))}; shorten it."
+            )
+        return text
+
+    def clipped(self, text: str) -> str:
+        """The text, or a beginning of it that is surely longer than the context."""
+        end = 8 * (most := self.context_length + _CUT_TOKENS)
+        while end < len(text) and len(self._encode(_valid(text[:end]), False)) <= most:
             end *= 2
-        return self._encode(text, add_special_tokens)
+        return _valid(text[:end])
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(ids, skip_special_tokens=False))
+        return str(self.backend.decode(ids, skip_special_tokens=False))
 
     def token_text(self, token: int) -> str:
         """As it reads in the middle of a text, where a leading space is kept."""
@@ -78,7 +87,7 @@ class Tokenizer:
         return self._bytes[token]
 
     def _bytes_after(self, context: list[int], token: int) -> bytes:
-        piece = self._backend.id_to_token(token) or ""
+        piece = self.backend.id_to_token(token) or ""
         text = self.decode([*context, token])[len(self.decode(context)) :]
         if "\ufffd" in text:
             if match := _BYTE_TOKEN.fullmatch(piece):
@@ -88,12 +97,16 @@ class Tokenizer:
         return text.encode()
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The prompt holds half of a surrogate pair; send valid Unicode.") from None
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
+        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
         return list(encoding.ids)
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("The prompt holds half of a surrogate pair; send valid Unicode.") from None
+    return text
 
 
 def has_tokenizer(source: ModelSource) -> bool:
@@ -143,6 +156,8 @@ def _cleaned(path: Path) -> bytes:
         text = data.decode(encoding_of(data))
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"{path} is not readable as UTF-8 ({error}); save it so, or download it again.") from None
+    if path.suffix == ".txt":
+        text = text.replace("\r\n", "\n")
     if path.suffix == ".jinja":  # blank lines outside the first and last tag would enter the prompt too
         text = text.lstrip() if text.lstrip().startswith("{") else text
         text = text.rstrip() if text.rstrip().endswith(("%}", "#}")) else text

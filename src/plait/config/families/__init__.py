@@ -1,21 +1,22 @@
 """One module a family, holding its `FAMILY`. The module of the same name in `plait.models` builds it."""
 
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from plait.config.fields import Fields
 from plait.config.routing import Routing
 from plait.config.states import DeltaShape
-from plait.protocol.errors import ConfigError, shown
 
 
 @dataclass(frozen=True)
 class Family:
     architectures: tuple[str, ...]
-    defaults: Mapping[str, Any]  # for keys that a config leaves out; null does not take the default
+    defaults: Mapping[str, Any]  # for keys that a config leaves out
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # shapes to benchmark without a download
     recurrent: Callable[[Fields], DeltaShape] | None = None  # reads the shape of its recurrent layers
     latent: bool = False  # whether its attention caches a latent
@@ -30,14 +31,21 @@ class Family:
     outer_keys: tuple[str, ...] = ()  # that it reads from around a nested text config
 
 
+_STRANGER = Family((), {})
+_OTHER_HEAD = re.compile(r"(Text)?(Model|ForSequenceClassification)$")
+
+
+@cache
 def all_families() -> dict[str, Family]:
     return {module.name: import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)}
 
 
-def find_family(architecture: str) -> tuple[str, Family]:
-    families = all_families()
-    for name, family in families.items():
-        if architecture in family.architectures:
-            return name, family
-    served = ", ".join(known for family in families.values() if not family.assists for known in family.architectures)
-    raise ConfigError(f"The architecture {shown(architecture)} is not supported; use a model that is one of {served}.")
+def find_family(architecture: str) -> str | None:
+    """A decoder's family also builds it with no output layer, and as a classifier."""
+    names = {architecture, _OTHER_HEAD.sub("ForCausalLM", architecture)}
+    return next((name for name, family in all_families().items() if not names.isdisjoint(family.architectures)), None)
+
+
+def find_kin(architecture: str, model_type: str) -> Family:
+    """The family whose defaults hold. A module is named after its `model_type`."""
+    return all_families().get(find_family(architecture) or model_type.removesuffix("_text"), _STRANGER)

@@ -7,5 +7,5 @@ FAMILY = replace(
     architectures=("Gemma4AssistantForCausalLM",),
     presets={},
     assists=("gemma4", "gemma4_unified"),
-    outer_keys=("backbone_hidden_size", "use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k"),
+    outer_keys=("use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k"),
 )

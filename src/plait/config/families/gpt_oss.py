@@ -1,5 +1,6 @@
 from functools import partial
 
+from plait.config.conventions import SINKS
 from plait.config.families import Family
 from plait.config.routing import plain_routing
 
@@ -8,6 +9,7 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings"
 FAMILY = Family(
     ("GptOssForCausalLM",),
     defaults={
+        **SINKS,
         "head_dim": 64,
         "num_key_value_heads": 8,
         "attention_bias": True,

@@ -14,7 +14,9 @@ def delta_shape(text: Fields) -> DeltaShape:
     jet = jet_settings(text)
     heads, key_dim = jet.size("num_heads", most=4096), jet.size("head_dim", most=256)
     value_dim = int(key_dim * jet.within("expand_v", 2 / key_dim, 16))
-    return DeltaShape(heads, heads, key_dim, value_dim, heads * value_dim, jet.size("conv_size", least=2, most=16))
+    channels, taps = heads * value_dim, jet.size("conv_size", least=2, most=16)
+    seeds = channels // jet.size("dconv_generator_reduction", most=channels)
+    return DeltaShape(heads, heads, key_dim, value_dim, channels, taps, seeds)
 
 
 def _preset(layers: int, full: Collection[int], sliding: Collection[int], window: int, **jet: float) -> dict[str, Any]:

@@ -17,10 +17,6 @@ class GramShape:
 def gram_shape(text: Fields, vocabulary: int, width: int) -> GramShape | None:
     if not (text.has("ngram_vocab_size_ratio") or text.has("oe_vocab_size_ratio")):
         return None
-    if key := next(filter(text.values.get, ("oe_ignore_tokens", "ngram_exclude_sp_token")), None):
-        raise ConfigError(
-            f"{key!r} in {text.origin} has the n-gram hash skip ids, which plait cannot; use another model."
-        )
     least = text.positive("ngram_vocab_size_ratio", "oe_vocab_size_ratio") * vocabulary
     longest = text.size("emb_neighbor_num", "oe_neighbor_num", least=2, most=8)
     each = text.size("emb_split_num", "oe_split_num", most=64)
@@ -37,6 +33,10 @@ def gram_shape(text: Fields, vocabulary: int, width: int) -> GramShape | None:
 
 
 def routing(text: Fields) -> Routing:
+    if key := next(filter(text.says, ("oe_ignore_tokens", "ngram_exclude_sp_token")), None):
+        raise ConfigError(
+            f"{key!r} in {text.origin} has the n-gram hash skip ids, which plait cannot; use another model."
+        )
     text.read(Literal["identity"], "zero_expert_type", default="identity")
     return replace(
         plain_routing(text, "expert_ffn_hidden_size"),

@@ -1,19 +1,5 @@
 from plait.config.families import Family
-from plait.config.fields import Fields
-from plait.config.states import DeltaShape
-from plait.protocol.errors import ConfigError
-
-
-def delta_shape(text: Fields) -> DeltaShape:
-    key_heads, heads = (text.size(f"linear_num_{part}_heads", most=4096) for part in ("key", "value"))
-    key_dim, value_dim = text.size("linear_key_head_dim", most=256), text.size("linear_value_head_dim", most=4096)
-    if heads % key_heads:
-        raise ConfigError(f"{text.origin} has {heads} linear value heads, which its {key_heads} key heads must divide.")
-    channels = 2 * key_heads * key_dim + heads * value_dim
-    return DeltaShape(
-        key_heads, heads, key_dim, value_dim, channels, text.size("linear_conv_kernel_dim", least=2, most=16)
-    )
-
+from plait.config.recurrent import gated_delta
 
 FAMILY = Family(
     ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
@@ -27,6 +13,7 @@ FAMILY = Family(
         "vocab_size": 248320,
         "max_position_embeddings": 32768,
         "partial_rotary_factor": 0.25,
+        "attn_output_gate": True,
         "full_attention_interval": 4,
         "linear_conv_kernel_dim": 4,
         "linear_key_head_dim": 128,
@@ -34,7 +21,7 @@ FAMILY = Family(
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     },
-    recurrent=delta_shape,
+    recurrent=gated_delta,
     predicts=True,
     rotates_part=True,
     presets={"qwen3.5-9b": {"max_position_embeddings": 262144, "rope_theta": 1e7}},

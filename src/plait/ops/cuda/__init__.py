@@ -16,6 +16,7 @@ from plait.ops.cuda import (
     ngrams,
     rowwise,
     sampling,
+    within,
 )
 from plait.ops.reference import REFERENCE
 
@@ -33,6 +34,7 @@ CUDA = replace(
     experts=experts.experts,
     attention=attention.attention,
     latent=latent.latent,
+    attend_within=within.attend_within,
     convolve=convolve.convolve,
     delta=delta.delta,
     cutoff=sampling.cutoff,

@@ -66,7 +66,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes)
         prefill[(heads, ceil_div(shape.tokens, tile.rows) + tiles.SPARE_TILES)](
             out, *store, layout.sizes, layout.rows, layout.starts, layout.offsets, scale, attend.sinks,
-            CAUSAL=attend.causal, SEQUENCES=power_of_two(len(layout.rows)), ROWS=tile.rows, KEYS=tile.depth,
+            SEQUENCES=power_of_two(len(layout.rows)), ROWS=tile.rows, KEYS=tile.depth,
             PART=width // tile.splits, num_warps=tile.warps, num_stages=tile.stages, **seeing, **common,
         )  # fmt: skip
     return out

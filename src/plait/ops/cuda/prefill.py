@@ -14,7 +14,7 @@ def _edge(
     mixed: Block, peak: Block, total: Block, q: Block, keys: Pointer, values: Pointer, pages: Pointer,
     page_stride: constexpr, head: Scalar, own: Block, begin: Scalar, end: Scalar, oldest: Scalar, stop: Scalar,
     scale: Scalar, part: Scalar,
-    DIM: constexpr, WIDTH: constexpr, PART: constexpr, WINDOW: constexpr, CAUSAL: constexpr, CAP: constexpr,
+    DIM: constexpr, WIDTH: constexpr, PART: constexpr, WINDOW: constexpr, CAP: constexpr,
     KEYS: constexpr,
 ) -> tuple[Block, Block, Block]:  # fmt: skip
     """Keys that only some of the queries see."""
@@ -22,7 +22,7 @@ def _edge(
         here = first + tl.arange(0, KEYS)
         stored = (here >= oldest) & (here < stop)
         k, v = load_keys(keys, values, pages, page_stride, head, first, stored, part, DIM, WIDTH, PART, KEYS)
-        visible = here[None, :] <= (own[:, None] if CAUSAL else stop - 1)
+        visible = here[None, :] <= own[:, None]
         if WINDOW is not None:
             visible &= here[None, :] > own[:, None] - WINDOW
         mixed, peak, total = absorb(mixed, peak, total, q, k, v, visible, scale, CAP)
@@ -33,7 +33,7 @@ def _edge(
 def prefill(
     out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar,
     sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, scale: Scalar, sinks: Pointer,
-    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr, CAUSAL: constexpr,
+    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr,
     CAP: constexpr, SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr, PART: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A head too wide for the registers is done in several passes, each for PART columns of the result."""
@@ -56,8 +56,8 @@ def prefill(
         q = tl.load(origin + (places + dims), mask=live & (dims < DIM), other=0)
 
         # Every query of the tile sees the keys from `clear` to `diagonal`.
-        stop = last_slot + 1 if CAUSAL else first_slot + left
-        diagonal = (first_slot + 1 if CAUSAL else stop) // KEYS * KEYS
+        stop = last_slot + 1
+        diagonal = (first_slot + 1) // KEYS * KEYS
         oldest, clear = 0, 0
         if WINDOW is not None:
             oldest = tl.maximum(first_slot - WINDOW + 1, 0)
@@ -69,14 +69,14 @@ def prefill(
             if WINDOW is not None:
                 mixed, peak, total = _edge(
                     mixed, peak, total, q, keys, values, pages, page_stride, head, own, oldest // KEYS * KEYS,
-                    clear, oldest, stop, scale, part, DIM, WIDTH, PART, WINDOW, CAUSAL, CAP, KEYS,
+                    clear, oldest, stop, scale, part, DIM, WIDTH, PART, WINDOW, CAP, KEYS,
                 )  # fmt: skip
             for first in range(clear, diagonal, KEYS):
                 k, v = load_keys(keys, values, pages, page_stride, head, first, None, part, DIM, WIDTH, PART, KEYS)
                 mixed, peak, total = absorb(mixed, peak, total, q, k, v, None, scale, CAP)
             mixed, peak, total = _edge(
                 mixed, peak, total, q, keys, values, pages, page_stride, head, own,
-                diagonal, stop, oldest, stop, scale, part, DIM, WIDTH, PART, WINDOW, CAUSAL, CAP, KEYS,
+                diagonal, stop, oldest, stop, scale, part, DIM, WIDTH, PART, WINDOW, CAP, KEYS,
             )  # fmt: skip
             if sinks is not None:
                 mixed, peak, total = drain(mixed, peak, total, tl.load(sinks + query_head))

@@ -63,6 +63,12 @@ def activated(x: Block, ACTIVATION: constexpr) -> Block:
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
+    elif ACTIVATION == "exact_gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "relu":
+        y = tl.maximum(x, 0)
+    elif ACTIVATION == "tanh":
+        y = capped(x, 1.0)
     else:
         y = tl.sigmoid(x)
     return y

@@ -84,6 +84,12 @@ def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
     return Tile(min(keys, 64), min(keys, 64), warps=4, stages=3, splits=passes)
 
 
+@cache
+def within(card: Card, head_dim: int, item_bytes: int) -> Tile:
+    keys = min(_keys_that_fit(card, head_dim, item_bytes), 64)
+    return Tile(keys, keys, warps=4, stages=2)
+
+
 def pair_by_pair(tokens: int, chosen: int, choices: int) -> bool:
     """Whether so few tokens share an expert that grouping them would cost more than it saves."""
     return tokens <= (2 if 8 * chosen <= choices else 1)

@@ -1,7 +1,18 @@
 """Plain PyTorch that runs anywhere: the oracle for tuned ops, and the CPU's back end."""
 
 from plait.ops.interface import Ops
-from plait.ops.reference import attention, batch, drafts, experts, linear, ngrams, recurrent, rowwise, sampling
+from plait.ops.reference import (
+    attention,
+    batch,
+    drafts,
+    encoding,
+    experts,
+    linear,
+    ngrams,
+    recurrent,
+    rowwise,
+    sampling,
+)
 
 REFERENCE = Ops(
     name="reference",
@@ -9,7 +20,9 @@ REFERENCE = Ops(
     catch_up=batch.catch_up,
     gather=rowwise.gather,
     ngrams=ngrams.ngrams,
+    situate=encoding.situate,
     norm=rowwise.rms_norm,
+    layer_norm=encoding.layer_norm,
     activate=rowwise.activate,
     cap=rowwise.cap,
     pack=linear.pack,
@@ -18,8 +31,10 @@ REFERENCE = Ops(
     experts=experts.experts,
     attention=attention.attention,
     latent=attention.latent,
+    attend_within=encoding.attend_within,
     convolve=recurrent.convolve,
     delta=recurrent.delta,
+    pool=encoding.pool,
     penalize=sampling.penalize,
     bias=sampling.bias,
     mask=sampling.mask,

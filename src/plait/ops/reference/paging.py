@@ -52,7 +52,7 @@ def read(store: Tensor, addresses: Tensor) -> Tensor:
 
 def shared_by_layers(batch: Batch, cache: PagedKV, attend: Attend, group: int) -> Shared:
     known = _steps.setdefault(batch, {})
-    key = (id(cache.table), id(attend.rotary), attend.window, attend.causal, group)
+    key = (id(cache.table), id(attend.rotary), attend.window, group)
     if key not in known:
         rows, positions = batch.places
         cos, sin = attend.rotary[positions, None].chunk(2, dim=-1)
@@ -101,9 +101,8 @@ def _prompt_blocks(batch: Batch, cache: PagedKV, attend: Attend) -> Iterator[Blo
             tokens = slice(first, min(first + _QUERIES, end))
             own = batch.slots[tokens, None]
             window = attend.window or 1 << 30
-            newest = own[-1] if attend.causal else batch.slots[end - 1]
-            slots = torch.arange(max(0, int(own[0]) - window + 1), int(newest) + 1, device=own.device)
-            visible = (slots > own - window) & (slots <= (own if attend.causal else newest))
+            slots = torch.arange(max(0, int(own[0]) - window + 1), int(own[-1]) + 1, device=own.device)
+            visible = (slots > own - window) & (slots <= own)
             yield _block(tokens, batch.places[0, first : first + 1], slots[None], visible[None], cache)
 
 

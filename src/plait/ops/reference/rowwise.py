@@ -1,5 +1,6 @@
 """Lookups, norms and activations. An input's rows may lie any distance apart."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +9,14 @@ from torch.nn import functional
 
 from plait.ops.types import Activation, Norm
 
-_ACTIVATIONS = {"silu": functional.silu, "gelu": partial(functional.gelu, approximate="tanh"), "sigmoid": torch.sigmoid}
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "exact_gelu": functional.gelu,
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 def gather(table: Tensor, indices: Tensor, scale: float = 1.0) -> Tensor:
@@ -37,7 +45,7 @@ def rms_norm(
 
 def activate(x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
     """activation(x) * up, as [rows, width]. `x` may also be [rows, heads, width / heads]."""
-    y: Tensor = _ACTIVATIONS[activation](x).flatten(1)  # type: ignore[operator]
+    y = _ACTIVATIONS[activation](x).flatten(1)
     return y if up is None else y.mul_(up)
 
 

@@ -1,18 +1,14 @@
 """Divides the device's memory between weights, a step's working space and the arena."""
 
-from typing import Literal
-
-import torch
 from msgspec.structs import replace
 
 from plait.config.blueprint import Blueprint
 from plait.config.memory import ITEM_BYTES, PAGE, MemoryPlan
+from plait.config.routing import expert_shape
 from plait.config.spec import ModelSpec
-from plait.protocol.errors import ConfigError
-from plait.protocol.limits import EXPANDED_KEYS, Drafts, Limits
-from plait.runner.device import free_bytes
-from plait.runner.runner import SCORED_AT_ONCE
-from plait.speculative.built_in import KEPT_STATES
+from plait.config.weights import count_weights
+from plait.protocol.errors import ConfigError, size_text
+from plait.protocol.limits import EXPANDED_KEYS, KEPT_STATES, SCORED_AT_ONCE, Drafts, Limits
 
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
@@ -21,30 +17,16 @@ _SHRINKING = (1, 4, 16)  # what those two are divided by, until there is room fo
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
 # Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
 _ROUND_TOKENS, _ADAPTIVE_ROUND_TOKENS = 1024, 3072
-_HOST_SPARE = 4 << 30  # beside pinned tables, for reading weights and compiling kernels
 _DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
 
 
-def table_home(
-    blueprint: Blueprint, device: torch.device, tables: int, room: int
-) -> Literal["device", "pinned", "mapped"]:
-    """Where `tables` bytes of lookup tables go. A GPU takes them if they leave half the `room` beside the weights."""
-    if device.type == "cpu":
-        return "device" if blueprint.config.load_format == "dummy" else "mapped"
-    if not tables or not 0 < room < 2 * tables:  # without any room, it is the weights that will be refused
-        return "device"
-    if tables + _HOST_SPARE > (free := free_bytes(torch.device("cpu"))):
-        if tables < room:
-            return "device"
-        raise ConfigError(
-            f"The model's {_size(tables)} of lookup tables fit neither beside its weights nor, with "
-            f"{_size(_HOST_SPARE)} to spare, in the {_size(free)} of host memory that is free; free some."
-        )
-    return "pinned"
+def tables_leave_room(tables: int, room: int) -> bool:
+    """Whether lookup tables leave half the `room` beside the weights. Without any, it is the weights that fail."""
+    return not tables or not 0 < room < 2 * tables
 
 
-def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, widest: int) -> Limits:
-    """`free` is measured before loading `weights` bytes. `widest` is the most outputs of any layer's product."""
+def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -> Limits:
+    """`free` is measured before loading `weights` bytes."""
     config, spec, memory = blueprint.config, blueprint.target.spec, blueprint.memory
     drafts = blueprint.speculation.drafts if blueprint.speculation else Drafts()
     usual_rows = min(_ROWS[gpu], (_ADAPTIVE_ROUND_TOKENS if drafts.adaptive else _ROUND_TOKENS) // drafts.nodes)
@@ -52,16 +34,18 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, w
         chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu] // divisor
         if chunk < 0:
             chunk = min(spec.context_length, config.max_total_tokens or spec.context_length)
+        if not spec.causal:  # a text is never cut into chunks
+            chunk = max(chunk, spec.context_length)
         rows = min(config.max_running_requests or usual_rows // divisor, chunk)
         limits = Limits(slabs=0, rows=rows, step_tokens=chunk, request_tokens=0, drafts=drafts)
-        working = _working_bytes(blueprint, memory, limits, widest) + _FIXED_BYTES[gpu]
+        working = _working_bytes(blueprint, memory, limits) + _FIXED_BYTES[gpu]
         room = free - weights - working
-        needs = f"{_size(weights)} of {spec.dtype} weights and {_size(working)} of working space"
+        needs = f"{size_text(weights)} of {spec.dtype} weights and {size_text(working)} of working space"
         if memory.longest_request(room // memory.slab_bytes - 1, chunk, PAGE) >= min(PAGE, spec.context_length):
             break
     else:
         raise ConfigError(
-            f"The model does not fit: {needs} leave no room for a cache in the {_size(free)} that is free; "
+            f"The model does not fit: {needs} leave no room for a cache in the {size_text(free)} that is free; "
             "use a smaller model, free some memory, or lower chunked_prefill_size and context_length."
         )
     if chunk <= drafts.count(min(drafts.depth, 1)):
@@ -76,8 +60,8 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, w
         wanted = memory.slabs_to_hold(config.max_total_tokens, chunk)
         if wanted > slabs:
             raise ConfigError(
-                f"max_total_tokens={config.max_total_tokens} needs {_size(wanted * memory.slab_bytes)}, "
-                f"but {_size(max(room, 0))} is left beside {needs}; lower it or leave it out."
+                f"max_total_tokens={config.max_total_tokens} needs {size_text(wanted * memory.slab_bytes)}, "
+                f"but {size_text(max(room, 0))} is left beside {needs}; lower it or leave it out."
             )
         spare = min(memory.slabs_to_share(config.max_total_tokens, rows), int(slabs * _DEFAULT_SHARE[gpu]) - wanted)
         slabs = wanted
@@ -87,35 +71,32 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int, w
     longest = memory.longest_request(slabs, chunk, spec.context_length)
     if longest < 1:
         raise ConfigError(
-            f"mem_fraction_static={config.mem_fraction_static} of {_size(free)} leaves no cache beside "
-            f"{_size(weights)} of weights; raise it or leave it out."
+            f"mem_fraction_static={config.mem_fraction_static} of {size_text(free)} leaves no cache beside "
+            f"{size_text(weights)} of weights; raise it or leave it out."
         )
     if any(part.spec.latent for part in blueprint.parts):
         limits = replace(limits, graphed_keys=EXPANDED_KEYS)
     return replace(limits, slabs=slabs + max(spare, 0), request_tokens=longest)
 
 
-def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits, widest: int) -> int:
+def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits) -> int:
     spec = blueprint.target.spec
-    numbers = max(_activations(part.spec, limits.step_tokens, widest) for part in blueprint.parts)
+    numbers = max(_activations(part.spec, limits.step_tokens) for part in blueprint.parts)
     kept = limits.rows * KEPT_STATES * spec.hidden_size if blueprint.parts[-1].spec.follows else 0
     activations = (numbers + kept) * ITEM_BYTES[spec.dtype]
-    sampling = (limits.decode_tokens + SCORED_AT_ONCE) * spec.vocab_size * 16
-    angles = sum(2 * len(rope.frequencies) for part in blueprint.parts for rope in set(part.spec.ropes) if rope)
+    sampling = (limits.decode_tokens + SCORED_AT_ONCE) * spec.vocab_size * 16 * (spec.task == "generate")
+    angles = sum(heads.key_dim for part in blueprint.parts for heads in set(part.spec.layer_heads) if heads)
     logs = memory.log_bytes(limits.rows + 1, limits.drafts.nodes) if limits.drafts.depth else 0
     return activations + sampling + logs + spec.context_length * 4 * (limits.rows + angles)
 
 
-def _activations(spec: ModelSpec, tokens: int, widest: int) -> int:
+def _activations(spec: ModelSpec, tokens: int) -> int:
     """The numbers that a step's largest block holds, beside the hidden states."""
+    widest = max(own.outputs for own in count_weights(spec) if own.role in ("attention", "recurrent", "mlp"))
     blocks = [tokens * 3 * widest]
-    if routing := spec.routing:
+    if routing := expert_shape(spec.fields):
         blocks.append(tokens * (routing.slots * (routing.width + spec.hidden_size) + 4 * routing.choices))
     if latent := spec.latent:  # its expanded keys take room in the graphs' memory too
         made, each = latent.plain_dim + latent.value_dim, latent.plain_dim + 2 * latent.rotary_dim + latent.value_dim
         blocks.append(spec.heads * (tokens * (2 * latent.rank + each) + 2 * EXPANDED_KEYS * made))
     return max(blocks) + tokens * 6 * spec.hidden_size
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

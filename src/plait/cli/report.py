@@ -1,0 +1,151 @@
+"""What `plait inspect` found, for a person to read."""
+
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from plait.config.routing import has_experts
+from plait.config.spec import ModelSpec
+from plait.protocol.errors import size_text
+
+Rows = Iterator[tuple[str, str]]
+
+_LABEL, _WIDTH = 14, 100
+_LAYERS_A_LINE = 80
+
+
+def report(name: str, spec: ModelSpec, found: dict[str, Any]) -> str:
+    plan = found["plan"]
+    sections = [name, _table(_facts(found)), _stack(spec, found), _table(_served(found)), _table(_memory(spec, plan))]
+    return "\n\n".join(sections)
+
+
+def _table(rows: Rows) -> str:
+    options: dict[str, Any] = {"subsequent_indent": " " * _LABEL, "break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(textwrap.fill(text, _WIDTH, initial_indent=label.ljust(_LABEL), **options) for label, text in rows)
+
+
+def _facts(found: dict[str, Any]) -> Rows:
+    plan, media = found["plan"], [kind for kind in ("images", "audio") if found["media"][kind]]
+    yield "architecture", found["architecture"]
+    yield "task", found["task"] + f"; it also takes {' and '.join(media)}, but plait serves only text" * bool(media)
+    active = f", of which a token takes {_count(plan['active_parameters'])}" if found["experts"] else ""
+    yield "parameters", f"{_count(plan['parameters'])}{' in the language model' * bool(media)}{active}"
+    yield "dtype", found["dtype"]
+    if details := found["quantization_details"]:
+        yield "quantization", _quantization(details)
+    yield "context", f"{found['context_length']:,} tokens"
+    yield "width", f"{found['hidden_size']:,}, with a vocabulary of {found['vocab_size'] or 0:,}"
+    yield from _attention(found)
+    if experts := found["experts"]:
+        yield "experts", f"{experts['chosen']} of {experts['count']}, each {experts['width']:,} wide"
+    if prediction := found["prediction"]:
+        yield "drafting", f"multi-token prediction layers: {prediction['layers']}"
+    if dimensions := found["dimensions"]:
+        yield "dimensions", "any, up to the width" if dimensions is True else ", ".join(map(str, dimensions))
+    if found["eos_token_ids"]:
+        yield "stop tokens", ", ".join(map(str, found["eos_token_ids"]))
+    if found["sampling_defaults"]:
+        yield "sampling", ", ".join(f"{key} {value}" for key, value in found["sampling_defaults"].items())
+
+
+def _quantization(details: dict[str, Any]) -> str:
+    parts = {
+        "{} bits": details["bits"],
+        "groups of {}": not details["block"] and details["group_size"],
+        "blocks of {}": " x ".join(map(str, details["block"])),
+        "experts in {}": details["experts"],
+        "a cache in {} is suggested": details["cache"],
+        "at load": details["at_load"],
+    }
+    return ", ".join([details["method"], *(form.format(value) for form, value in parts.items() if value)])
+
+
+def _attention(found: dict[str, Any]) -> Rows:
+    latent, spans = found["latent"], {"sliding": found["sliding_window"], "chunked": found["chunk_size"]}
+    for index, heads in enumerate(found["heads"]):
+        kind, sizes = heads["layers"], "/".join(map(str, dict.fromkeys((heads["key_dim"], heads["value_dim"]))))
+        stored = f"a latent of {latent['rank'] + latent['rotary_dim']}" if latent else f"{heads['kv']} KV heads"
+        text = f"{kind}{f' over {spans[kind]:,} tokens' if kind in spans else ''}: "
+        text += f"{heads['query']} heads of {sizes}, {stored}"
+        text += ", sinks" * (kind in found["sinks"]) + ", bidirectional" * (not found["causal"])
+        yield "" if index else "attention", text
+    if indexer := latent and latent["indexer"]:
+        yield "", f"sparse: {indexer['picks']:,} tokens, picked in {sum(indexer['present'])} layers"
+
+
+def _stack(spec: ModelSpec, found: dict[str, Any]) -> str:
+    """A row for each kind of block, with a mark under each layer that has one."""
+    own, borrowed, absent = "█▒·" if "utf" in (sys.stdout.encoding or "").lower() else "#+."
+    kinds, borrowing = found["layer_kinds"], found["borrowing_layers"]
+    marks = [borrowed if layer in borrowing else own for layer in range(len(kinds))]
+    rows = {row: [m if kind == row else absent for kind, m in zip(kinds, marks, strict=True)] for row in kinds}
+    if found["experts"] and "moe" not in rows:
+        rows["experts"] = [own if has_experts(spec.fields, layer) else absent for layer in range(len(kinds))]
+    lines = []
+    for first in range(0, len(kinds), _LAYERS_A_LINE):
+        shown = range(first, min(first + _LAYERS_A_LINE, len(kinds)))
+        lines.append(("layer".ljust(_LABEL) + "".join(f"{layer:<10}" for layer in shown[::10])).rstrip())
+        for row, cells in rows.items():
+            total = f"  {len(cells) - cells.count(absent)}" if shown.stop == len(kinds) else ""
+            lines.append(f"{row:<{_LABEL}}{''.join(cells[first : shown.stop])}{total}")
+    notes = [f"{borrowed} reads another layer's cache"] * bool(borrowing)
+    notes += [f"each layer attends {spec.blocks} times"] * (spec.blocks > 1)
+    return "\n".join(lines + [" " * _LABEL + note for note in notes])
+
+
+def _served(found: dict[str, Any]) -> Rows:
+    served = found["served"]
+    if served["by"] is None:
+        yield "served", f"no. {served['reason']}"
+    elif served["by"] == "native":
+        yield "served", f"natively, {served['reason']}"
+    else:
+        shorter = served["context_length"] < found["context_length"]
+        limit = f" Its rope type limits the context to {served['context_length']:,} tokens there." * shorter
+        yield "served", f"through the transformers fallback, which checks it at start: {served['reason']}.{limit}"
+    if found["plan"]["tp_size"] > 1:
+        yield "", "The engine runs on one GPU, so a split over several is only planned."
+
+
+def _memory(spec: ModelSpec, plan: dict[str, Any]) -> Rows:
+    each, length = f" on each of {plan['tp_size']} GPUs" * (plan["tp_size"] > 1), f"{plan['context_length']:,} tokens"
+    yield (
+        "weights",
+        f"{'about ' * (spec.family is None or bool(spec.quantization))}{size_text(plan['weight_bytes'])}{each}",
+    )
+    growth = size_text(spec.split(plan["tp_size"]).kv_bytes_per_token)
+    state = f"{size_text(plan['sequence_bytes'])}{each} for a sequence of {length}; one more token adds {growth}"
+    yield "state", state if plan["sequence_bytes"] else "none"
+    if (fit := plan["fit"]) is None:
+        yield "", "Give --gpu to see whether it fits, and how fast it can go."
+        return
+    yield (
+        "GPU",
+        f"{fit['gpu']['name']}: {size_text(fit['gpu']['bytes'])}, of which the cache gets {size_text(fit['cache_bytes'])}",
+    )
+    if fit["host_bytes"]:
+        yield "", f"{size_text(fit['host_bytes'])} of the weights are lookup tables, which stay in host memory."
+    if fit["fits"]:
+        yield "fits", "yes" + (f": {fit['sequences']:,} at once, of {length} each" if fit["sequences"] else "")
+    elif fit["longest"]:
+        yield "fits", f"no, not at {length}, but with --context-length {fit['longest']}"
+    else:
+        yield "fits", "no: the weights and a step's working space leave no room for a cache"
+    if fit["longest"] and plan["first_token_bytes"]:
+        yield from _speed(plan, fit["gpu"]["bytes_per_second"], length)
+
+
+def _speed(plan: dict[str, Any], rate: float | None, length: str) -> Rows:
+    def limit(which: str) -> str:
+        return f"{(rate or 1e12) / plan[f'{which}_token_bytes']:,.0f} tokens/s"
+
+    bandwidth = f"at {rate / 1e9:,.0f} GB/s" if rate else "for each 1,000 GB/s (give --bandwidth)"
+    yield "speed limit", f"{bandwidth}, one sequence decodes at most {limit('first')}, and {limit('last')} at {length}"
+    if (plan["fit"]["sequences"] or 0) > 1:
+        yield "", f"all {plan['fit']['sequences']:,} together, at that length: {limit('batched')}"
+
+
+def _count(count: int) -> str:
+    return f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M"

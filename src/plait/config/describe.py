@@ -1,0 +1,103 @@
+"""From a model's config files to its `ModelSpec`."""
+
+from pathlib import Path
+from typing import Any
+
+from plait.config.conventions import from_mistral_format
+from plait.config.engine import DTYPES, EngineConfig
+from plait.config.families import find_family, find_kin
+from plait.config.fields import Fields, read_fields
+from plait.config.heads import hidden_size, layer_heads
+from plait.config.kinds import CHUNKED, RECURRENT, Kind, layer_kinds, sliding_window
+from plait.config.latent import latent_shape
+from plait.config.length import context_length, derived_length
+from plait.config.pooling import pools, read_modules
+from plait.config.quantization import read_quantization
+from plait.config.recurrent import gated_delta, other_rule
+from plait.config.source import MISTRAL_CONFIG, find_config
+from plait.config.sparse import read_indexer
+from plait.config.spec import ModelSpec
+from plait.config.task import is_causal, read_media, read_task
+from plait.config.text import architecture_of, model_type_of, overridden, text_config
+from plait.protocol.errors import ConfigError, RequestError
+from plait.protocol.params import SamplingParams
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def describe_named(config: EngineConfig) -> ModelSpec:
+    path = find_config(config.model_path, config.revision)
+    return describe(path.parent, config, path.name)
+
+
+def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> ModelSpec:
+    published, generation = read_fields(folder / file), read_fields(folder / "generation_config.json")
+    if file == MISTRAL_CONFIG:
+        published = from_mistral_format(published)
+    top = overridden(published, config.overrides)
+    architecture = architecture_of(top)
+    text = text_config(published, architecture, config.overrides)
+    kin = find_kin(architecture, model_type_of(text, top))
+    doubled = kin.blocks > 1 or text.has("expert_ffn_hidden_size")
+    kinds, latent, derived = layer_kinds(text, doubled), latent_shape(text), derived_length(text)
+    length, window = context_length(derived, config.context_length), sliding_window(text)
+    rule = kin.recurrent or (gated_delta if text.has("linear_num_key_heads") else other_rule)
+    eos_ids = {token for fields in (top, text, generation) for token in fields.ids("eos_token_id")}
+    return ModelSpec(
+        architecture=architecture,
+        task=read_task(architecture, top, text, pools(read_modules(folder)) or config.is_embedding),
+        dtype=_dtype(top, text, config.dtype),
+        context_length=length,
+        vocab_size=text.size("vision_vocab_size", "vocab_size", "padded_vocab_size", default=0),
+        hidden_size=hidden_size(text),
+        causal=is_causal(text),
+        kinds=kinds,
+        layer_heads=layer_heads(text, kinds, latent),
+        owners=tuple(range(len(kinds))) if kin.assists or text.has("backbone_hidden_size") else _owners(text, kinds),
+        blocks=(1 + doubled) * text.size("loop_num", default=1, most=64),
+        window=window if window < max(derived, length) else 0,
+        chunk=text.size("attention_chunk_size") if CHUNKED in kinds else 0,
+        latent=latent,
+        indexer=read_indexer(text, len(kinds)) if latent else None,
+        recurrent=rule(text) if RECURRENT in kinds else None,
+        media=read_media(top, text, config.language_model_only),
+        quantization=read_quantization(text, read_fields(folder / "hf_quant_config.json"), config.quantization),
+        eos_token_ids=tuple(sorted(eos_ids)),
+        sampling_defaults=_sampling_defaults(generation) if config.sampling_defaults == "model" else {},
+        family=find_family(architecture),
+        kin=kin,
+        folder=folder,
+        top=top,
+        fields=text,
+    )
+
+
+def _owners(text: Fields, kinds: tuple[Kind, ...]) -> tuple[int, ...]:
+    """The last layers may store nothing. Each then reads the last storing layer of its own kind."""
+    storing = max(len(kinds) - text.size("num_kv_shared_layers", default=0, least=0), 0)
+    last = {kind: layer for layer, kind in enumerate(kinds[:storing])}
+    for layer, kind in enumerate(kinds):
+        if kind not in last:
+            raise ConfigError(
+                f"'num_kv_shared_layers' in {text.origin} leaves no earlier {kind} layer for layer {layer} to share "
+                "its cache with; restore the published file."
+            )
+    return (*range(storing), *(last[kind] for kind in kinds[storing:]))
+
+
+def _dtype(top: Fields, text: Fields, wanted: str) -> str:
+    if wanted.lower() != "auto":
+        return DTYPES[wanted.lower()]
+    declared = text.read(str, "dtype", "torch_dtype", default=top.read(str, "dtype", "torch_dtype", default=""))
+    return "float16" if DTYPES.get(declared.lower().removeprefix("torch.")) == "float16" else "bfloat16"
+
+
+def _sampling_defaults(generation: Fields) -> dict[str, Any]:
+    given = {
+        key: generation.read(int if key == "top_k" else float, key) for key in _SAMPLING_KEYS if generation.has(key)
+    }
+    try:
+        SamplingParams.parse(given)
+    except RequestError as error:
+        raise ConfigError(f"In {generation.origin}, {error}") from None
+    return given

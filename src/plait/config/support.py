@@ -1,0 +1,148 @@
+"""Whether plait serves a model with its own layers, with transformers' or not at all, and why."""
+
+import logging
+from dataclasses import astuple, dataclass, replace
+
+from plait.config.activation import activation_of
+from plait.config.engine import EngineConfig
+from plait.config.heads import unread_layer_keys
+from plait.config.installed import find_model_code
+from plait.config.kinds import CHUNKED, FULL, RECURRENT, SLIDING
+from plait.config.length import derived_length
+from plait.config.rope import steady_length
+from plait.config.spec import ModelSpec
+from plait.protocol.errors import ConfigError, Unsupported, shown
+
+_OTHER_ATTENTION = {
+    **dict.fromkeys(("compress_ratios", "sparse_attention_config"), "sparse attention"),
+    **dict.fromkeys(("index_topk", "index_n_heads", "index_head_dim"), "sparse attention"),
+    "dual_chunk_attention_config": "dual-chunk attention",
+    "alibi": "ALiBi",
+    **dict.fromkeys(("is_encoder_decoder", "cross_attention_layers"), "an encoder-decoder's cross-attention"),
+}
+
+
+@dataclass(frozen=True)
+class Support:
+    spec: ModelSpec  # as it is served: the fallback may have to shorten the context
+    fallback: str | None = None  # why transformers' layers serve it
+
+
+def choose_implementation(spec: ModelSpec, config: EngineConfig) -> Support:
+    """Raises ConfigError if neither can serve the model."""
+    _check_either(spec)
+    if config.model_impl == "transformers":
+        reason = "model_impl asks for them"
+    else:
+        try:
+            _check_native(spec)
+            return Support(spec)
+        except Unsupported as error:
+            if config.model_impl != "auto":
+                raise
+            reason = str(error).split("; ")[0]
+    if obstacle := _fallback_obstacle(spec, config):
+        forced = config.model_impl == "transformers"
+        raise ConfigError(
+            f"{'The' if forced else f'{reason}, and the'} transformers fallback cannot serve it: {obstacle}."
+        )
+    return Support(replace(spec, context_length=min(spec.context_length, _reach(spec))), reason)
+
+
+def other_attention(spec: ModelSpec) -> dict[str, str]:
+    """By the key that asks for it, each kind of attention that plait lacks."""
+    places = (spec.fields, spec.top, spec.fields.section("attn_config"))
+    return {key: name for key, name in _OTHER_ATTENTION.items() if any(fields.says(key) for fields in places)}
+
+
+def _check_either(spec: ModelSpec) -> None:
+    for key, name in other_attention(spec).items():
+        raise ConfigError(
+            f"{key!r} in {spec.fields.origin} asks for {name}, a kind of attention that plait lacks; use another model."
+        )
+    if quantization := spec.quantization:
+        method, served = shown(quantization.method), "plait reads float32, float16 and bfloat16 weights"
+        if quantization.at_load:
+            raise ConfigError(f"Quantizing to {method} at load is not supported ({served}); leave quantization out.")
+        raise ConfigError(
+            f"This checkpoint is quantized with {method}, which is not supported ({served}); use its 16-bit release."
+        )
+    spec.fields.size("vocab_size", "padded_vocab_size")
+    if spec.task == "classify" and not spec.architecture.endswith("ForSequenceClassification"):
+        raise ConfigError(f"A {spec.architecture} has a head that plait lacks; use a ...ForSequenceClassification.")
+    if spec.task != "generate":
+        _ = spec.pooling
+
+
+def _check_native(spec: ModelSpec) -> None:
+    """Raises Unsupported where other layers might serve the config, and ConfigError where it is broken."""
+    family, origin = spec.kin, spec.fields.origin
+    if spec.family is None:
+        raise Unsupported(f"plait has no layers of its own for {shown(spec.architecture)}; leave out model_impl.")
+    for lacking, what in _differences(spec):
+        if lacking:
+            raise Unsupported(f"{origin} {what}, unlike its family; use another model.")
+    if family.recurrent and "full_attention_interval" not in family.defaults:
+        spec.fields.read(list[str], "layer_types")
+    if not spec.causal and spec.task == "generate":
+        raise ConfigError(f"A {spec.architecture} is an encoder, which cannot generate; give is_embedding.")
+    _ = activation_of(spec.fields), spec.ropes, spec.routing
+
+
+def _differences(spec: ModelSpec) -> list[tuple[object, str]]:
+    """What the description may hold and a family's layers may lack."""
+    family, text, latent, heads = spec.kin, spec.fields, spec.latent, set(filter(None, spec.layer_heads))
+    kinds = set(spec.kinds) - {FULL, SLIDING, *([RECURRENT] if family.recurrent else [])}
+    encoder, unread = "is_causal" in family.defaults, unread_layer_keys(text)
+    return [
+        (spec.causal == encoder, f"makes this {'a decoder' if encoder else 'an encoder'}"),
+        (kinds, f"has {' and '.join(sorted(kinds))} layers"),
+        (bool(latent) != family.latent, f"has {'' if latent else 'no '}latent attention"),
+        (latent and SLIDING in spec.kinds, "gives latent attention a sliding window"),
+        (latent and (latent.rank > 512 or max(*astuple(latent)[1:]) > 256), "has very wide latents or heads"),
+        (not latent and any(own.key_dim != own.value_dim for own in heads), "has keys and values of different sizes"),
+        (len({own.query for own in heads}) > 1, "varies its number of query heads"),
+        (unread, f"sets {shown(''.join(unread[:1]))} in 'per_layer_config'"),
+        (spec.blocks != family.blocks, "repeats its layers"),
+        (spec.sinks and "add_swa_attention_sink_bias" not in family.defaults, "has attention sinks"),
+        (spec.assists and not family.assists, "is an assistant's"),
+        (encoder and spec.sliding_window, "has a sliding window"),
+        (encoder and spec.context_length > derived_length(text), "has no embeddings for so many positions"),
+        (
+            encoder and text.read(str, "position_embedding_type", default="absolute") != "absolute",
+            "has relative positions",
+        ),
+    ]
+
+
+def _fallback_obstacle(spec: ModelSpec, config: EngineConfig) -> str | None:
+    """Of those that show without running transformers. The engine then probes the model itself."""
+    heads, reach = filter(None, spec.layer_heads), _reach(spec)
+    for lacking, what in (
+        (not spec.causal, "it looks ahead, and only decoders are served"),
+        (spec.assists, "it is an assistant"),
+        (spec.recurrent or spec.fields.key("mamba_d_state", "lru_width"), "it has recurrent layers"),
+        (CHUNKED in spec.kinds, "it has chunked attention"),
+        (spec.latent, "it has latent attention"),
+        (len(set(spec.owners)) < len(spec.kinds), "its layers share caches"),
+        (any(own.key_dim != own.value_dim for own in heads), "its keys and values differ in size"),
+        ((config.context_length or 0) > reach, f"its positions hold for {reach} tokens, so lower context_length"),
+    ):
+        if lacking:
+            return what
+    code = find_model_code(spec)
+    if code is None:
+        return "transformers has no such class, and the checkpoint brings no code of its own ('auto_map')"
+    if code.remote and not config.trust_remote_code:
+        return "transformers has no such class, and the checkpoint's own code runs only with trust_remote_code"
+    if not code.takes_attention:
+        problem = f"the code of {spec.architecture} does not accept an outside attention function"
+        if config.model_impl != "transformers":
+            return problem
+        logging.getLogger(__name__).warning("It seems that %s.", problem)
+    return None
+
+
+def _reach(spec: ModelSpec) -> int:
+    """transformers' layers see a batch as one sequence, whose length must not change how they rotate."""
+    return min(derived := derived_length(spec.fields), steady_length(spec.fields) or derived)
