@@ -68,14 +68,18 @@ def test_reranking_gives_a_cross_encoders_scores(tmp_path, named):
 
 @pytest.mark.parametrize(
     ("pooling", "more"),
-    [(MEAN, ["Normalize"]), ({"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, [])],
+    [
+        (MEAN, ["Normalize"]),
+        ({"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, []),
+        ({"pooling_mode_lasttoken": True}, []),
+    ],
 )
 def test_the_older_modules_files_are_followed(tmp_path, pooling, more):
     write_encoder(tmp_path, "BertModel")
     write_modules(tmp_path, {"pooling_mode_mean_tokens": False, **pooling}, *more)
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 24}')
     oracle = SentenceTransformer(str(tmp_path), device="cpu")
-    with start(tmp_path) as engine:
+    with start(tmp_path, chunked_prefill_size=70) as engine:
         results, whole = engine.encode(TEXTS), engine.encode(TEXTS, truncate=False)
         cosines = {entry["index"]: entry["score"] for entry in engine.rerank(TEXTS[0], TEXTS[1:])}
     expected = oracle.encode(TEXTS, convert_to_tensor=True)

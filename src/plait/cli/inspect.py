@@ -1,7 +1,7 @@
 """plait inspect"""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
@@ -36,7 +36,11 @@ def inspect(
         raise ConfigError("--bandwidth belongs to a GPU; give --gpu too.")
     config, card = EngineConfig.parse(one_model(engine, name)), None if gpu is None else find_gpu(gpu, bandwidth)
     spec = describe_named(config)
-    found = {**spec.to_dict(), "served": _served(spec, config), "plan": _plan(make_plan(spec, config, tp_size, card))}
+    served = _served(spec, config)
+    plan = make_plan(
+        replace(spec, context_length=served["context_length"] or spec.context_length), config, tp_size, card
+    )
+    found = {**spec.to_dict(), "served": served, "plan": _plan(plan)}
     print_text((json.dumps(found, indent=2) if as_json else report(config.model_path, spec, found)) + "\n")
 
 

@@ -66,7 +66,7 @@ def _attention(found: dict[str, Any]) -> Rows:
     latent, spans = found["latent"], {"sliding": found["sliding_window"], "chunked": found["chunk_size"]}
     for index, heads in enumerate(found["heads"]):
         kind, sizes = heads["layers"], "/".join(map(str, dict.fromkeys((heads["key_dim"], heads["value_dim"]))))
-        stored = f"a latent of {latent['rank'] + latent['rotary_dim']}" if latent else f"{heads['kv']} KV heads"
+        stored = f"a latent of {latent['rank'] + latent['rotary_dim']}" if latent else f"{heads['kv']} for K and V"
         text = f"{kind}{f' over {spans[kind]:,} tokens' if kind in spans else ''}: "
         text += f"{heads['query']} heads of {sizes}, {stored}"
         text += ", sinks" * (kind in found["sinks"]) + ", bidirectional" * (not found["causal"])
@@ -115,36 +115,41 @@ def _memory(spec: ModelSpec, plan: dict[str, Any]) -> Rows:
         "weights",
         f"{'about ' * (spec.family is None or bool(spec.quantization))}{size_text(plan['weight_bytes'])}{each}",
     )
-    growth = size_text(spec.split(plan["tp_size"]).kv_bytes_per_token)
-    state = f"{size_text(plan['sequence_bytes'])}{each} for a sequence of {length}; one more token adds {growth}"
-    yield "state", state if plan["sequence_bytes"] else "none"
+    if plan["sequence_bytes"]:
+        yield "state", f"{size_text(plan['sequence_bytes'])}{each}, for a sequence of {length}"
+        yield "", f"one more token adds {size_text(spec.split(plan['tp_size']).kv_bytes_per_token)}"
     if (fit := plan["fit"]) is None:
         yield "", "Give --gpu to see whether it fits, and how fast it can go."
         return
-    yield (
-        "GPU",
-        f"{fit['gpu']['name']}: {size_text(fit['gpu']['bytes'])}, of which the cache gets {size_text(fit['cache_bytes'])}",
-    )
+    cache = f", of which the cache gets {size_text(fit['cache_bytes'])}" * bool(fit["cache_bytes"])
+    yield "GPU", f"{fit['gpu']['name']}: {size_text(fit['gpu']['bytes'])}{cache}"
     if fit["host_bytes"]:
-        yield "", f"{size_text(fit['host_bytes'])} of the weights are lookup tables, which stay in host memory."
+        yield "", f"{size_text(fit['host_bytes'])} of the weights are lookup tables, which stay in host memory"
     if fit["fits"]:
         yield "fits", "yes" + (f": {fit['sequences']:,} at once, of {length} each" if fit["sequences"] else "")
     elif fit["longest"]:
-        yield "fits", f"no, not at {length}, but with --context-length {fit['longest']}"
+        yield "fits", f"not at {length}, but with --context-length {fit['longest']} or less"
     else:
         yield "fits", "no: the weights and a step's working space leave no room for a cache"
     if fit["longest"] and plan["first_token_bytes"]:
-        yield from _speed(plan, fit["gpu"]["bytes_per_second"], length)
+        yield from _speed(plan, fit, length)
 
 
-def _speed(plan: dict[str, Any], rate: float | None, length: str) -> Rows:
+def _speed(plan: dict[str, Any], fit: dict[str, Any], length: str) -> Rows:
+    rate = fit["gpu"]["bytes_per_second"]
+
     def limit(which: str) -> str:
         return f"{(rate or 1e12) / plan[f'{which}_token_bytes']:,.0f} tokens/s"
 
-    bandwidth = f"at {rate / 1e9:,.0f} GB/s" if rate else "for each 1,000 GB/s (give --bandwidth)"
-    yield "speed limit", f"{bandwidth}, one sequence decodes at most {limit('first')}, and {limit('last')} at {length}"
-    if (plan["fit"]["sequences"] or 0) > 1:
-        yield "", f"all {plan['fit']['sequences']:,} together, at that length: {limit('batched')}"
+    yield (
+        "speed limit",
+        f"at {rate / 1e9:,.0f} GB/s:" if rate else "for each 1,000 GB/s (--bandwidth gives the card's):",
+    )
+    yield "", f"{limit('first')} for one short sequence"
+    if fit["fits"]:
+        yield "", f"{limit('last')} for one of {length}"
+    if (fit["sequences"] or 0) > 1:
+        yield "", f"{limit('batched')} for {fit['sequences']:,} of those together"
 
 
 def _count(count: int) -> str:

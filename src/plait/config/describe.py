@@ -50,7 +50,7 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
         context_length=length,
         vocab_size=text.size("vision_vocab_size", "vocab_size", "padded_vocab_size", default=0),
         hidden_size=hidden_size(text),
-        causal=is_causal(text),
+        causal=is_causal(architecture, text),
         kinds=kinds,
         layer_heads=layer_heads(text, kinds, latent),
         owners=tuple(range(len(kinds))) if kin.assists or text.has("backbone_hidden_size") else _owners(text, kinds),

@@ -18,8 +18,9 @@ ATTENDING = (FULL, SLIDING, CHUNKED)
 
 _MOST_LAYERS = 4096
 _LISTS = ("layer_types", "layers_block_type")
+_SPARSE = ("deepseek_sparse_attention", "indexed_attention")
 _WORDS: dict[str, Kind] = {
-    **dict.fromkeys((FULL, "attention", "attn", "deepseek_sparse_attention"), FULL),
+    **dict.fromkeys((FULL, "attention", "attn", *_SPARSE), FULL),
     **dict.fromkeys((SLIDING, "swa"), SLIDING),
     **dict.fromkeys(("linear_attention", "mamba", "conv", "jet"), RECURRENT),
     **{kind: kind for kind in (CHUNKED, MLP, MOE)},
@@ -48,6 +49,11 @@ def sliding_window(text: Fields) -> int:
         return text.section(key).section("swa").size("window_size")  # whatever the model that it was made from had
     own = text.limit("sliding_window_size", "sliding_window", "window_size")
     return own or text.section(key).section("swa").limit("window_size")
+
+
+def sparse_list(text: Fields) -> str | None:
+    """The key of a list that calls some layers sparse. They count as full."""
+    return None if set(_SPARSE).isdisjoint(text.read(list[str], *_LISTS, default=())) else text.key(*_LISTS)
 
 
 def _spelt(text: Fields, key: str, words: Iterable[Any], meanings: Mapping[Any, Kind]) -> list[Kind]:

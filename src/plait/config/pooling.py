@@ -43,11 +43,6 @@ class Pooling:
     text_tokens: int | None = None  # it was trained to read no more of a text
     lower_case: bool = False
 
-    @property
-    def last_only(self) -> bool:
-        """Then a causal model's prompts can be cut into chunks, and share prefixes."""
-        return self.modes == ("lasttoken",)
-
 
 def read_modules(folder: Path) -> list[Module]:
     path = folder / "modules.json"

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from plait.config.fields import Fields
@@ -46,16 +46,28 @@ class Quantization:
         return self.bits / 8 + (scale / self.group_size if self.group_size else 0)
 
     def skips(self, module: str) -> bool:
-        """Names are spelt as parts, as globs or as simple regular expressions, which are read here as globs."""
-        return any(fnmatchcase(module, f"*{glob}*") for name in self.skipped for glob in _globs(name))
+        return any(parts[0] in module and _in_order(parts, module) for parts in self._skipped_parts)
+
+    @cached_property
+    def _skipped_parts(self) -> list[list[str]]:
+        return [glob.strip("*").split("*") for name in self.skipped for glob in _globs(name)]
 
 
 def _globs(name: str) -> list[str]:
+    """Names are spelt as parts, as globs or as simple regular expressions. No file's expression is ever run."""
     if not name.startswith("re:"):
-        return [f"{name}."] if name[-1:].isalnum() else [name]
+        return [f"{name}."] if name[-1:].isalnum() else [name] * bool(name)
     plain = re.sub(r"\.[*+]|\\d\+", "*", name[3:]).replace("\\", "").strip("^").replace("$", ".")
     choices = re.fullmatch(r"([^()]*)\(([^()]*)\)([^()]*)", plain)
     return [choices[1] + choice + choices[3] for choice in choices[2].split("|")] if choices else [plain]
+
+
+def _in_order(parts: list[str], text: str) -> bool:
+    for part in parts:
+        if (start := text.find(part)) < 0:
+            return False
+        text = text[start + len(part) :]
+    return True
 
 
 def read_quantization(text: Fields, side_file: Fields, wanted: str | None) -> Quantization | None:

@@ -42,7 +42,8 @@ def trained_length(text: Fields) -> int:
     if length := text.limit(*_LENGTH_KEYS):
         return length
     for key in filter(text.has, _LENGTH_KEYS):
-        text.within(key, 1, math.inf)  # no limit is no fault, but a length of nothing is
+        if text.read(float, key) < 1:  # no limit is no fault, but a length of nothing is
+            text.size(key)
     return 2048
 
 

@@ -13,6 +13,7 @@ from plait.protocol.limits import EXPANDED_KEYS, KEPT_STATES, SCORED_AT_ONCE, Dr
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
 _STEP_TOKENS = {True: 8192, False: 512}
+_ENCODER_STEP_TOKENS = 2048  # at least; no decode waits for the step, and a CPU's products gain up to here
 _SHRINKING = (1, 4, 16)  # what those two are divided by, until there is room for a cache
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
 # Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
@@ -35,7 +36,7 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
         if chunk < 0:
             chunk = min(spec.context_length, config.max_total_tokens or spec.context_length)
         if not spec.causal:  # a text is never cut into chunks
-            chunk = max(chunk, spec.context_length)
+            chunk = max(chunk, spec.context_length, 0 if config.chunked_prefill_size else _ENCODER_STEP_TOKENS)
         rows = min(config.max_running_requests or usual_rows // divisor, chunk)
         limits = Limits(slabs=0, rows=rows, step_tokens=chunk, request_tokens=0, drafts=drafts)
         working = _working_bytes(blueprint, memory, limits) + _FIXED_BYTES[gpu]

@@ -127,7 +127,7 @@ class ModelSpec:
         kind, heads = self.kinds[layer], self.layer_heads[layer]
         if kind == RECURRENT and self.recurrent:
             return (self.recurrent.state.split(self.ranks),)
-        if heads is None or not self.causal:
+        if heads is None or not (self.causal or self.architecture.endswith("ForCausalLM")):  # an encoder keeps nothing
             return ()
         if self.owners[layer] != layer:
             return (SharedFrom(self.owners[layer]),) * self.blocks
@@ -167,3 +167,15 @@ class ModelSpec:
             return Pooling(("lasttoken" if self.causal else "cls",))
         averages = self.architecture == "Contriever" or self.fields.says("use_bidirectional_attention")
         return read_pooling(self.folder, "lasttoken" if self.causal else "mean" if averages else "cls")
+
+    @property
+    def pools_in_chunks(self) -> bool:
+        """Whether a prompt to encode may be cut into chunks, and share prefixes."""
+        return self.causal and self.pooling.modes == ("lasttoken",)
+
+    @property
+    def read_token(self) -> Literal["first", "last"] | None:
+        """The only one of a prompt whose hidden state is read, if there is such a one."""
+        if self.pooling.modes == ("lasttoken",):
+            return "last"
+        return "first" if self.pooling.modes == ("cls",) and not self.causal else None

@@ -7,7 +7,7 @@ from plait.config.activation import activation_of
 from plait.config.engine import EngineConfig
 from plait.config.heads import unread_layer_keys
 from plait.config.installed import find_model_code
-from plait.config.kinds import CHUNKED, FULL, RECURRENT, SLIDING
+from plait.config.kinds import CHUNKED, FULL, RECURRENT, SLIDING, sparse_list
 from plait.config.length import derived_length
 from plait.config.rope import steady_length
 from plait.config.spec import ModelSpec
@@ -52,7 +52,8 @@ def choose_implementation(spec: ModelSpec, config: EngineConfig) -> Support:
 def other_attention(spec: ModelSpec) -> dict[str, str]:
     """By the key that asks for it, each kind of attention that plait lacks."""
     places = (spec.fields, spec.top, spec.fields.section("attn_config"))
-    return {key: name for key, name in _OTHER_ATTENTION.items() if any(fields.says(key) for fields in places)}
+    found = {key: name for key, name in _OTHER_ATTENTION.items() if any(fields.says(key) for fields in places)}
+    return found | ({listed: "sparse attention"} if (listed := sparse_list(spec.fields)) else {})
 
 
 def _check_either(spec: ModelSpec) -> None:

@@ -29,9 +29,10 @@ def read_task(architecture: str, top: Fields, text: Fields, embeds: bool) -> Tas
     return "embed" if embeds or bare or _looks_ahead(text) is True or architecture == "Contriever" else "generate"
 
 
-def is_causal(text: Fields) -> bool:
-    """Only encoders have token types."""
-    decoder = text.flag("is_causal", default=not text.has("type_vocab_size")) or text.flag("is_decoder")
+def is_causal(architecture: str, text: Fields) -> bool:
+    """Token types mark an encoder, unless the name says otherwise."""
+    usual = architecture.endswith(("ForCausalLM", "LMHeadModel")) or not text.has("type_vocab_size")
+    decoder = text.flag("is_causal", default=usual) or text.flag("is_decoder")
     return decoder and _looks_ahead(text) in (False, "vision")
 
 

@@ -131,7 +131,7 @@ class Intake:
     @property
     def longest_pooled(self) -> int:
         limits = self.limits
-        return limits.request_tokens if self.spec.pooling.last_only else min(limits.request_tokens, limits.step_tokens)
+        return limits.request_tokens if self.spec.pools_in_chunks else min(limits.request_tokens, limits.step_tokens)
 
     def pooled_reply(self, prompt: Prompt, options: CallOptions) -> Reply:
         length, longest = len(prompt.ids), self.longest_pooled
@@ -149,7 +149,7 @@ class Intake:
             params=_NO_TOKENS,
             max_tokens=self._max_tokens(length, _NO_TOKENS),
             namespace=options.cache_salt,
-            whole=not self.spec.pooling.last_only,
+            whole=not self.spec.pools_in_chunks,
             pooled=True,
             second_text=prompt.second_text,
             embeds=prompt.embeds,

@@ -36,7 +36,7 @@ class Passes:
         # The layout is still empty, so every token of a captured step is padding.
         kinds = _largest_steps(graphed) if graphed else []
         self._firsts = Graphs([shape for shape in kinds if shape.prompts or spec.task == "generate"], self._first)
-        tails = [shape for shape in kinds if not shape.prompts and spec.pooling.last_only]
+        tails = [shape for shape in kinds if not shape.prompts and spec.read_token]
         samples = self._front(bucketed(tails[-1])[-1])[0] if tails else ()
         self._tail_inputs = tuple(torch.zeros_like(sample) for sample in samples)
         in_order = self._in_order = torch.arange(len(samples[0]) if tails else 0, device=table.tokens.device)

@@ -61,10 +61,10 @@ class Runner:
         self.runs_ahead = kit.device.type == "cuda"
         self.arena = Arena(kit.memory, limits.slabs, kit.device)
         self.tables = TokenTable(limits, len(kit.memory.groups), kit.device)
-        self._staging, table = Staging(limits, kit.device), self.tables.table
+        self._staging, table = Staging(limits, kit.device, kit.spec.read_token == "first"), self.tables.table
         self._sampler = Sampler(kit.ops, table)
         self._forwarded: _Forwarded | None = None
-        self._embeds, self._pooling = GivenEmbeds(kit.device), kit.spec.pooling
+        self._embeds, self._spec = GivenEmbeds(kit.device), kit.spec
         graphed = graphs and kit.device.type == "cuda" and kit.ops.name == "cuda"
         views = layer_views(self.arena, self.tables, limits)
         self.passes = Passes(model, kit.ops, views, table, self._staging, limits if graphed else None, kit.spec)
@@ -100,7 +100,13 @@ class Runner:
         """
         for join in plan.joins:
             self._sampler.join(join.row, join.request)
-        narrow = self.narrows and self._pooling.last_only and bool(plan.starts) and not plan.scores and not self._reader
+        narrow = (
+            self.narrows
+            and self._spec.read_token is not None
+            and bool(plan.starts)
+            and not plan.scores
+            and not self._reader
+        )
         self.tables.update(plan)
         self._staging.send(plan, narrow)
         self.arena.copy(plan.loads)
@@ -132,7 +138,7 @@ class Runner:
         return _Samples(rows, hidden, self.model.logits(hidden), places, ancestors)
 
     def _pool(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> Tensor:
-        pooled = self.ops.pool(hidden, batch.layout.offsets[: len(plan.rows) + 1], self._pooling.modes)
+        pooled = self.ops.pool(hidden, batch.layout.offsets[: len(plan.rows) + 1], self._spec.pooling.modes)
         return download(self.model.head(pooled))
 
     def _commit(self, plan: StepPlan, samples: _Samples, tokens: Tensor) -> Tensor | Paths:

@@ -14,7 +14,9 @@ from plait.protocol.step import StepPlan
 class Staging:
     """Host buffers are doubled: a step is staged while the one before it may not have started."""
 
-    def __init__(self, limits: Limits, device: torch.device) -> None:
+    def __init__(self, limits: Limits, device: torch.device, wants_first: bool = False) -> None:
+        """An encoder `wants_first` tokens where others want the last. It has no use for their positions."""
+        self._wants_first = wants_first
         rows, pinned = limits.rows, device.type == "cuda"
         sizes = [round_up(limits.decode_tokens + rows, 16)] * 2 + [round_up(rows + 1, 16)] * 8
         self._inputs = [torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=pinned) for _ in range(2)]
@@ -46,7 +48,7 @@ class Staging:
         offsets[: sequences + 1] = ends
         if narrow:
             kept = [*range(ends[decodes]), *(end - 1 for end in ends[decodes + 1 :])]
-            wanted[: len(kept)] = kept
+            wanted[: len(kept)] = ends[:-1] if self._wants_first else kept
             ends[decodes:] = range(ends[decodes], len(kept) + 1)
             few_sizes[:3] = sequences, decodes, len(kept)
             few_starts[decodes:sequences] = starts[decodes:sequences] + plan.counts[decodes:] - 1
