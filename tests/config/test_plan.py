@@ -23,8 +23,8 @@ def plan_of(blueprint, gpu=None, ranks=1):
     return make_plan(blueprint.target.spec, blueprint.config, ranks, gpu and find_gpu(gpu))
 
 
-def assert_weights_are_counted(spec):
-    survey, _ = survey_model(spec)
+def assert_weights_are_counted(spec, memory=None):
+    survey, _ = survey_model(spec, memory)
     assert make_plan(spec, CONFIG, 1, None).weight_bytes == pytest.approx(survey.bytes + survey.table_bytes, rel=0.02)
 
 
@@ -56,7 +56,8 @@ def test_the_weights_of_encoders(tmp_path, architecture):
 
 def test_the_weights_of_an_assistant():
     options = {"model_path": REFERENCES / "gemma4", "dtype": "float32", **drafted_by(REFERENCES / "gemma4-assistant")}
-    assert_weights_are_counted(draw_up(EngineConfig.parse(options)).drafter.spec)
+    blueprint = draw_up(EngineConfig.parse(options))
+    assert_weights_are_counted(blueprint.drafter.spec, blueprint.memory.for_drafter)
 
 
 def test_llama_8b_on_an_h100_by_hand():

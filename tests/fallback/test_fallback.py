@@ -84,6 +84,7 @@ def test_it_drafts_and_verifies_trees_up_to_the_end_of_its_positions(tmp_path):
 def test_a_config_as_people_save_it_and_random_weights(tmp_path):
     oracle = write(tmp_path, "GraniteForCausalLM")
     config = json.loads((tmp_path / "config.json").read_text()) | {"hidden_size": "72", "logits_scaling": "0.5"}
+    config |= {"mlp_bias": None, "attention_bias": "false", "return_dict": False, "_attn_implementation": "some/kernel"}
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
     check(OpenEngine(tmp_path), oracle, [[1, 2, 3]], 3)
     (tmp_path / "model.safetensors").unlink()

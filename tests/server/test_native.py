@@ -30,6 +30,14 @@ def test_results_are_the_librarys(server, engine):
     assert json.loads(served) == json.loads(direct, parse_float=lambda text: pytest.approx(float(text), abs=1e-4))
 
 
+def test_embeddings_reach_the_engines_process_and_count_against_the_quota(server, tiny):
+    prompt = random_ids(900)
+    embeds = tiny().model.get_input_embeddings().weight[prompt].tolist()
+    tiny().assert_greedy(prompt[:9], server.post("/generate", input_embeds=embeds[:9], sampling_params=greedy(3)))
+    response = server.http.post("/generate", json={"input_embeds": embeds, "sampling_params": greedy(1, n=1000)})
+    assert response.status_code == 400 and "64,000,000 numbers in input_embeds" in response.text
+
+
 def test_a_stream_is_cumulative(server, tiny):
     prompt = random_ids(20)
     events = server.events("/generate", input_ids=prompt, sampling_params=greedy(8), return_logprob=True)

@@ -11,6 +11,7 @@ Quota = Mapping[str, int]
 SERVER_QUOTA: Quota = {
     "samples": 16_384,
     "prompt tokens": 16_000_000,
+    "numbers in input_embeds": 64_000_000,
     "log-probabilities": 3_000_000,  # a context of 128K with 20 alternatives fits
 }
 
@@ -20,6 +21,7 @@ def charge(spent: Counter[str], request: Request, quota: Quota) -> None:
     samples, prompt = request.params.n, len(request.prompt)
     spent["samples"] += samples
     spent["prompt tokens"] += samples * prompt
+    spent["numbers in input_embeds"] += samples * len(request.embeds or b"") // 4
     if options := request.logprobs:
         positions = request.max_tokens + (0 if options.prompt_start is None else prompt - options.prompt_start)
         spent["log-probabilities"] += samples * positions * (1 + options.top + len(options.token_ids))

@@ -1,7 +1,6 @@
 """Has transformers build a model from plait's reading of its files."""
 
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -15,12 +14,10 @@ from plait.checkpoint.files import list_tensors
 from plait.checkpoint.sources import FileWeights, RandomWeights, some_names
 from plait.config.blueprint import Part
 from plait.config.installed import find_model_code
+from plait.fallback.config import cleaned_config
 from plait.fallback.model import Fallback
 from plait.layers.kit import Kit, WeightSource
 from plait.protocol.errors import ConfigError, cause_of
-
-_NUMBER = re.compile(r"\s*-?\d{1,18}(?P<fraction>(\.\d*)?([eE][-+]?\d+)?)\s*", re.ASCII)
-_TEXT_KEYS = re.compile(r"id2label|.*_version|_name_or_path|version")
 
 
 class FallbackLoader:
@@ -101,15 +98,4 @@ def _model_class(part: Part) -> tuple[Any, Any]:
         kind = get_class_from_dynamic_module(code.remote, spec.folder)
     else:
         kind = getattr(transformers, spec.architecture)
-    return kind, kind.config_class.from_dict(_typed(dict(spec.top.values)))
-
-
-def _typed(value: Any) -> Any:
-    """A copy in which numbers that were written as strings are numbers."""
-    if isinstance(value, dict):
-        return {key: deepcopy(own) if _TEXT_KEYS.fullmatch(key) else _typed(own) for key, own in value.items()}
-    if isinstance(value, list):
-        return list(map(_typed, value))
-    if isinstance(value, str) and (number := _NUMBER.fullmatch(value)):
-        return float(value) if number["fraction"] else int(value)
-    return value
+    return kind, cleaned_config(kind.config_class, spec.top.values)

@@ -130,7 +130,10 @@ def _load(source: ModelSource) -> Any:
     # transformers picks the class by these three. It would refuse the whole config for keys that do not matter here.
     fields = read_fields(source.folder / "config.json")
     model_type = fields.read(str, "model_type", default="")
-    config = CONFIG_MAPPING[model_type]() if model_type in CONFIG_MAPPING else PreTrainedConfig()
+    try:
+        config = CONFIG_MAPPING[model_type]()
+    except (KeyError, ImportError, TypeError, ValueError):  # it is unknown, or has no defaults that stand alone
+        config = PreTrainedConfig()
     config.name_or_path, config.tokenizer_class = source.name, fields.read(str, "tokenizer_class", default=None)
     with TemporaryDirectory() as clean:
         for path in paths:
