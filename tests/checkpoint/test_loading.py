@@ -236,4 +236,4 @@ def test_without_a_template_only_chat_is_refused(folder):
 
 def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(folder):
     change_json(folder / "config.json", intermediate_size=1 << 28, num_hidden_layers=200)
-    assert_refused(folder, "does not fit: .* GiB of float32 weights.*use a smaller model")
+    assert_refused(folder, "does not fit: .* TiB of float32 weights.*use a smaller model")

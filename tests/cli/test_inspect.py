@@ -34,6 +34,11 @@ def test_the_report_has_facts_a_picture_a_verdict_and_a_plan(command, tiny):
         assert f"\n{line}" in output
 
 
+def test_it_counts_no_sequences_whose_state_it_cannot_size(command, model):
+    output = command("inspect", model(compress_ratios=[4] * 6, sliding_window=128), "--gpu", "h100")[1]
+    assert "compressed history" in output and "how many sequences, plait cannot say" in output and "adds" not in output
+
+
 def test_json_has_the_plan_for_the_flags(command, model):
     flags = ("--gpu", "24GB", "--bandwidth", 500, "--tp", 2, "--context-length", 1024, "--quantization", "int8")
     found = json.loads(command("inspect", model(), "--json", *flags)[1])

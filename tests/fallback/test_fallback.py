@@ -85,11 +85,46 @@ def test_a_config_as_people_save_it_and_random_weights(tmp_path):
     oracle = write(tmp_path, "GraniteForCausalLM")
     config = json.loads((tmp_path / "config.json").read_text()) | {"hidden_size": "72", "logits_scaling": "0.5"}
     config |= {"mlp_bias": None, "attention_bias": "false", "return_dict": False, "_attn_implementation": "some/kernel"}
+    config |= {"sliding_window": float("inf"), "embedding_multiplier": "3"}
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
     check(OpenEngine(tmp_path), oracle, [[1, 2, 3]], 3)
     (tmp_path / "model.safetensors").unlink()
     first, second = (OpenEngine(tmp_path, load_format="dummy", dtype="auto").generate([1], greedy(9)) for _ in "ab")
     assert first["output_ids"] == second["output_ids"]
+
+
+def test_a_drafter_with_fewer_positions_than_its_target(tmp_path, tiny):
+    write(tmp_path, "GPT2LMHeadModel", max_position_embeddings=24)
+    results = check(OpenEngine(tiny().folder, **drafted_by(tmp_path)), tiny(), [random_ids(9), random_ids(40)], 30)
+    assert [count > 0 for count in meta(results, "spec_num_proposed_drafts")] == [True, False]
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("in_file", "overrides"),
+    [
+        ({}, {"rope_theta": 50, "rope_scaling": YARN, "rms_norm_eps": 0.1}),
+        ({}, {"text_config": {"rope_parameters": {**YARN, "rope_theta": 50}, "rms_norm_eps": 0.1}}),
+        ({"rope_parameters": {"rope_theta": "50"}, "rope_scaling": YARN, "rms_norm_eps": "0.1"}, {}),
+    ],
+)
+def test_overrides_and_untidy_values_reach_the_text_model(tmp_path, nested, in_file, overrides):
+    text = {**SHAPE, "rope_parameters": {**YARN, "rope_theta": 50.0}, "rms_norm_eps": 0.1}
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    whole = transformers.LlavaConfig(text_config={**text, "model_type": "llama"}, vision_config=tower)
+    model = (
+        transformers.LlavaForConditionalGeneration(whole)
+        if nested
+        else transformers.Olmo2ForCausalLM(transformers.Olmo2Config(**text))
+    )
+    unsettled(model).save_pretrained(tmp_path)
+    changes = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "rms_norm_eps": 1e-6, **in_file}
+    changes |= {"attention_bias": None, "max_position_embeddings": 1024.0}
+    rewrite_config(tmp_path, changes) if nested else rewrite_config(tmp_path, **changes)
+    check(OpenEngine(tmp_path, json_model_override_args=overrides), Oracle(model), [random_ids(30)], 2)
 
 
 @pytest.mark.parametrize(

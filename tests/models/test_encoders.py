@@ -60,6 +60,10 @@ def test_reranking_gives_a_cross_encoders_scores(tmp_path, named):
             {**entry, "score": pytest.approx(entry["score"], abs=1e-5), "document": None} for entry in ranked[:2]
         ]
         assert engine.rerank(query, []) == []
+        logits, chances = (engine.score(query, documents, None, soft, truncate=True).scores for soft in (False, True))
+        assert_same(chances, torch.tensor(logits).sigmoid())
+        with pytest.raises(plait.RequestError, match="give the query as text"):
+            engine.score([5], [[6]])
     assert [(entry["index"], entry["document"]) for entry in ranked] == [
         (entry["corpus_id"], documents[entry["corpus_id"]]) for entry in expected
     ]
@@ -130,6 +134,12 @@ def test_the_default_dtype_stays_close(tmp_path):
     assert torch.cosine_similarity(actual, expected).min() > 0.995
 
 
+def test_an_overflow_is_an_error_and_not_a_vector(tmp_path):
+    write_encoder(tmp_path, "BertModel", initializer_range=200.0)
+    with plait.Engine(tmp_path, dtype="float16") as engine, pytest.raises(plait.RequestError, match="overflow"):
+        engine.encode(TEXTS)
+
+
 def test_bad_calls_are_refused_and_harm_nothing(tmp_path):
     write_encoder(tmp_path, "BertModel")
     with start(tmp_path) as engine:
@@ -154,6 +164,8 @@ def test_bad_calls_are_refused_and_harm_nothing(tmp_path):
                 engine.encode(**arguments)
         with pytest.raises(plait.RequestError, match="loaded for embeddings"):
             engine.generate("a")
+        with pytest.raises(plait.RequestError, match="loaded for embeddings"):
+            engine.score("a", ["b"], [1])
         assert engine.encode([]) == [] and len(engine.encode("a")["embedding"]) == 48
 
 

@@ -117,7 +117,8 @@ def _memory(spec: ModelSpec, plan: dict[str, Any]) -> Rows:
     )
     if plan["sequence_bytes"]:
         yield "state", f"{size_text(plan['sequence_bytes'])}{each}, for a sequence of {length}"
-        yield "", f"one more token adds {size_text(spec.split(plan['tp_size']).kv_bytes_per_token)}"
+        growth = f"one more token adds {size_text(spec.split(plan['tp_size']).kv_bytes_per_token)}"
+        yield "", growth if plan["state_is_whole"] else "and a compressed history, which plait cannot size"
     if (fit := plan["fit"]) is None:
         yield "", "Give --gpu to see whether it fits, and how fast it can go."
         return
@@ -125,7 +126,9 @@ def _memory(spec: ModelSpec, plan: dict[str, Any]) -> Rows:
     yield "GPU", f"{fit['gpu']['name']}: {size_text(fit['gpu']['bytes'])}{cache}"
     if fit["host_bytes"]:
         yield "", f"{size_text(fit['host_bytes'])} of the weights are lookup tables, which stay in host memory"
-    if fit["fits"]:
+    if fit["longest"] and not plan["state_is_whole"]:
+        yield "fits", "the weights do; how many sequences, plait cannot say"
+    elif fit["fits"]:
         yield "fits", "yes" + (f": {fit['sequences']:,} at once, of {length} each" if fit["sequences"] else "")
     elif fit["longest"]:
         yield "fits", f"not at {length}, but with --context-length {fit['longest']} or less"
@@ -146,10 +149,10 @@ def _speed(plan: dict[str, Any], fit: dict[str, Any], length: str) -> Rows:
         f"at {rate / 1e9:,.0f} GB/s:" if rate else "for each 1,000 GB/s (--bandwidth gives the card's):",
     )
     yield "", f"{limit('first')} for one short sequence"
-    if fit["fits"]:
+    if fit["fits"] and plan["state_is_whole"]:
         yield "", f"{limit('last')} for one of {length}"
-    if (fit["sequences"] or 0) > 1:
-        yield "", f"{limit('batched')} for {fit['sequences']:,} of those together"
+        if (fit["sequences"] or 0) > 1:
+            yield "", f"{limit('batched')} for {fit['sequences']:,} of those together"
 
 
 def _count(count: int) -> str:

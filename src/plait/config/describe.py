@@ -18,7 +18,7 @@ from plait.config.source import MISTRAL_CONFIG, find_config
 from plait.config.sparse import read_indexer
 from plait.config.spec import ModelSpec
 from plait.config.task import is_causal, read_media, read_task
-from plait.config.text import architecture_of, model_type_of, overridden, text_config
+from plait.config.text import architecture_of, model_type_of, overridden, resolved_config, text_config
 from plait.protocol.errors import ConfigError, RequestError
 from plait.protocol.params import SamplingParams
 
@@ -42,6 +42,7 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
     kinds, latent, derived = layer_kinds(text, doubled), latent_shape(text), derived_length(text)
     length, window = context_length(derived, config.context_length), sliding_window(text)
     rule = kin.recurrent or (gated_delta if text.has("linear_num_key_heads") else other_rule)
+    assists = bool(kin.assists) or text.has("backbone_hidden_size")
     eos_ids = {token for fields in (top, text, generation) for token in fields.ids("eos_token_id")}
     return ModelSpec(
         architecture=architecture,
@@ -51,9 +52,10 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
         vocab_size=text.size("vision_vocab_size", "vocab_size", "padded_vocab_size", default=0),
         hidden_size=hidden_size(text),
         causal=is_causal(architecture, text),
+        assists=assists,
         kinds=kinds,
         layer_heads=layer_heads(text, kinds, latent),
-        owners=tuple(range(len(kinds))) if kin.assists or text.has("backbone_hidden_size") else _owners(text, kinds),
+        owners=tuple(range(len(kinds))) if assists else _owners(text, kinds),
         blocks=(1 + doubled) * text.size("loop_num", default=1, most=64),
         window=window if window < max(derived, length) else 0,
         chunk=text.size("attention_chunk_size") if CHUNKED in kinds else 0,
@@ -69,6 +71,7 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
         folder=folder,
         top=top,
         fields=text,
+        resolved=resolved_config(published, architecture, config.overrides),
     )
 
 

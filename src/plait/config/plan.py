@@ -35,6 +35,7 @@ class Plan:
     active_parameters: int  # with only the experts that one token takes, and no lookup table
     weight_bytes: int
     sequence_bytes: int  # the state of one sequence of that length
+    state_is_whole: bool  # False if that, and so the fit and the traffic, leave out a compressed history
     fit: Fit | None
     # What decoding one token moves: at the start of a sequence, at its end, and there when the cache is full.
     first_token_bytes: int | None
@@ -63,6 +64,7 @@ def make_plan(spec: ModelSpec, config: EngineConfig, ranks: int, gpu: Gpu | None
         active_parameters=round(sum(own.numbers * own.chance for own in weights if own.role != "table")),
         weight_bytes=size,
         sequence_bytes=sequence,
+        state_is_whole=not spec.fields.says("compress_ratios"),
         fit=fit,
         first_token_bytes=token_bytes(0, 1),
         last_token_bytes=token_bytes(length - 1, 1),

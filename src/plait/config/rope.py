@@ -123,6 +123,20 @@ def rope_settings(*configs: Fields) -> Mapping[str, Any]:
     return _merged(*(config.section(key) for config in configs for key in ROPE_KEYS))
 
 
+def with_one_rope(text: Fields) -> dict[str, Any]:
+    """Its values. Of both keys, transformers would read only one."""
+    if not all(map(text.has, ROPE_KEYS)):
+        return dict(text.values)
+
+    def own(kind: Kind) -> dict[str, Any]:
+        values = {"rope_theta": text.values.get("rope_theta"), "rope_type": "default"}
+        values |= {key: value for key, value in _settings(text, kind)[0].values.items() if value is not None}
+        return {key: value for key, value in values.items() if not isinstance(value, dict | None)}
+
+    others = {key: value for key, value in text.values.items() if key not in ROPE_KEYS}
+    return {**others, ROPE_KEYS[0]: {kind: own(kind) for kind in _KINDS} if _by_kind(text) else own(FULL)}
+
+
 def without_theta(settings: Mapping[str, Any]) -> dict[str, Any]:
     """So that the config's own `rope_theta` counts."""
     cleared = {**settings, "rope_theta": None}

@@ -36,6 +36,7 @@ class ModelSpec:
     vocab_size: int  # 0 if the config does not say
     hidden_size: int
     causal: bool
+    assists: bool  # it drafts from its target's caches, stores nothing and cannot run alone
     kinds: tuple[Kind, ...]  # of each layer, as are the two below
     layer_heads: tuple[Heads | None, ...]
     owners: tuple[int, ...]  # the layer whose cache it reads
@@ -54,6 +55,7 @@ class ModelSpec:
     folder: Path
     top: Fields
     fields: Fields  # the text config, for the keys that only this family reads
+    resolved: Mapping[str, Any]  # all of the config, for transformers
     ranks: int = 1  # `layer_heads` and `layers` are of one among so many
     follows: int = 0  # if this is a checkpoint's prediction layer: the number of layers of the model itself
     fitted_layers: tuple[tuple[State, ...], ...] | None = None  # an assistant's, once it has a target
@@ -112,11 +114,6 @@ class ModelSpec:
         """The kinds of layer whose heads each have a learned logit in the softmax's denominator."""
         keys = {FULL: "add_full_attention_sink_bias", SLIDING: "add_swa_attention_sink_bias"}
         return tuple(kind for kind, key in keys.items() if kind in self.kinds and self.fields.flag(key))
-
-    @property
-    def assists(self) -> bool:
-        """It drafts from its target's caches, stores nothing and cannot run alone."""
-        return bool(self.kin.assists) or self.fields.has("backbone_hidden_size")
 
     @cached_property
     def layers(self) -> tuple[tuple[State, ...], ...]:

@@ -46,7 +46,7 @@ def choose_implementation(spec: ModelSpec, config: EngineConfig) -> Support:
         raise ConfigError(
             f"{'The' if forced else f'{reason}, and the'} transformers fallback cannot serve it: {obstacle}."
         )
-    return Support(replace(spec, context_length=min(spec.context_length, _reach(spec))), reason)
+    return Support(replace(spec, context_length=min(spec.context_length, fallback_reach(spec))), reason)
 
 
 def other_attention(spec: ModelSpec) -> dict[str, str]:
@@ -118,7 +118,7 @@ def _differences(spec: ModelSpec) -> list[tuple[object, str]]:
 
 def _fallback_obstacle(spec: ModelSpec, config: EngineConfig) -> str | None:
     """Of those that show without running transformers. The engine then probes the model itself."""
-    heads, reach = filter(None, spec.layer_heads), _reach(spec)
+    heads, reach = filter(None, spec.layer_heads), fallback_reach(spec)
     for lacking, what in (
         (not spec.causal, "it looks ahead, and only decoders are served"),
         (spec.assists, "it is an assistant"),
@@ -144,6 +144,6 @@ def _fallback_obstacle(spec: ModelSpec, config: EngineConfig) -> str | None:
     return None
 
 
-def _reach(spec: ModelSpec) -> int:
+def fallback_reach(spec: ModelSpec) -> int:
     """transformers' layers see a batch as one sequence, whose length must not change how they rotate."""
     return min(derived := derived_length(spec.fields), steady_length(spec.fields) or derived)

@@ -8,7 +8,7 @@ from typing import Any
 from plait.config.conventions import NESTED_DEFAULTS, unstated
 from plait.config.families import find_kin
 from plait.config.fields import Fields
-from plait.config.rope import ROPE_KEYS, rope_settings, unscaled, without_theta
+from plait.config.rope import ROPE_KEYS, rope_settings, unscaled, with_one_rope, without_theta
 
 _OVERRIDES = "json_model_override_args"
 _NESTINGS = (
@@ -46,8 +46,23 @@ def text_config(published: Fields, architecture: str, overrides: Mapping[str, An
         defaults = {**NESTED_DEFAULTS.get(model_type, {}), **defaults}
         values |= {key: published.values[key] for key in _OUTER_KEYS + kin.outer_keys if published.has(key)}
     given = {key: value for key, value in values.items() if value is not None or _NULL_IS_A_VALUE.fullmatch(key)}
-    text = overridden(Fields({**defaults, **given}, published.origin), overrides)
-    return overridden(text, reduce(Fields.section, path or ("text_config",), Fields(overrides, _OVERRIDES)).values)
+    return _text_overridden(Fields({**defaults, **given}, published.origin), path, overrides)
+
+
+def resolved_config(published: Fields, architecture: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The whole config for other code to read: each override is where it belongs, and there is one set of ropes."""
+    path = _nesting(published, architecture)
+    values = with_one_rope(_text_overridden(reduce(Fields.section, path, published), path, overrides))
+    values.pop(path[0] if path else "text_config", None)
+    top = overridden(published, {key: value for key, value in overrides.items() if key in published.values})
+    for depth in reversed(range(len(path))):
+        values = {**reduce(Fields.section, path[:depth], top).values, path[depth]: values}
+    return values
+
+
+def _text_overridden(text: Fields, path: tuple[str, ...], overrides: Mapping[str, Any]) -> Fields:
+    addressed = reduce(Fields.section, path or ("text_config",), Fields(overrides, _OVERRIDES))
+    return overridden(overridden(text, overrides), addressed.values)
 
 
 def _nesting(top: Fields, architecture: str) -> tuple[str, ...]:

@@ -22,8 +22,9 @@ _MODULES: dict[Role, tuple[str, ...]] = {  # as checkpoints name one, for those 
     "recurrent": ("linear_attn.out_proj.", "mixer.out_proj."),
     "mlp": ("mlp.down_proj.", "mixer.down_proj."),
     "shared": ("mlp.shared_experts.down_proj.", "mlp.shared_expert.down_proj.", "mixer.shared_experts.down_proj."),
-    "experts": ("mlp.experts.0.down_proj.",),
+    "experts": ("mlp.experts.0.down_proj.", "mixer.experts.0.down_proj."),
 }
+_PREFIXES = ("language_model.model", "model.language_model", "backbone")
 _WIDTH_KEYS = (
     *("intermediate_size_mlp", "dense_intermediate_size", "ffn_hidden_size", "intermediate_size"),
     *("n_inner", "ffn_dim", "hidden_dim", "d_ff", "decoder_ffn_dim"),
@@ -57,7 +58,9 @@ def stored_bytes(spec: ModelSpec, weights: Matrices, ranks: int = 1) -> float:
     """On each rank."""
     each: float | None = None
     if (quantization := spec.quantization) and weights.role in _MODULES:
-        names = (f"language_model.model.layers.{weights.layer}.{module}" for module in _MODULES[weights.role])
+        beside = weights.role == "experts" and spec.fields.flag("enable_moe_block")  # an MLP, and not inside one
+        modules = ("experts.0.down_proj.",) if beside else _MODULES[weights.role]
+        names = (f"{prefix}.layers.{weights.layer}.{module}" for prefix in _PREFIXES for module in modules)
         if not any(quantization.skips(name) for name in names):
             each = quantization.weight_bytes(weights.role == "experts")
     return weights.numbers * (each or ITEM_BYTES[spec.dtype]) / min(ranks, weights.ways)

@@ -37,6 +37,8 @@ class Encoding:
     def vectors(self) -> NDArray[np.float32]:
         rows = np.frombuffer(b"".join(reply.vector for reply in self.replies), np.float32)
         rows = rows.reshape(len(self.replies), -1 if self.replies else 0)[:, : self.dimensions]
+        if not (finite := np.isfinite(rows).all(axis=1)).all():
+            raise RequestError(f"Prompt {finite.argmin()} made the model overflow; use the dtype bfloat16 or float32.")
         return unit(rows) if self.normalize else rows
 
     def results(self) -> Result | list[Result]:

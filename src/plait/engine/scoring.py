@@ -29,11 +29,15 @@ class Scores:
 def score_call(
     intake: Intake, query: Any, items: Any, labels: Any, softmax: Any, item_first: Any, keywords: Mapping[str, Any]
 ) -> tuple[list[Reply], Callable[[], Scores]]:
-    refuse_unknown(keywords, ("priority", "cache_salt"))
+    spec, as_text = intake.spec, isinstance(query, str)
+    refuse_unknown(keywords, ("priority", "cache_salt", *["truncate"] * (spec.task == "classify")))
+    if spec.task == "embed":
+        raise RequestError("This model is loaded for embeddings, and has nothing to score with; use encode or rerank.")
     softmax = checked("apply_softmax", softmax, bool, RequestError)
     pairs = _pairs(query, items, checked("item_first", item_first, bool, RequestError))
-    spec, as_text = intake.spec, isinstance(query, str)
-    joined = pairs if as_text and not spec.causal else [first + second for first, second in pairs]
+    if not (as_text or spec.causal):
+        raise RequestError("An encoder's pair needs its special tokens and token types; give the query as text.")
+    joined = [first + second for first, second in pairs] if spec.causal else pairs
     text, ids = (joined, None) if as_text or not joined else (None, joined)
     read: Callable[[], NDArray[Any]]
     if spec.task == "classify":
@@ -53,7 +57,9 @@ def score_call(
 
     def result() -> Scores:
         values = read()
-        if softmax and replies:
+        if softmax and spec.task == "classify" and values.shape[1] == 1:
+            values = _sigmoid(values)
+        elif softmax and replies:
             values = np.exp(values - np.logaddexp.reduce(values, axis=1, keepdims=True))
         elif spec.task != "classify":
             values = np.exp(values)
@@ -86,13 +92,17 @@ def rerank_call(
         vectors = encoding.vectors()
         scores = vectors.ravel() if crosses else unit(vectors[1:]) @ unit(vectors[:1])[0]
         best = np.argsort(-scores, kind="stable")[:top_n].tolist()  # before a sigmoid makes large ones equal
-        values = (np.exp(-np.logaddexp(0, -scores)) if sigmoid else scores).tolist()
+        values = (_sigmoid(scores) if sigmoid else scores).tolist()
         return [
             {"score": values[index], "document": documents[index] if return_documents else None, "index": index}
             for index in best
         ]
 
     return encoding.queue, result
+
+
+def _sigmoid(values: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.exp(-np.logaddexp(0, -values)))
 
 
 def _pairs(query: Any, items: Any, item_first: bool) -> list[Any]:

@@ -1,9 +1,11 @@
 """A config as plait reads it, in the form that transformers' stricter classes take."""
 
+import math
 import re
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
+
+from transformers import CONFIG_MAPPING
 
 _NUMBER = re.compile(r"\s*-?\d{1,18}(?P<fraction>(\.\d*)?([eE][-+]?\d+)?)\s*", re.ASCII)
 _TEXT_KEYS = re.compile(r"id2label|_name_or_path|.*version")
@@ -13,22 +15,35 @@ _DROPPED_KEYS = re.compile(
 )
 
 
-def cleaned_config(kind: Any, values: Mapping[str, Any]) -> Any:
-    """A null stays only where the class allows one, since it may mean something else than its default."""
-    fields = getattr(kind, "__dataclass_fields__", {})
-    strict = {name for name, field in fields.items() if not re.search("None|Optional|Any", str(field.type))}
-    return kind.from_dict(_typed({key: own for key, own in values.items() if own is not None or key not in strict}))
+def cleaned(values: Mapping[str, Any], kind: Any = None) -> dict[str, Any]:
+    """A copy with the types that the config class declares. A null stays only where that allows one."""
+    fields, result = getattr(kind, "__dataclass_fields__", {}), {}
+    for key, value in values.items():
+        declared = str(fields[key].type) if key in fields else "Any"
+        if _TEXT_KEYS.fullmatch(str(key)):
+            result[key] = value
+        elif isinstance(value, dict):
+            result[key] = cleaned(value, _nested_kind(kind, key, value))
+        elif (typed := _typed(value, declared)) is not None or re.search("None|Optional|Any", declared):
+            result[key] = typed
+    return {key: value for key, value in result.items() if not _DROPPED_KEYS.fullmatch(str(key))}
 
 
-def _typed(value: Any) -> Any:
-    """A copy in which numbers and truth values that were written as strings are not."""
-    if isinstance(value, dict):
-        kept = (key for key in value if not _DROPPED_KEYS.fullmatch(str(key)))
-        return {key: (deepcopy if _TEXT_KEYS.fullmatch(str(key)) else _typed)(value[key]) for key in kept}
+def _nested_kind(outer: Any, key: str, values: Mapping[str, Any]) -> Any:
+    named = str(values.get("model_type"))
+    return CONFIG_MAPPING[named] if named in CONFIG_MAPPING else getattr(outer, "sub_configs", {}).get(key)
+
+
+def _typed(value: Any, declared: str) -> Any:
     if isinstance(value, list):
-        return list(map(_typed, value))
-    if not isinstance(value, str):
-        return value
-    if number := _NUMBER.fullmatch(value):
-        return float(value) if number["fraction"] else int(value)
-    return {"true": True, "false": False}.get(value.lower(), value)
+        return [_typed(item, declared) for item in value]
+    if isinstance(value, str):
+        if not (number := _NUMBER.fullmatch(value)):
+            return {"true": True, "false": False}.get(value.lower(), value)
+        value = float(value) if number["fraction"] else int(value)
+    whole, fractional = "int" in declared, "float" in declared
+    if type(value) is int and fractional and not whole:
+        return float(value)
+    if type(value) is float and whole and not fractional:
+        return int(value) if value.is_integer() else None if value == math.inf else value
+    return value

@@ -14,7 +14,7 @@ from plait.checkpoint.files import list_tensors
 from plait.checkpoint.sources import FileWeights, RandomWeights, some_names
 from plait.config.blueprint import Part
 from plait.config.installed import find_model_code
-from plait.fallback.config import cleaned_config
+from plait.fallback.config import cleaned
 from plait.fallback.model import Fallback
 from plait.layers.kit import Kit, WeightSource
 from plait.protocol.errors import ConfigError, cause_of
@@ -98,4 +98,4 @@ def _model_class(part: Part) -> tuple[Any, Any]:
         kind = get_class_from_dynamic_module(code.remote, spec.folder)
     else:
         kind = getattr(transformers, spec.architecture)
-    return kind, cleaned_config(kind.config_class, spec.top.values)
+    return kind, kind.config_class.from_dict(cleaned(spec.resolved, kind.config_class))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait.config.support import fallback_reach
 from plait.fallback.hosted import Hosted
 from plait.fallback.probe import probe
 from plait.layers.kit import Kit
@@ -17,7 +18,8 @@ class Fallback:
 
     def __init__(self, kit: Kit, whole: Any) -> None:
         self._kit, self._model = kit, Hosted(whole)
-        findings = probe(self._model, kit.spec, kit.device)
+        self._reach = min(kit.spec.context_length, fallback_reach(kit.spec))  # a drafter's is its target's
+        findings = probe(self._model, kit.spec, self._reach, kit.device)
         self.replayable, self.logits = findings.replayable, self._model.logits
         places = (place for layer in kit.memory.places for place in layer)
         self._blocks = list(zip(places, findings.attends, strict=True))
@@ -34,8 +36,8 @@ class Fallback:
             q, k, v = torch.cat([q, k, v], dim=1).split_with_sizes([q.shape[1], k.shape[1], v.shape[1]], dim=1)
             return self._kit.ops.attention(q, (k, v), batch, context.views.kv[place], attend)
 
-        # A step that was queued ahead may reach past the context, and so past a table of positions.
-        positions = batch.places[1].clamp(max=self._kit.spec.context_length - 1).long()
+        # A drafter, or a step that was queued ahead, may reach past a table of positions.
+        positions = batch.places[1].clamp(max=self._reach - 1).long()
         return (self._model.hidden(x, positions, attention),)
 
     def finish(self, carried: tuple[Tensor, ...], context: StepContext) -> Tensor:

@@ -19,6 +19,7 @@ from plait.config.states import Paged, Windowed
 from plait.fallback.hosted import MASKED, OWN, UNMASKED, Hosted
 from plait.ops.types import Attend
 from plait.protocol.errors import ConfigError
+from plait.protocol.limits import SLACK
 
 _TOKENS = 9
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}  # relative, for the median token
@@ -32,9 +33,9 @@ class Findings:
 
 
 @torch.no_grad()
-def probe(model: Hosted, spec: ModelSpec, device: torch.device) -> Findings:
-    """It leaves the model ready to serve."""
-    count = min(_TOKENS, spec.context_length)
+def probe(model: Hosted, spec: ModelSpec, length: int, device: torch.device) -> Findings:
+    """For sequences of up to `length` tokens. It leaves the model ready to serve."""
+    count = min(_TOKENS, length)
     positions = torch.arange(count, device=device)
     ids = (positions * 7919 + 101) % spec.vocab_size
     if model.embedding.weight.shape[0] < spec.vocab_size or model.embedding(ids).shape[1] != spec.hidden_size:
@@ -44,13 +45,13 @@ def probe(model: Hosted, spec: ModelSpec, device: torch.device) -> Findings:
     own = model.whole(input_ids=ids[None], use_cache=False, **asked)
 
     model.attend_by(MASKED)
-    plain = _Plain(spec)
+    plain = _Plain(spec, length)
     hidden = model.hidden(model.embedding(ids), positions, plain)
     if len(plain.attends) != len(plain.states):
         raise ConfigError(f"{len(plain.attends)} of its {len(plain.states)} layers used the outside attention function")
 
     model.attend_by(UNMASKED)
-    spread = positions * ((spec.context_length - 1) // max(count - 1, 1))
+    spread = positions * ((length - 1) // max(count - 1, 1))
     backwards = _apart(model, ids.flip(0), spread.flip(0))
     with _HostWatch() as watch:  # type: ignore[no-untyped-call]
         forwards = _apart(model, ids, spread)
@@ -75,10 +76,10 @@ def probe(model: Hosted, spec: ModelSpec, device: torch.device) -> Findings:
 class _Plain:
     """Softmax attention over one sequence, which rounds where transformers' does and notes each call's settings."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, length: int) -> None:
         self.states = [state for states in spec.layers for state in states]
         self.attends: list[Attend] = []
-        self._length = spec.context_length
+        self._length, self._positions = length, spec.context_length + SLACK
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Mapping[str, Any]) -> Tensor:
         attend = self._settings(q, k, v, mask, options)
@@ -106,7 +107,7 @@ class _Plain:
         sinks = options.get("s_aux")
         return Attend(
             scale=float(options.get("scaling") or state.head_dim**-0.5),
-            rotary=q.new_empty(self._length, 0, dtype=torch.float32),  # the model has done its own turning
+            rotary=q.new_empty(self._positions, 0, dtype=torch.float32),  # the model has done its own turning
             reach=1,
             window=window,
             cap=options.get("softcap"),

@@ -57,19 +57,25 @@ class Tokenizer:
 
     def checked(self, text: str) -> str:
         """A text far past the context is refused from its beginning alone, since tokenizing all of it is slow."""
-        if len(start := self.clipped(text)) < len(text):
+        start, count = self._beginning(text)
+        if count:
             raise RequestError(
                 f"This model's maximum context length is {self.context_length} tokens, but the first {len(start)} of "
-                f"the prompt's {len(text)} characters already make {len(self._encode(start, False))}; shorten it."
+                f"the prompt's {len(text)} characters already make {count}; shorten it."
             )
         return text
 
     def clipped(self, text: str) -> str:
-        """The text, or a beginning of it that is surely longer than the context."""
+        return self._beginning(text)[0]
+
+    def _beginning(self, text: str) -> tuple[str, int]:
+        """One that is surely longer than the context, and its tokens; or else the whole text, and 0."""
         end = 8 * (most := self.context_length + _CUT_TOKENS)
-        while end < len(text) and len(self._encode(_valid(text[:end]), False)) <= most:
+        while end < len(text):
+            if (count := len(self._encode(_valid(text[:end]), False))) > most:
+                return text[:end], count
             end *= 2
-        return _valid(text[:end])
+        return _valid(text), 0
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=False))
