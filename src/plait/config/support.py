@@ -42,10 +42,8 @@ def choose_implementation(spec: ModelSpec, config: EngineConfig) -> Support:
                 raise
             reason = str(error).split("; ")[0]
     if obstacle := _fallback_obstacle(spec, config):
-        forced = config.model_impl == "transformers"
-        raise ConfigError(
-            f"{'The' if forced else f'{reason}, and the'} transformers fallback cannot serve it: {obstacle}."
-        )
+        opening = "The" if config.model_impl == "transformers" else f"{reason}, and the"
+        raise ConfigError(f"{opening} transformers fallback cannot serve it: {obstacle}.")
     return Support(replace(spec, context_length=min(spec.context_length, fallback_reach(spec))), reason)
 
 
@@ -57,7 +55,8 @@ def other_attention(spec: ModelSpec) -> dict[str, str]:
 
 
 def _check_either(spec: ModelSpec) -> None:
-    for key, name in other_attention(spec).items():
+    if other := other_attention(spec):
+        [(key, name), *_] = other.items()
         raise ConfigError(
             f"{key!r} in {spec.fields.origin} asks for {name}, a kind of attention that plait lacks; use another model."
         )

@@ -39,8 +39,9 @@ class FallbackLoader:
             if isinstance(kit.source, FileWeights):
                 whole = self._trained(kit.source.views())
             else:
-                with torch.random.fork_rng([kit.device] if kit.device.type == "cuda" else []), kit.device:
-                    torch.manual_seed(0)
+                gpu = kit.device.type == "cuda"
+                with torch.random.fork_rng([kit.device] * gpu), kit.device:
+                    (torch.cuda.manual_seed if gpu else torch.default_generator.manual_seed)(0)
                     whole = self._untrained()
             model = Fallback(kit, whole.to(kit.device).eval().requires_grad_(False))
         self.replayable = model.replayable
