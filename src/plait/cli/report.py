@@ -79,8 +79,9 @@ def _stack(spec: ModelSpec, found: dict[str, Any]) -> str:
     """A row for each kind of block, with a mark under each layer that has one."""
     own, borrowed, absent = "█▒·" if "utf" in (sys.stdout.encoding or "").lower() else "#+."
     kinds, borrowing = found["layer_kinds"], found["borrowing_layers"]
-    marks = [borrowed if layer in borrowing else own for layer in range(len(kinds))]
-    rows = {row: [m if kind == row else absent for kind, m in zip(kinds, marks, strict=True)] for row in kinds}
+    rows = {kind: [absent] * len(kinds) for kind in dict.fromkeys(kinds)}
+    for layer, kind in enumerate(kinds):
+        rows[kind][layer] = borrowed if layer in borrowing else own
     if found["experts"] and "moe" not in rows:
         rows["experts"] = [own if has_experts(spec.fields, layer) else absent for layer in range(len(kinds))]
     lines = []

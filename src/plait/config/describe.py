@@ -34,9 +34,10 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
     published, generation = read_fields(folder / file), read_fields(folder / "generation_config.json")
     if file == MISTRAL_CONFIG:
         published = from_mistral_format(published)
-    top = overridden(published, config.overrides)
+    overrides = config.overrides
+    top = overridden(published, overrides)
     architecture = architecture_of(top)
-    text = text_config(published, architecture, config.overrides)
+    text = text_config(published, architecture, overrides)
     kin = find_kin(architecture, model_type_of(text, top))
     doubled = kin.blocks > 1 or text.has("expert_ffn_hidden_size")
     kinds, latent, derived = layer_kinds(text, doubled), latent_shape(text), derived_length(text)
@@ -71,7 +72,7 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
         folder=folder,
         top=top,
         fields=text,
-        resolved=resolved_config(published, architecture, config.overrides),
+        resolved=resolved_config(published, architecture, overrides),
     )
 
 

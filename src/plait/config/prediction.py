@@ -7,6 +7,7 @@ from pathlib import Path
 
 from plait.config.fields import read_fields
 from plait.config.kinds import FULL, SLIDING
+from plait.config.routing import COUNT_KEYS
 from plait.config.spec import ModelSpec
 
 _LAYER = re.compile(r"(?:^|\.)(?P<own>mtp[._])?layers\.(?P<index>\d{1,4})\.")
@@ -33,8 +34,7 @@ def prediction_spec(spec: ModelSpec) -> ModelSpec | None:
     if (kind := SLIDING if slides else FULL) not in spec.kinds:
         return None
     if text.has("mtp_num_experts"):
-        keys = ("n_routed_experts", "num_local_experts", "num_experts")
-        text = replace(text, values={**text.values, **dict.fromkeys(keys, text.size("mtp_num_experts"))})
+        text = replace(text, values={**text.values, **dict.fromkeys(COUNT_KEYS, text.size("mtp_num_experts"))})
     heads = (spec.layer_heads[spec.kinds.index(kind)],)
     return replace(spec, kinds=(kind,), layer_heads=heads, owners=(0,), fields=text, follows=len(spec.kinds))
 

@@ -6,7 +6,7 @@ from plait.config.fields import Fields
 from plait.protocol.errors import ConfigError
 
 MOST_EXPERTS = 4096
-_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _CHOSEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 _SHARED_WIDTH_KEYS = (
     "shared_expert_intermediate_size",
@@ -65,7 +65,7 @@ class Routing:
 def plain_routing(text: Fields, width_key: str = "moe_intermediate_size") -> Routing:
     """A softmax whose best scores are renormalized: what the families vary."""
     return Routing(
-        experts=text.size(*_COUNT_KEYS, most=MOST_EXPERTS),
+        experts=text.size(*COUNT_KEYS, most=MOST_EXPERTS),
         width=text.size(width_key),
         chosen=text.size(*_CHOSEN_KEYS),
         renormalize=True,
@@ -75,7 +75,7 @@ def plain_routing(text: Fields, width_key: str = "moe_intermediate_size") -> Rou
 def expert_shape(text: Fields) -> Routing | None:
     """The sizes alone, of any model's experts."""
     own = Fields({**text.values, **text.section("ffn_config").values}, text.origin)
-    counts = own.read(int | list[int], *_COUNT_KEYS, "moe_num_experts", default=0)
+    counts = own.read(int | list[int], *COUNT_KEYS, "moe_num_experts", default=0)
     if (experts := _first(counts)) < 2 or not own.flag("enable_moe_block", default=True):
         return None
 

@@ -45,7 +45,7 @@ def probe(model: Hosted, spec: ModelSpec, length: int, device: torch.device) -> 
     own = model.whole(input_ids=ids[None], use_cache=False, **asked)
 
     model.attend_by(MASKED)
-    plain = _Plain(spec, length)
+    plain = _Plain(spec, length, device)
     hidden = model.hidden(model.embedding(ids), positions, plain)
     if len(plain.attends) != len(plain.states):
         raise ConfigError(f"{len(plain.attends)} of its {len(plain.states)} layers used the outside attention function")
@@ -76,10 +76,16 @@ def probe(model: Hosted, spec: ModelSpec, length: int, device: torch.device) -> 
 class _Plain:
     """Softmax attention over one sequence, which rounds where transformers' does and notes each call's settings."""
 
-    def __init__(self, spec: ModelSpec, length: int) -> None:
+    def __init__(self, spec: ModelSpec, length: int, device: torch.device) -> None:
         self.states = [state for states in spec.layers for state in states]
         self.attends: list[Attend] = []
-        self._length, self._positions = length, spec.context_length + SLACK
+        self._length = length
+        # Empty, since the model does its own turning. Layers with the same table share a step's masks and addresses,
+        # so there is one for each shape of cache.
+        self._rotary = {
+            state: torch.empty(spec.context_length + SLACK, 0, dtype=torch.float32, device=device)
+            for state in set(self.states)
+        }
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Mapping[str, Any]) -> Tensor:
         attend = self._settings(q, k, v, mask, options)
@@ -107,7 +113,7 @@ class _Plain:
         sinks = options.get("s_aux")
         return Attend(
             scale=float(options.get("scaling") or state.head_dim**-0.5),
-            rotary=q.new_empty(self._positions, 0, dtype=torch.float32),  # the model has done its own turning
+            rotary=self._rotary[state],
             reach=1,
             window=window,
             cap=options.get("softcap"),

@@ -14,12 +14,10 @@ from plait.layers.vocabulary import Embedding
 from plait.ops.types import LayerNorm
 from plait.state.context import StepContext
 
-# The pooler of a model that is no classifier, the heads that it was trained with, and buffers of old releases.
-_UNUSED = r"(pooler|cls|lm_head|vocab_\w+)\..*|embeddings\.(position|token_type)_ids"
-
 
 class Encoder:
-    unused_tensors = _UNUSED
+    # The pooler of a model that is no classifier, the heads that it was trained with, and buffers of old releases.
+    unused_tensors = r"(pooler|cls|lm_head|vocab_\w+)\..*|embeddings\.(position|token_type)_ids"
 
     def __init__(self, kit: Kit, classifier: Sequence[Dense]) -> None:
         fields, width = kit.spec.fields, kit.spec.hidden_size

@@ -68,8 +68,7 @@ class Experts:
         gate_up[routing.experts :] = down[routing.experts :] = 0  # a shared MLP's last part may be narrower
         for index, (mlp, whole, first) in enumerate(mlps):
             section = range(first, min(first + routing.width, whole))
-            chance = routing.chosen / routing.choices if index < routing.experts else 1
-            rows = Weight("", (whole, hidden), 0, section=section, chance=chance)
+            rows = Weight("", (whole, hidden), 0, section=section)
             [own] = kit.heights([rows])
             for half, part in enumerate(_HALVES):
                 kit.fill(gate_up[index, half, :own], replace(rows, name=f"{mlp}.{part}.weight"))

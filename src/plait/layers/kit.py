@@ -27,10 +27,8 @@ class Weight:
     section: range | None = None  # of that axis, where the tensor is several weights in one
     neutral: float | None = None  # its value among random weights, if it is a norm's or a scale
     deviation: float = 0.02  # of its numbers otherwise
-    vocabulary: bool = False  # it has a row for each token id
     ordering: bool = False  # it holds each of its indices once
     twin: str | None = None  # the name under which a checkpoint may hold a copy
-    chance: float = 1.0  # that a token is multiplied by it
     lookup: bool = False  # tokens read so little of it that it need not be on the device
 
     def share(self, ranks: Ranks) -> tuple[slice, ...]:

@@ -18,7 +18,7 @@ class Embedding:
     def __init__(self, kit: Kit, name: str, width: int, scale: float = 1.0, twin: str | None = None) -> None:
         self._gather = kit.ops.gather
         self._scale = torch.tensor(scale, dtype=kit.dtype).item()  # models were trained with it rounded
-        weight = Weight(f"{name}.weight", (kit.spec.vocab_size, width), vocabulary=True, twin=twin)
+        weight = Weight(f"{name}.weight", (kit.spec.vocab_size, width), twin=twin)
         self.table = kit.load([replace(weight, deviation=LOUD / scale) if kit.spec.routing and not twin else weight])
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Vocabulary:
         self._ops, self._cap = kit.ops, cap
         twin = HEAD if tied and not always_tied and spec.task == "generate" else None
         self.embed = Embedding(kit, "model.embed_tokens", spec.hidden_size, scale, twin)
-        head = Weight(HEAD, (spec.vocab_size, spec.hidden_size), vocabulary=True)
+        head = Weight(HEAD, (spec.vocab_size, spec.hidden_size))
         self._head = self.embed.table if tied or spec.task != "generate" else kit.matrix([head])
 
     def logits(self, hidden: Tensor) -> Tensor:

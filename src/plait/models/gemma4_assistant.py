@@ -27,7 +27,7 @@ class Gemma4Assistant:
         self._layers, self._norm = gemma4.layers(kit, norms), norms("model.norm")
         self._to_hidden = kit.matrix([Weight("post_projection.weight", (wide, spec.hidden_size))])
         name, twin = (_EMBEDDING, HEAD) if fields.flag("tie_word_embeddings") else (HEAD, None)
-        head = Weight(name, (spec.vocab_size, spec.hidden_size), vocabulary=True, twin=twin)
+        head = Weight(name, (spec.vocab_size, spec.hidden_size), twin=twin)
         self.logits: Callable[[Tensor], Tensor]
         if fields.flag("use_ordered_embeddings"):
             self.logits = ClusteredHead(kit, "masked_embedding", head)
