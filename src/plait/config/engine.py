@@ -24,6 +24,8 @@ _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model_path: str
     revision: str | None = None
+    tokenizer_path: str | None = None
+    download_dir: str | None = None
     model_impl: str = "auto"
     trust_remote_code: bool = False
     is_embedding: bool = False
@@ -39,9 +41,19 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = None
     max_running_requests: Annotated[int, Meta(ge=1, le=4096)] | None = None
     chunked_prefill_size: Annotated[int, Meta(lt=2**31)] | None = None  # -1: as long as the longest request
+    max_queued_requests: _Count | None = None
+    schedule_low_priority_values_first: bool = False
     disable_radix_cache: bool = False
     skip_tokenizer_init: bool = False
     incremental_streaming_output: bool = False
+    stream_interval: _Count = 1
+    random_seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    allow_auto_truncate: bool = False
+    preferred_sampling_params: str | dict[str, Any] = "{}"
+    chat_template: str | None = None
+    default_chat_template_kwargs: str | dict[str, Any] = "{}"
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
     speculative_algorithm: str | None = None
     speculative_draft_model_path: str | None = None
     speculative_draft_model_revision: str | None = None
