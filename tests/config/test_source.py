@@ -4,7 +4,9 @@ import huggingface_hub
 import pytest
 
 from plait import ConfigError
-from plait.config.source import find_model
+from plait.config.blueprint import draw_up
+from plait.config.engine import EngineConfig
+from plait.config.source import find_model, find_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -55,3 +57,33 @@ def test_a_failed_download_gives_its_cause_and_the_way_out(tmp_path, monkeypatch
         find_model("someone/absent")
     with pytest.raises(ConfigError, match=r"\(No space left on device\); check .* disk space"):
         find_model("someone/model").fetch(["model.safetensors"])
+
+
+def test_every_download_goes_to_the_folder_that_was_named(tiny, tmp_path, monkeypatch):
+    calls = []
+
+    def download(name, cache_dir, **options):
+        calls.append((name, cache_dir))
+        return tiny().folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    options = {"model_path": "a/model", "speculative_draft_model_path": "a/drafter", "tokenizer_path": "a/tokenizer"}
+    config = EngineConfig.parse({**options, "download_dir": tmp_path})
+    target, drafter = (part.source for part in draw_up(config).parts)
+    for source in (target, drafter, find_tokenizer(config, target)):
+        source.fetch(["*.json"])
+    assert sorted(calls) == sorted(2 * [(name, str(tmp_path)) for name in options.values()])
+
+
+def test_a_tokenizer_may_have_a_folder_of_its_own(tiny, tmp_path):
+    model = find_model(str(tiny().folder))
+
+    def found(path):
+        return find_tokenizer(EngineConfig.parse({"model_path": model.name, "tokenizer_path": path}), model)
+
+    assert found(None) is found(model.name) is model
+    assert found(tmp_path).folder == tmp_path
+    with pytest.raises(ConfigError, match="tokenizer_path cannot be used: There is no folder"):
+        found(tmp_path / "absent")
+    with pytest.raises(ConfigError, match="give the folder that holds it"):
+        found(model.folder / "tokenizer.json")

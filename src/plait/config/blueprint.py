@@ -51,7 +51,7 @@ class Blueprint:
 def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprint:
     """`found` are the parts' sources, if another process has already looked for them."""
     wishes = read_wishes(config)
-    target = _part(found[0] if found else find_model(config.model_path, config.revision), config)
+    target = _part(found[0] if found else find_model(config.model_path, config.revision, config.download_dir), config)
     source, spec = target.source, target.spec
     if spec.assists:
         raise ConfigError(
@@ -65,7 +65,7 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
     with _about_the_drafter():
         part = target
         if wishes.path is not None:
-            source = found[1] if found else find_model(wishes.path, wishes.revision)
+            source = found[1] if found else find_model(wishes.path, wishes.revision, config.download_dir)
         if wishes.named != "NEXTN" or not source.folder.samefile(target.source.folder):
             own = EngineConfig(model_path=source.name, dtype=spec.dtype, trust_remote_code=config.trust_remote_code)
             part = _part(source, own)

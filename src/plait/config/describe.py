@@ -26,7 +26,7 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 def describe_named(config: EngineConfig) -> ModelSpec:
-    path = find_config(config.model_path, config.revision)
+    path = find_config(config.model_path, config.revision, config.download_dir)
     return describe(path.parent, config, path.name)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from plait.config.engine import EngineConfig
 from plait.protocol.errors import ConfigError, cause_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -24,39 +25,52 @@ class ModelSource:
     name: str  # as the user gave it
     folder: Path
     on_hub: bool
+    download_dir: str | None = None  # in place of the hub's usual cache
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Makes sure that the folder holds the model's files that match."""
-        if self.on_hub:
-            _download(self.name, patterns, revision=self.folder.name)  # the commit that the config came from
+        if self.on_hub:  # the folder is named after the commit that the config came from
+            _download(self.name, patterns, self.folder.name, self.download_dir)
 
 
-def find_model(name: str, revision: str | None = None) -> ModelSource:
+def find_model(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelSource:
     if name.lower().endswith(".gguf"):
         raise ConfigError(_GGUF.format(name))
     if os.path.isfile(os.path.expanduser(name)):
         raise ConfigError(f"{name} is a file; give the folder that holds config.json and the safetensors weights.")
-    source = _find_folder(name, revision)
+    source = _find_folder(name, revision, download_dir)
     if not os.path.isfile(source.folder / "config.json"):
         raise _no_config(source)
     return source
 
 
-def find_config(name: str, revision: str | None = None) -> Path:
+def find_tokenizer(config: EngineConfig, model_source: ModelSource) -> ModelSource:
+    """The model's own, unless `tokenizer_path` names another, which needs no config.json."""
+    if (name := config.tokenizer_path) is None or name == model_source.name:
+        return model_source
+    if os.path.isfile(os.path.expanduser(name)):
+        raise ConfigError(f"tokenizer_path is the file {name}; give the folder that holds it.")
+    try:
+        return _find_folder(name, None, config.download_dir)
+    except ConfigError as error:
+        raise ConfigError(f"tokenizer_path cannot be used: {error}") from None
+
+
+def find_config(name: str, revision: str | None = None, download_dir: str | None = None) -> Path:
     """For describing alone, which also takes a config of another name, or one that lies beside a GGUF file."""
     if os.path.isfile(path := Path(os.path.expanduser(name))):
         if path.suffix.lower() == ".json":
             return path
         source = ModelSource(name, path.parent, on_hub=False)
     else:
-        source = _find_folder(name, revision)
+        source = _find_folder(name, revision, download_dir)
     for file in ("config.json", MISTRAL_CONFIG):
         if os.path.isfile(source.folder / file):
             return source.folder / file
     raise _no_config(source)
 
 
-def _find_folder(name: str, revision: str | None) -> ModelSource:
+def _find_folder(name: str, revision: str | None, download_dir: str | None) -> ModelSource:
     path = os.path.expanduser(name)  # os.path, unlike pathlib, raises nothing for a name that cannot be a path
     if "://" in name:
         scheme = name.split("://")[0]
@@ -67,7 +81,7 @@ def _find_folder(name: str, revision: str | None) -> ModelSource:
         return ModelSource(name, Path(path), on_hub=False)
     if not _HUB_ID.fullmatch(name):
         raise ConfigError(f"There is no folder {name!r}; give a model's folder, or a hub id such as Qwen/Qwen3-0.6B.")
-    return ModelSource(name, _download(name, _CONFIGS, revision), on_hub=True)
+    return ModelSource(name, _download(name, _CONFIGS, revision, download_dir), True, download_dir)
 
 
 def _no_config(source: ModelSource) -> ConfigError:
@@ -76,7 +90,7 @@ def _no_config(source: ModelSource) -> ConfigError:
     return ConfigError(f"{source.name} has no config.json; give a model in the Hugging Face format.")
 
 
-def _download(repository: str, patterns: Sequence[str], revision: str | None) -> Path:
+def _download(repository: str, patterns: Sequence[str], revision: str | None, download_dir: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
     from tqdm.auto import tqdm
 
@@ -89,9 +103,10 @@ def _download(repository: str, patterns: Sequence[str], revision: str | None) ->
                 super().refresh(*arguments, **options)
 
     try:
-        return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), tqdm_class=OnlyIfSlow)
+        folder = snapshot_download(
+            repository, revision=revision, cache_dir=download_dir, allow_patterns=list(patterns), tqdm_class=OnlyIfSlow
         )
+        return Path(folder)
     except errors.GatedRepoError:
         raise ConfigError(f"{repository} is gated; accept its terms on the hub, then run `hf auth login`.") from None
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's

@@ -48,7 +48,8 @@ def main() -> None:
             gc.freeze()  # or a full collection would walk all of torch in the middle of a step
         events.send(msgspec.msgpack.encode(event))
 
-    sources = [ModelSource(name, Path(folder), on_hub) for name, folder, on_hub in launch.sources]
+    download_dir = launch.config.download_dir
+    sources = [ModelSource(name, Path(folder), on_hub, download_dir) for name, folder, on_hub in launch.sources]
     run_engine(draw_up(launch.config, sources), inbox, send)
     threading.Event().wait()  # the parent ends this process once it has read why the loop did
 
