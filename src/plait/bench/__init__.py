@@ -1,1 +1,1 @@
-"""Workloads, and the hardware's limit on each."""
+"""Workloads, the hardware's limit on each, and a load generator."""

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from plait.bench.limits import Hardware, measure_hardware, rate_limit
-from plait.bench.workloads import USUAL, WORKLOADS, Turn, Workload
+from plait.bench.workloads import USUAL, Turn, Workload, named_workload
 from plait.config.describe import describe_named
 from plait.config.engine import EngineConfig
 from plait.config.families import all_families
@@ -53,13 +53,10 @@ def preset_folder(name: str) -> Iterator[str]:
 
 
 def run_benchmark(options: Mapping[str, Any], names: Sequence[str], repeats: int, requests: int | None) -> Report:
-    for name in names:
-        if name not in WORKLOADS:
-            raise ConfigError(unknown_name("workload", name, WORKLOADS))
+    workloads = [named_workload(name, requests) for name in names or USUAL]
     options = {**options, "skip_tokenizer_init": True}
     config = EngineConfig.parse(options)
     spec = describe_named(config)
-    workloads = [WORKLOADS[name](requests) for name in names or USUAL]
     for workload in workloads:
         _check_fit(workload, min(spec.context_length, config.max_total_tokens or spec.context_length))
     with Engine(**options) as engine:

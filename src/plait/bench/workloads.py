@@ -1,9 +1,11 @@
 """The standard workloads. Token ids go in and out, and no request stops early."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-_IDS = 10_001
+from plait.protocol.errors import ConfigError, unknown_name
+
+VOCABULARY = 10_001
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,14 @@ def decode(requests: int | None) -> Workload:
 
 def offline(requests: int | None) -> Workload:
     """nano-vllm's benchmark: 256 requests at once, with 100 to 1,024 tokens each way."""
+    return replace(sized(requests, (100, 1024), (100, 1024)), name="offline")
+
+
+def sized(requests: int | None, prompt: tuple[int, int], output: tuple[int, int]) -> Workload:
+    """Each length is drawn from its range, ends included."""
     draw, count = random.Random(0), requests or 256
-    texts = [_text(draw, draw.randint(100, 1024)) for _ in range(count)]
-    return Workload("offline", [Turn(texts, [draw.randint(100, 1024) for _ in range(count)])], temperature=0.6)
+    texts = [_text(draw, draw.randint(*prompt)) for _ in range(count)]
+    return Workload("sized", [Turn(texts, [draw.randint(*output) for _ in range(count)])], temperature=0.6)
 
 
 def prefill(requests: int | None) -> Workload:
@@ -71,10 +78,16 @@ WORKLOADS = {"decode": decode, "offline": offline, "prefill": prefill, "agent": 
 USUAL = ("decode", "offline", "prefill")
 
 
+def named_workload(name: str, requests: int | None) -> Workload:
+    if name not in WORKLOADS:
+        raise ConfigError(unknown_name("workload", name, WORKLOADS))
+    return WORKLOADS[name](requests)
+
+
 def _texts(count: int, length: int) -> list[list[int]]:
     draw = random.Random(1)
     return [_text(draw, length) for _ in range(count)]
 
 
 def _text(draw: random.Random, length: int) -> list[int]:
-    return [draw.randrange(_IDS) for _ in range(length)]
+    return [draw.randrange(VOCABULARY) for _ in range(length)]
