@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import plait
 from plait.checkpoint import sources
-from tests.support.checkpoints import Oracle, greedy, random_ids
+from tests.support.checkpoints import BOS, Oracle, greedy, random_ids
 
 PROMPT = random_ids(12)
 NORM = "model.norm.weight"
@@ -104,8 +104,20 @@ def test_raw_text_gets_gemmas_bos_though_its_tokenizer_adds_none(tiny, tmp_path)
     folder = shutil.copytree(tiny("gemma4").folder, tmp_path / "gemma")
     change_json(folder / "tokenizer.json", post_processor=None)
     with start(folder) as engine:
-        results = engine.generate(["Hi", "<s>Hi"], greedy(1))
-    assert [result["meta_info"]["prompt_tokens"] for result in results] == [3, 3]
+        scored = {"sampling_params": greedy(0), "return_logprob": True, "logprob_start_len": 0}
+        results = [*engine.generate(["Hi", "<s>Hi"], **scored), engine.chat(HELLO, **scored)]
+        results.append(engine.generate(input_ids=PROMPT, **scored))
+    prompts = [[entry[1] for entry in result["meta_info"]["input_token_logprobs"]] for result in results]
+    tokenizer = tiny("gemma4").tokenizer
+    chat = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert prompts == [tokenizer.encode("Hi")] * 2 + [chat, PROMPT]
+    assert [prompt.count(BOS) for prompt in prompts] == [1, 1, 1, 0]
+
+
+def test_empty_text_is_refused_where_no_bos_stands_in(folder):
+    change_json(folder / "tokenizer.json", post_processor=None)
+    with start(folder) as engine, pytest.raises(plait.RequestError, match="has no tokens"):
+        engine.generate("", greedy(1))
 
 
 def test_the_rotary_buffers_of_old_checkpoints_are_ignored(tiny, folder):
@@ -164,6 +176,45 @@ def test_numbers_written_as_text_or_with_a_point_read_as_numbers(tiny, folder):
 def test_tensors_that_do_not_match_the_config_are_named(folder, changes, message):
     change_tensors(folder, changes)
     assert_refused(folder, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("llama", "model.layers.1.self_attn.k_proj.weight"),
+        ("llama", "model.layers.1.mlp.up_proj.weight"),
+        ("llama", "lm_head.weight"),
+        ("llama-biased", "model.layers.0.self_attn.v_proj.bias"),
+        ("gemma4", "model.layers.1.self_attn.k_proj.weight"),  # later layers share its keys, and may lack their own
+        ("qwen3.5", "model.layers.0.linear_attn.A_log"),
+        ("deepseek-v3", "model.layers.1.mlp.experts.11.up_proj.weight"),
+        ("deepseek-v3", "model.layers.1.mlp.shared_experts.down_proj.weight"),
+        ("deepseek-v3", "model.layers.1.mlp.gate.e_score_correction_bias"),
+        ("longcat-lite", "model.ngram_embeddings.embedders.5.weight"),
+    ],
+)
+def test_a_missing_part_of_a_fused_stacked_or_optional_weight_is_named(tiny, tmp_path, name, tensor):
+    folder = shutil.copytree(tiny(name).folder, tmp_path / name)
+    change_tensors(folder, {tensor: None})
+    with pytest.raises(plait.ConfigError, match=f"lacks '{tensor}';"):
+        answer(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("llama", "model.layers.2.mlp.up_proj.weight"),
+        ("llama", "model.layers.0.self_attn.q_proj.bias"),
+        ("llama", "model.layers.0.self_attn.q_norm.weight"),
+        ("deepseek-v3", "model.layers.1.mlp.experts.12.up_proj.weight"),
+        ("longcat-lite", "model.ngram_embeddings.embedders.6.weight"),
+    ],
+)
+def test_a_layer_an_expert_or_a_part_that_the_config_does_not_count_is_named(tiny, tmp_path, name, tensor):
+    folder = shutil.copytree(tiny(name).folder, tmp_path / name)
+    change_tensors(folder, {tensor: torch.ones(72)})
+    with pytest.raises(plait.ConfigError, match=f"no place for the checkpoint's '{tensor}';"):
+        answer(folder)
 
 
 @pytest.mark.parametrize("kept", [0, 100, -1])

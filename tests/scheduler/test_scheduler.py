@@ -79,6 +79,7 @@ class World:
 
     def assert_nothing_leaked(self):
         assert self.cache.pool.held_bytes == 0 and not self.runner.queue
+        assert sorted(self.scheduler._free_rows) == list(range(1, self.runner.limits.rows + 1))
         self.cache.flush()
         assert self.cache.pool.free_slabs == self.cache.pool.slabs
         assert not self.cache._tree._root.children
@@ -184,6 +185,16 @@ def test_a_shared_beginning_is_a_hit_by_the_third_request(model):
     assert hits == [0, 400 if model == "paged" else 0, 400]
 
 
+@pytest.mark.parametrize("drafts", DRAFTS[1:3], ids=["stateless", "stateful"])
+@pytest.mark.parametrize("model", ["paged and windowed", "all three"])
+def test_a_shared_beginning_is_a_hit_with_a_drafter_wherever_chunks_and_pages_fall(model, drafts):
+    for shared, chunk in ((1500, 512), (1500, 77), (1504, 188), (400, 100), (399, 512), (401, 33)):
+        world = World(model, chunk=chunk, drafts=drafts, seed=2, spare=20)
+        beginning = world.text(shared)
+        hits = [world.run([*beginning, own, *world.text(60)], 20).cached_tokens for own in range(3)]
+        assert hits[2] == shared // PAGE * PAGE and world.runner.accepted_drafts
+
+
 @pytest.mark.parametrize("roles", [True, False], ids=["chat", "ids"])
 @pytest.mark.parametrize("model", ["paged and windowed", "all three"])
 def test_the_state_where_a_turn_opened_outlives_that_of_its_tool_calls(model, roles):
@@ -262,13 +273,16 @@ def test_higher_priority_is_admitted_first():
     assert list(world.outputs) == [keys[3], keys[1], keys[0], keys[2]]
 
 
+@pytest.mark.parametrize("drafts", [NO_DRAFTS, DRAFTS[2]], ids=["plain", "drafting"])
 @pytest.mark.parametrize("steps", [0, 2, 12], ids=["queued", "prefilling", "decoding"])
-def test_an_abort_frees_everything_within_a_step(steps):
-    world = World("all three", spare=5)
-    key = world.add(world.text(400), 1000)
+def test_an_abort_frees_everything_within_a_step(steps, drafts):
+    world = World("all three", drafts=drafts, spare=5)
+    prompt = world.text(400)
+    keys = [world.add(prompt, 1000) for _ in range(3)]
     for _ in range(steps):
         world.step()
-    world.scheduler.abort([key, 12345])
+    assert any(len(run.sequence.tokens) > 400 for run in world.scheduler.running) == (steps == 12)
+    world.scheduler.abort([*keys, 12345])
     assert (world.cache.pool.held_bytes > 0) == (steps > 0)  # a step that is under way keeps its pages
     world.step()
     assert not world.scheduler.busy and not world.outputs

@@ -1,10 +1,26 @@
 """Every family with every drafter that fits it gives what it gives alone, and what transformers gives."""
 
+from itertools import pairwise
+
 import pytest
 
+from plait.config.memory import PAGE
+from plait.config.states import Windowed
 from tests.support.checkpoints import HYBRIDS, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
-from tests.support.drafters import ASSISTANTS, CHAIN, LOOKUP, NEXTN, TREE, assistant, blurred, drafted_by, narrowed
+from tests.support.drafters import (
+    ASSISTANTS,
+    CHAIN,
+    LOOKUP,
+    NEXTN,
+    TREE,
+    assistant,
+    blurred,
+    drafted_by,
+    narrowed,
+    noise,
+    watch_drafts,
+)
 from tests.support.kernels import GPU, tuned
 from tests.support.prediction import PREDICTING, PlainPrediction
 
@@ -82,3 +98,66 @@ def test_batched_on_cache_hits_and_under_preemption(tiny, alone, name, drafter, 
 
     engine.squeeze(pages=11)
     assert sum(meta(check(engine.generate(*CROWD, return_logprob=True), crowded), "num_retractions")) > 0
+
+
+@pytest.mark.parametrize(("name", "shape", "nodes"), [("qwen3.5", CHAIN, 5), ("jet-nemotron", TREE, 8)])
+def test_a_prompt_as_long_as_a_round_is_not_taken_for_one(tiny, name, shape, nodes):
+    """The second and third share a step with the first's rounds. The others follow hits, or run alone."""
+    engine, long = OpenEngine(tiny(name).folder, max_running_requests=2, **drafted_by(tiny(name).folder, shape)), SHARED
+    steps, forward = [], engine.runner.forward
+    engine.runner.forward = lambda plan: steps.append((plan.decodes, plan.counts)) or forward(plan)
+    short = random_ids(nodes, 1)
+    prompts = [long[:321], short, [7], long[: 320 + nodes], long[:321]]
+    results = engine.generate(prompts, [greedy(60), *[greedy(2)] * 4], return_logprob=True)
+    results.append(engine.generate(short, greedy(2), return_logprob=True))
+    for prompt, result in zip([*prompts, short], results, strict=True):
+        tiny(name).assert_greedy(prompt, result)
+    assert meta(results, "cached_tokens") == [0, 0, 0, 320, 320, 0]
+    assert (1, [nodes, nodes]) in steps and (1, [nodes, 1]) in steps and (0, [nodes]) in steps
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+@pytest.mark.parametrize("name", ["qwen3.5", "jet-nemotron"])
+def test_recurrent_state_holds_an_accepted_lookup_when_the_next_finds_nothing(tiny, name, ahead):
+    """The prompt holds the output's first six tokens, so one round accepts three drafts and no other has any."""
+    engine = OpenEngine(tiny(name).folder, max_running_requests=1, **LOOKUP, **CHAIN)
+    engine.runner.runs_ahead = ahead
+    prompt = [*engine.generate([1], noise(6))["output_ids"], 1, 2]
+    result = engine.generate(prompt, noise(12), return_logprob=True)
+    tiny(name).assert_scores(prompt, result)
+    keys = ("spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts")
+    assert [result["meta_info"][key] for key in keys] == [8, 4, 3]
+
+
+def test_lookup_finds_nothing_of_the_request_that_had_its_row_before(tiny):
+    engine = OpenEngine(tiny().folder, max_running_requests=1, **LOOKUP, **CHAIN)
+    output = engine.generate([1], noise(12))["output_ids"]
+    results = engine.generate([[*random_ids(20), *output, 1], [1]], noise(12))
+    assert [result["output_ids"] for result in results] == [output] * 2
+    assert meta(results, "spec_num_correct_drafts")[0] > 4 and meta(results, "spec_num_proposed_drafts")[1] == 0
+
+
+@pytest.mark.parametrize(("drafter", "shape"), [("blurred", "chain"), ("assistant", "tree")])
+def test_drafts_that_are_rejected_across_the_windows_edge_free_no_page_too_soon(tiny, drafter, shape):
+    checkpoint, prompt = tiny("gemma4"), random_ids(20)
+    options = {"max_running_requests": 1, "disable_radix_cache": True}
+    engine = OpenEngine(checkpoint.folder, **options, **options_for(tiny, "gemma4", drafter, shape))
+    [group] = [i for i, group in enumerate(engine.runner.arena.plan.groups) if isinstance(group.state, Windowed)]
+    seen, freed, step = watch_drafts(engine), [], engine.core.step
+
+    def watched():
+        for run in engine.core.scheduler.running:
+            freed.append(run.lease.first[group] * PAGE)
+            assert freed[-1] <= max(len(run.sequence.tokens) - 24, 0)
+        return step()
+
+    engine.core.step, params = watched, narrowed(50, temperature=1, seed=1)
+    result = engine.generate(prompt, params, return_logprob=True)
+    assert result["output_ids"] == OpenEngine(checkpoint.folder, **options).generate(prompt, params)["output_ids"]
+    checkpoint.assert_scores(prompt, result)
+    rounds = [
+        (len(known), len(after), max(map(len, paths), default=0)) for (known, paths), (after, _) in pairwise(seen)
+    ]
+    rejected = [(start, start + depth) for start, end, depth in rounds if end <= start + depth]
+    assert any(start <= 24 < reach for start, reach in rejected) and any(start > 48 for start, _ in rejected)
+    assert max(freed) > 0 and any(start > 48 and end > start + 1 for start, end, _ in rounds)

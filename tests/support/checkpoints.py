@@ -170,6 +170,13 @@ class Oracle:
             values = torch.tensor([value for value, _, _ in entries])
             torch.testing.assert_close(values, expected.amax(-1), atol=1e-3, rtol=0)
 
+    def assert_scores(self, prompt, result):
+        """However the tokens were picked, each has the log-probability that transformers gives it."""
+        output, entries = result["output_ids"], result["meta_info"]["output_token_logprobs"]
+        expected = self.logprobs(prompt + output)[len(prompt) - 1 :][range(len(output)), output]
+        assert output
+        torch.testing.assert_close(torch.tensor([value for value, _, _ in entries]), expected, atol=1e-3, rtol=0)
+
 
 class Checkpoint(Oracle):
     def __init__(self, name, folder):

@@ -25,6 +25,11 @@ def narrowed(tokens, **more):
     return greedy(tokens, logit_bias={5: 30, 6: 30, 7: 30}, **more)
 
 
+def noise(tokens, **more):
+    """So hot that the seed alone picks the tokens: they are the same after any prompt, and from any model."""
+    return greedy(tokens, temperature=1e6, seed=1, **more)
+
+
 def blurred(checkpoint):
     """The same model with some noise in its weights."""
     folder = checkpoint.folder.with_name(f"{checkpoint.folder.name}-blurred")
