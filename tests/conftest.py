@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 import pytest
@@ -25,6 +26,13 @@ def free_gpu_memory():
     yield
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """`plait serve` and the option `log_level` set it for the whole process."""
+    yield
+    logging.getLogger("plait").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from plait.checkpoint.files import StoredTensor
+from plait.config.logs import Meter
 from plait.layers.kit import Weight
 from plait.protocol.errors import ConfigError
 
@@ -89,8 +90,10 @@ class RandomWeights:
 class FileWeights:
     """A file's pages stay in memory while it is open, so it is opened anew after each slice's worth of numbers."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, stored: Mapping[str, StoredTensor], wanted: Iterable[Weight] = ()) -> None:
+        """Progress is logged as a share of the `wanted` weights."""
         self._stored = stored
+        self._meter = Meter("Reading weights", sum(math.prod(weight.shape) for weight in wanted))
         self._files: dict[Path, Any] = {}
         self._touched = 0
 
@@ -98,8 +101,10 @@ class FileWeights:
         rows, step = share[0], max(1, _SLICE_ELEMENTS // math.prod(weight.shape[1:]))
         for first, part in zip(range(rows.start, rows.stop, step), target.split(step), strict=True):
             part.copy_(self._rows(self._stored[weight.name], first, first + len(part))[(slice(None), *share[1:])])
+            self._meter.advance(part.numel())
 
     def mapped(self, weight: Weight) -> Tensor:
+        self._meter.advance(math.prod(weight.shape))
         return FileWeights({})._whole(self._stored[weight.name])  # a mapping of its own keeps no other tensor's pages
 
     def views(self) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """From a model's config files to its `ModelSpec`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from plait.config.sparse import read_indexer
 from plait.config.spec import ModelSpec
 from plait.config.task import is_causal, read_media, read_task
 from plait.config.text import architecture_of, model_type_of, overridden, resolved_config, text_config
-from plait.protocol.errors import ConfigError, RequestError
+from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.protocol.params import SamplingParams
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -31,10 +32,11 @@ def describe_named(config: EngineConfig) -> ModelSpec:
 
 
 def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> ModelSpec:
-    published, generation = read_fields(folder / file), read_fields(folder / "generation_config.json")
+    published, generation = read_fields(folder / file), _generation_fields(folder, config.generation_config)
     if file == MISTRAL_CONFIG:
         published = from_mistral_format(published)
     overrides = config.overrides
+    own_sampling = config.sampling_defaults == "model" and config.generation_config != "vllm"
     top = overridden(published, overrides)
     architecture = architecture_of(top)
     text = text_config(published, architecture, overrides)
@@ -66,7 +68,7 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
         media=read_media(top, text, config.language_model_only),
         quantization=read_quantization(text, read_fields(folder / "hf_quant_config.json"), config.quantization),
         eos_token_ids=tuple(sorted(eos_ids)),
-        sampling_defaults=_sampling_defaults(generation) if config.sampling_defaults == "model" else {},
+        sampling_defaults=_sampling_defaults(generation) if own_sampling else {},
         family=find_family(architecture),
         kin=kin,
         folder=folder,
@@ -74,6 +76,14 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
         fields=text,
         resolved=resolved_config(published, architecture, overrides),
     )
+
+
+def _generation_fields(folder: Path, wanted: str) -> Fields:
+    if wanted in ("auto", "vllm"):
+        return read_fields(folder / "generation_config.json")
+    if not os.path.isfile(path := os.path.join(os.path.expanduser(wanted), "generation_config.json")):
+        raise ConfigError(f"There is no {shown(path)}; generation_config is auto, vllm or a folder with that file.")
+    return read_fields(Path(path))
 
 
 def _owners(text: Fields, kinds: tuple[Kind, ...]) -> tuple[int, ...]:

@@ -1,13 +1,17 @@
 """The options of an engine, under SGLang's names."""
 
 import json
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
 
+from plait.config.flags import NAMES, option_of, translated, treatment_of
+from plait.config.logs import level_named, start_logging
+from plait.config.server import SERVER_OPTIONS
 from plait.protocol.errors import ConfigError, checked, shown, unknown_name
 from plait.protocol.limits import MAX_DRAFTS
 
@@ -19,6 +23,7 @@ _WORDS = {
     "sampling_defaults": ("model", "openai"),
 }
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
+_Share = Annotated[float, Meta(gt=0, le=1)]
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,18 +37,24 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     language_model_only: bool = False
     quantization: str | None = None
     sampling_defaults: str = "model"
+    generation_config: str = "auto"  # or "vllm" for no sampling defaults, or a folder
     dtype: str = "auto"
     device: str = "auto"
+    base_gpu_id: Annotated[int, Meta(ge=0, le=99)] = 0
     load_format: str = "auto"
     json_model_override_args: str | dict[str, Any] = "{}"
     context_length: _Count | None = None
     max_total_tokens: _Count | None = None
-    mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = None
+    mem_fraction_static: _Share | None = None
+    gpu_memory_utilization: _Share | None = None
     max_running_requests: Annotated[int, Meta(ge=1, le=4096)] | None = None
     chunked_prefill_size: Annotated[int, Meta(lt=2**31)] | None = None  # -1: as long as the longest request
     max_queued_requests: _Count | None = None
     schedule_low_priority_values_first: bool = False
     disable_radix_cache: bool = False
+    disable_cuda_graph: bool = False
+    disable_decode_cuda_graph: bool = False
+    disable_prefill_cuda_graph: bool = False
     skip_tokenizer_init: bool = False
     incremental_streaming_output: bool = False
     stream_interval: _Count = 1
@@ -63,18 +74,36 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     speculative_config: str | dict[str, Any] = "{}"
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        """Checks a user's options. None means the default."""
+    def parse(cls, options: Mapping[str, Any], spelled: Callable[[str], str] = str) -> Self:
+        """Checks a user's options, under either engine's names. None means the default."""
         types = {field.name: field.type for field in msgspec.structs.fields(cls)}
-        values = {}
-        for name, value in options.items():
-            if name not in types:
-                raise ConfigError(unknown_name("option", name, types))
-            if value is not None:
-                values[name] = checked(name, value, types[name], ConfigError)
+        values: dict[str, Any] = {}
+        ignored = []
+        for name, given in options.items():
+            option, label = option_of(name), spelled(name)
+            if option not in types and option not in SERVER_OPTIONS and not treatment_of(name):
+                raise ConfigError(unknown_name("option", name, [*types, *NAMES]))
+            if given is None:
+                continue
+            unused, value = translated(name, given, label)
+            if option == "log_level":
+                start_logging(level_named(value))
+            elif option in SERVER_OPTIONS and re.search("key|ssl", option):
+                raise ConfigError(f"{label} protects a port, and an Engine opens none; use `plait serve`.")
+            elif unused or option in SERVER_OPTIONS:
+                ignored.append(label + "=False" * (given is False))
+            elif value is not None:
+                value = checked(label, value, types[option], ConfigError)
+                if values.setdefault(option, value) != value:
+                    raise ConfigError(f"{label} disagrees with another name for {option}; give only one of them.")
         if "model_path" not in values:
             raise ConfigError("No model was named; give model_path, a folder or a hub id.")
-        return cls(**values)
+        if values.get("base_gpu_id") and values.get("device", "auto") in ("auto", "cuda"):
+            values["device"] = f"cuda:{values['base_gpu_id']}"
+        config = cls(**values)
+        if ignored:
+            logging.getLogger(__name__).warning("Ignored, since plait has no use for them: %s.", ", ".join(ignored))
+        return config
 
     def __post_init__(self) -> None:
         if self.dtype.lower() not in ("auto", *DTYPES):
@@ -84,6 +113,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
                 raise ConfigError(unknown_name(name, getattr(self, name), words))
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
             raise ConfigError(f"Unknown device {shown(self.device)}; use auto, cpu, cuda or cuda:N.")
+        if self.base_gpu_id and self.device != f"cuda:{self.base_gpu_id}":
+            raise ConfigError(f"base_gpu_id {self.base_gpu_id} and device {self.device} disagree; leave one out.")
         chunk = self.chunked_prefill_size
         if chunk is not None and chunk < 1 and chunk != -1:
             raise ConfigError(f"chunked_prefill_size cannot be {chunk}; give a number of tokens, or -1 for no chunks.")

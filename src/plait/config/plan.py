@@ -6,7 +6,7 @@ from plait.config.blueprint import Blueprint, Part
 from plait.config.cost import Cost
 from plait.config.engine import EngineConfig
 from plait.config.gpus import Gpu
-from plait.config.sizing import choose_limits, tables_leave_room
+from plait.config.sizing import choose_limits, tables_leave_room, usable_bytes
 from plait.config.source import ModelSource
 from plait.config.spec import ModelSpec
 from plait.config.weights import count_weights, stored_bytes
@@ -73,7 +73,8 @@ def make_plan(spec: ModelSpec, config: EngineConfig, ranks: int, gpu: Gpu | None
 
 
 def _fit(blueprint: Blueprint, gpu: Gpu, weights: int, tables: int, sequence: int) -> Fit:
-    free, length = gpu.bytes - _DRIVER_BYTES, blueprint.target.spec.context_length
+    free = usable_bytes(blueprint.config, gpu.bytes - _DRIVER_BYTES, gpu.bytes)
+    length = blueprint.target.spec.context_length
     host = 0 if tables_leave_room(tables, free - weights) else tables
     try:
         limits = choose_limits(blueprint, gpu=True, free=free, weights=weights + tables - host)

@@ -3,12 +3,13 @@
 from msgspec.structs import replace
 
 from plait.config.blueprint import Blueprint
+from plait.config.engine import EngineConfig
 from plait.config.memory import ITEM_BYTES, PAGE, MemoryPlan
 from plait.config.routing import expert_shape
 from plait.config.spec import ModelSpec
 from plait.config.weights import count_weights
 from plait.protocol.errors import ConfigError, size_text
-from plait.protocol.limits import EXPANDED_KEYS, KEPT_STATES, SCORED_AT_ONCE, Drafts, Limits
+from plait.protocol.limits import EXPANDED_KEYS, KEPT_STATES, SCORED_AT_ONCE, Drafts, Limits, MemoryUse
 
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
@@ -26,8 +27,13 @@ def tables_leave_room(tables: int, room: int) -> bool:
     return not tables or not 0 < room < 2 * tables
 
 
+def usable_bytes(config: EngineConfig, free: int, total: int) -> int:
+    """vLLM's share is of the whole device, and covers working space too."""
+    return min(free, int(config.gpu_memory_utilization * total)) if config.gpu_memory_utilization else free
+
+
 def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -> Limits:
-    """`free` is measured before loading `weights` bytes."""
+    """`free` is what is usable before loading `weights` bytes."""
     config, spec, memory = blueprint.config, blueprint.target.spec, blueprint.memory
     drafts = blueprint.speculation.drafts if blueprint.speculation else Drafts()
     usual_rows = min(_ROWS[gpu], (_ADAPTIVE_ROUND_TOKENS if drafts.adaptive else _ROUND_TOKENS) // drafts.nodes)
@@ -45,8 +51,9 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
         if memory.longest_request(room // memory.slab_bytes - 1, chunk, PAGE) >= min(PAGE, spec.context_length):
             break
     else:
+        allowed = " within gpu_memory_utilization; raise that," if config.gpu_memory_utilization else ";"
         raise ConfigError(
-            f"The model does not fit: {needs} leave no room for a cache in the {size_text(free)} that is free; "
+            f"The model does not fit: {needs} leave no room for a cache in the {size_text(free)} that is free{allowed} "
             "use a smaller model, free some memory, or lower chunked_prefill_size and context_length."
         )
     if chunk <= drafts.count(min(drafts.depth, 1)):
@@ -66,6 +73,8 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
             )
         spare = min(memory.slabs_to_share(config.max_total_tokens, rows), int(slabs * _DEFAULT_SHARE[gpu]) - wanted)
         slabs = wanted
+    elif config.gpu_memory_utilization is not None:
+        slabs = min(slabs, _MOST_SLABS)
     elif config.mem_fraction_static is None:
         whole_context = memory.slabs_needed(spec.context_length, chunk)
         slabs = min(slabs, max(int(slabs * _DEFAULT_SHARE[gpu]), 0 if gpu else whole_context, 1), _MOST_SLABS)
@@ -77,7 +86,14 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
         )
     if any(part.spec.latent for part in blueprint.parts):
         limits = replace(limits, graphed_keys=EXPANDED_KEYS)
-    return replace(limits, slabs=slabs + max(spare, 0), request_tokens=longest)
+    slabs += max(spare, 0)
+    use = MemoryUse(free, weights, working, slabs * memory.slab_bytes if memory.groups else 0)
+    return replace(limits, slabs=slabs, request_tokens=longest, graphed_kinds=_graphed_kinds(config), memory=use)
+
+
+def _graphed_kinds(config: EngineConfig) -> tuple[bool, ...]:
+    disabled = {False: config.disable_decode_cuda_graph, True: config.disable_prefill_cuda_graph}
+    return tuple(prompts for prompts, off in disabled.items() if not (off or config.disable_cuda_graph))
 
 
 def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits) -> int:

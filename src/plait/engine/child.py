@@ -1,6 +1,7 @@
 """The engine's process, started by `ProcessLink`."""
 
 import gc
+import logging
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ import msgspec
 import zmq
 
 from plait.config.blueprint import draw_up
+from plait.config.logs import start_logging
 from plait.config.source import ModelSource
 from plait.engine.process import Launch, open_socket
 from plait.protocol.messages import Command, Event, Ready
@@ -50,7 +52,10 @@ def main() -> None:
 
     download_dir = launch.config.download_dir
     sources = [ModelSource(name, Path(folder), on_hub, download_dir) for name, folder, on_hub in launch.sources]
-    run_engine(draw_up(launch.config, sources), inbox, send)
+    start_logging(logging.ERROR)  # the parent has given the blueprint's warnings
+    blueprint = draw_up(launch.config, sources)
+    start_logging(launch.log_level)
+    run_engine(blueprint, inbox, send)
     threading.Event().wait()  # the parent ends this process once it has read why the loop did
 
 

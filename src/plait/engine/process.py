@@ -29,6 +29,7 @@ class Launch(msgspec.Struct, frozen=True):
     config: EngineConfig
     sources: list[tuple[str, str, bool]]  # of the blueprint's parts: the name, the folder, whether it is on the hub
     socket_folder: str
+    log_level: int
 
 
 def open_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
@@ -54,7 +55,8 @@ class ProcessLink:
         child = self.child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         assert child.stdin is not None
         sources = [(part.source.name, str(part.source.folder), part.source.on_hub) for part in blueprint.parts]
-        child.stdin.write(msgspec.json.encode(Launch(blueprint.config, sources, self._folder.name)))
+        level = logging.getLogger("plait").getEffectiveLevel()
+        child.stdin.write(msgspec.json.encode(Launch(blueprint.config, sources, self._folder.name, level)))
         child.stdin.write(b"\n")
         child.stdin.flush()
         self._threads = [

@@ -33,6 +33,15 @@ class Drafts(msgspec.Struct, frozen=True, kw_only=True):
         return max(1 + self.most, self.expanded(self.depth))
 
 
+class MemoryUse(msgspec.Struct, frozen=True):
+    """In bytes."""
+
+    free: int = 0  # before loading, of what the engine may take
+    weights: int = 0
+    working: int = 0
+    cache: int = 0
+
+
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     slabs: int  # for state; the arena has one more, which holds the null pages
     rows: int  # requests that run at once
@@ -40,6 +49,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     request_tokens: int  # the longest request, prompt and output together
     drafts: Drafts = Drafts()
     graphed_keys: int = 1 << 62  # no graph serves a step whose prompts' sequences are longer together
+    graphed_kinds: tuple[bool, ...] = (False, True)  # by whether a step has prompts, those that may be captured
+    memory: MemoryUse = MemoryUse()
 
     @property
     def decode_tokens(self) -> int:

@@ -47,6 +47,11 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
+def total_bytes(device: torch.device) -> int:
+    """A CPU's memory is shared with everything else, so only what is free counts."""
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else free_bytes(device)
+
+
 def table_home(
     blueprint: Blueprint, device: torch.device, tables: int, room: int
 ) -> Literal["device", "pinned", "mapped"]:

@@ -1,5 +1,6 @@
 """From a description to a runner that is ready. All that can be refused is refused before weights are read."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
@@ -12,14 +13,14 @@ from plait.checkpoint.sources import FileWeights, RandomWeights, Survey
 from plait.config.blueprint import Blueprint, Part
 from plait.config.kinds import RECURRENT
 from plait.config.memory import MemoryPlan, plan_memory
-from plait.config.sizing import choose_limits
+from plait.config.sizing import choose_limits, usable_bytes
 from plait.config.spec import ModelSpec
 from plait.layers.kit import Kit, WeightSource
 from plait.models import Assistant, Model, build_model
 from plait.ops import ops_for
 from plait.ops.interface import Ops
-from plait.protocol.errors import ConfigError
-from plait.runner.device import choose_device, free_bytes, table_home
+from plait.protocol.errors import ConfigError, size_text
+from plait.runner.device import choose_device, free_bytes, table_home, total_bytes
 from plait.runner.runner import Runner
 from plait.speculative.assistant import Assisted
 from plait.speculative.built_in import BuiltIn
@@ -27,6 +28,8 @@ from plait.speculative.drafter import Drafter, Shared
 from plait.speculative.lookup import Lookup
 from plait.speculative.standalone import Standalone
 from plait.state.ranks import OneRank
+
+_LOG = logging.getLogger(__name__)
 
 
 class Loader(Protocol):
@@ -57,7 +60,8 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
     for part, plan in parts:
         with part.errors():
             loaders.append(_loader(part, plan, blueprint.config.load_format == "dummy"))
-    free, size = free_bytes(device), sum(loader.bytes for loader in loaders)
+    free = usable_bytes(blueprint.config, free_bytes(device), total_bytes(device))
+    size = sum(loader.bytes for loader in loaders)
     tables = sum(loader.table_bytes for loader in loaders)
     home = table_home(blueprint, device, tables, free - size)
     limits = choose_limits(blueprint, gpu=device.type == "cuda", free=free, weights=size + tables * (home == "device"))
@@ -74,9 +78,12 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
     try:
         models: list[Any] = []
         for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):
+            _LOG.info("Loading %s of weights from %s onto %s", size_text(loader.bytes), part.source.name, device)
             with part.errors():  # the drafter first, since it fails sooner
                 models.insert(0, loader.build(kit))
         graphs = all(loader.replayable for loader in loaders)
+        if graphs and device.type == "cuda" and limits.graphed_kinds:
+            _LOG.info("Compiling kernels and capturing graphs, which is slowest the first time")
         return Runner(models[0], kits[0], limits, _drafter(blueprint, models, kits[0].dtype), graphs)
     except (torch.OutOfMemoryError, MemoryError):
         raise ConfigError(
@@ -116,7 +123,7 @@ class _NativeLoader:
         twins = survey.twins(stored)
         stored = twins | stored  # of two tied tensors, a checkpoint may keep either
         survey.check(stored, self._unused)
-        files = FileWeights(stored)
+        files = FileWeights(stored, survey.weights.values())
         return files if all(files.same_values(stored[name], twin) for name, twin in twins.items()) else None
 
     def build(self, kit: Kit) -> Any:

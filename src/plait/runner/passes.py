@@ -35,8 +35,11 @@ class Passes:
         self._model, self._ops, self._views, self._table, self._staging = model, ops, views, table, staging
         # The layout is still empty, so every token of a captured step is padding.
         kinds = _largest_steps(graphed) if graphed else []
-        self._firsts = Graphs([shape for shape in kinds if shape.prompts or spec.task == "generate"], self._first)
-        tails = [shape for shape in kinds if not shape.prompts and spec.read_token]
+        allowed = graphed.graphed_kinds if graphed else ()
+        firsts = [shape for shape in kinds if shape.prompts in allowed and (shape.prompts or spec.task == "generate")]
+        self._firsts = Graphs(firsts, self._first)
+        # A tail has a decode's shape, but belongs to a step with prompts.
+        tails = [shape for shape in kinds if not shape.prompts and spec.read_token and True in allowed]
         samples = self._front(bucketed(tails[-1])[-1])[0] if tails else ()
         self._tail_inputs = tuple(torch.zeros_like(sample) for sample in samples)
         in_order = self._in_order = torch.arange(len(samples[0]) if tails else 0, device=table.tokens.device)

@@ -56,4 +56,4 @@ class Shared:
         return StepContext(self.ops.prepare(layout, self.table, shape), self.views, self.table)
 
     def graphs(self, largest: Shape, run: Callable[[Shape], Outputs]) -> Graphs[Outputs]:
-        return Graphs([largest] if self.graphed else [], run)
+        return Graphs([largest] if self.graphed and largest.prompts in self.limits.graphed_kinds else [], run)

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from plait.config.logs import Meter
 from plait.ops.types import Shape
 from plait.protocol.limits import GRAPHED_DECODES
 
@@ -36,6 +37,7 @@ class Graphs(Generic[Outputs]):
         if not (shapes := [shape for shapes in self._buckets.values() for shape in shapes]):
             return
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        meter = Meter(f"Capturing {len(shapes)} graphs", len(shapes))
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for shape in sorted(shapes, key=lambda shape: -shape.tokens):  # smaller ones reuse the largest's memory
@@ -46,6 +48,7 @@ class Graphs(Generic[Outputs]):
                     self._graphs[shape] = graph, run(shape)
                 finally:
                     graph.capture_end()
+                meter.advance()
         torch.cuda.synchronize()
 
     def __call__(self, shape: Shape) -> Outputs:
