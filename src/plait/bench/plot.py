@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from plait.bench.load import PERCENTILES, Point
 from plait.protocol.errors import ConfigError, unknown_name
 
-_SHADES = ("#1d4f91", "#4f93d2", "#e08a3c")
+_BLUE = "#1d4f91"
+_LINES = (("o-", _BLUE), ("s--", "#4f93d2"), (".:", "#d9731a"))  # so that each shows where they coincide
 
 
 def check_plot_path(path: Path) -> None:
@@ -27,7 +28,7 @@ def draw(points: list[Point]) -> Figure:
         row = [point for point in points if point.workload == workload]
         panel.suptitle(f"{row[0].model}: {workload}", fontweight="bold", parse_math=False)
         throughput, *charts = panel.subplots(1, 4)
-        bars = throughput.bar(range(len(row)), [point.tokens_per_second for point in row], 0.6, color=_SHADES[0])
+        bars = throughput.bar(range(len(row)), [point.tokens_per_second for point in row], 0.6, color=_BLUE)
         failed = [sum(point.failures.values()) for point in row]
         throughput.bar_label(bars, [f"{count} failed" if count else "" for count in failed], color="firebrick")
         throughput.set_title("output tokens/s")
@@ -37,14 +38,14 @@ def draw(points: list[Point]) -> Figure:
             "end to end, ms": [point.end_to_end_ms for point in row],
         }
         for chart, (title, values) in zip(charts, latencies.items(), strict=True):
-            for p, shade in zip(PERCENTILES, _SHADES, strict=True):
-                chart.plot([value.get(f"p{p}", nan) for value in values], "o-", color=shade, label=f"p{p}")
+            for p, (style, shade) in zip(PERCENTILES, _LINES, strict=True):
+                chart.plot([value.get(f"p{p}", nan) for value in values], style, color=shade, label=f"p{p}")
             chart.set_title(title)
         charts[0].legend(frameon=False, reverse=True)
         axis, ticks = _loads(row)
         for chart in (throughput, *charts):
             chart.set_xticks(range(len(row)), ticks)
-            chart.set(xlabel=axis, ylim=(0, None), axisbelow=True)
+            chart.set(xlabel=axis, ylim=(0, 1.05 * chart.get_ylim()[1]), axisbelow=True)
             chart.grid(axis="y", color="0.9")
             chart.spines[["top", "right"]].set_visible(False)
     return figure
