@@ -14,11 +14,11 @@ def serving(routes):
     loop, app = asyncio.new_event_loop(), web.Application()
     app.add_routes(routes)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start())
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
+        asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
+        asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start(), loop).result()
         yield f"http://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()

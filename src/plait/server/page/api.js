@@ -26,7 +26,8 @@ async function firstModel() {
 }
 
 async function* chatChunks(fields, signal) {
-  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
+  const usage = { include_usage: true, continuous_usage_stats: true }; // so that a stopped reply has figures too
+  const body = JSON.stringify({ ...fields, stream: true, stream_options: usage });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";

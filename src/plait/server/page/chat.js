@@ -12,15 +12,19 @@ class Reply {
   #figures = element("div", { className: "figures" });
   node = element("article", { className: "assistant", ariaBusy: "true" }, this.#thoughts, this.#answer, this.#figures);
   #sent = performance.now();
-  #first; #last; #usage; #finish; #frame;
+  #first; // the time and the token count of the first chunk with text
+  #last;
+  #usage;
+  #finish;
+  #frame;
 
   add({ choices: [choice] = [], usage }) {
     const { content, reasoning_content: reasoning } = choice?.delta ?? {};
     this.#usage = usage ?? this.#usage;
     this.#finish = choice?.finish_reason ?? this.#finish;
-    if (!content && !reasoning) return;
     this.#last = performance.now();
-    this.#first ??= this.#last;
+    if (!content && !reasoning) return;
+    this.#first ??= { time: this.#last, tokens: usage?.completion_tokens ?? 1 };
     this.content += content ?? "";
     this.reasoning += reasoning ?? "";
     this.#frame ??= requestAnimationFrame(() => following(() => this.#draw()));
@@ -34,10 +38,11 @@ class Reply {
     const cached = this.#usage?.prompt_tokens_details?.cached_tokens;
     const details = this.#usage?.completion_tokens_details ?? {};
     const drafts = details.accepted_prediction_tokens + details.rejected_prediction_tokens;
-    const seconds = (this.#last - this.#first) / 1000;
+    const later = tokens - this.#first?.tokens, seconds = (this.#last - this.#first?.time) / 1000;
     if (tokens) figure(tokens, tokens === 1 ? " token" : " tokens");
-    if (tokens > 1 && seconds > 0) figure(((tokens - 1) / seconds).toFixed(1), " tokens/s");
-    if (this.#first) figure(`${Math.round(this.#first - this.#sent)} ms`, " to first token");
+    // A reply that came in one burst has no rate worth the name.
+    if (later > 0 && seconds > 0.01) figure((later / seconds).toFixed(1), " tokens/s");
+    if (this.#first) figure(`${Math.round(this.#first.time - this.#sent)} ms`, " to first token");
     if (cached != null) figure(`${cached} of ${prompt}`, " cached");
     if (drafts) figure(`${details.accepted_prediction_tokens} of ${drafts}`, " drafts accepted");
     if (details.reasoning_tokens) this.#thoughts.firstChild.append(` (${details.reasoning_tokens} tokens)`);
