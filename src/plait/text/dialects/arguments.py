@@ -1,0 +1,121 @@
+"""A call's arguments, rewritten as JSON while they arrive. What was sent cannot be revised, so slips are repaired."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from plait.text.dialects.formats import Tags
+from plait.text.dialects.scanner import SPACE, Emit, Scanner, Steps, loosely, stops
+from plait.text.dialects.schemas import parameter_types, type_of
+
+NOT_SPACE = re.compile(r"(\S)")
+_ITEM, _KEY_END, _WORD_END = re.compile(r"([^\s,])"), re.compile(r'([:,{}\[\]<"\n])'), re.compile(r'([,}\]<"\n])')
+_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_DEEPEST = 100
+
+
+def read_object(scanner: Scanner, quote: str, emit: Emit) -> Steps[None]:
+    yield from scanner.until(NOT_SPACE)
+    if (yield from scanner.peek(r"\{")):
+        return (yield from _value(scanner, quote, emit))
+    pieces: list[str] = []
+    yield from _value(scanner, quote, pieces.append)
+    inner = ""
+    with suppress(msgspec.MsgspecError):  # some models write the object inside a string, as OpenAI's protocol does
+        inner = msgspec.json.decode("".join(pieces), type=str)
+    converted = _converted(inner, {"object"})
+    emit(converted if converted.startswith("{") else "{}")
+
+
+def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emit) -> Steps[None]:
+    text, other = (loosely(own, key=r'(?P<key>[^<>"\n]{1,256})') for own in (tags.before_text, tags.before_json))
+    end = stops(tags.after.strip(), newlines=int(tags.after.startswith("\n")))
+    separator = ""
+    emit("{")
+    while opening := (yield from scanner.take(f"{SPACE}(?:(?P<text>{text})|{other})")):
+        emit(f"{separator}{_quoted(opening['key'])}: ")
+        separator = ", "
+        if tags.before_text.endswith("\n"):
+            yield from scanner.take("\n")
+        types = parameter_types(schema, opening["key"])
+        if text != other and (not types or "string" in types):  # the tag says which it is
+            types = {"string"} if opening["text"] else types - {"string"}
+        if types == {"string"}:
+            yield from _raw_string(scanner, end, emit)
+        else:
+            emit(_converted((yield from scanner.collect(end)), types))
+            scanner.consume(len((yield from scanner.until(end))))
+    emit("}")
+
+
+def _value(scanner: Scanner, quote: str, emit: Emit, depth: int = 0) -> Steps[None]:
+    """JSON, also with bare keys and words, Python's quotes and constants, and a format's own `quote`."""
+    yield from scanner.until(NOT_SPACE)
+    if depth < _DEEPEST and (bracket := (yield from scanner.take(r"[{\[]"))):
+        yield from _items(scanner, quote, bracket[0], emit, depth)
+    elif not (yield from _string(scanner, quote, emit)):
+        emit(_converted((yield from scanner.collect(_WORD_END)).strip() or "null", set()))
+
+
+def _items(scanner: Scanner, quote: str, bracket: str, emit: Emit, depth: int) -> Steps[None]:
+    closer, separator = "}" if bracket == "{" else "]", ""
+    start = r"[^}\]<]" + (f"|{re.escape(quote)}" if quote else "")
+    emit(bracket)
+    while (yield from scanner.until(_ITEM)) and (yield from scanner.peek(start)):
+        key: list[str] = []
+        if bracket == "{":
+            if not (yield from _string(scanner, quote, key.append)):
+                key.append(_quoted((yield from scanner.collect(_KEY_END)).strip()))
+            if not (yield from scanner.take(SPACE + ":")):
+                break
+            key.append(": ")
+        emit(separator + "".join(key))
+        separator = ", "
+        yield from _value(scanner, quote, emit, depth + 1)
+    yield from scanner.take(re.escape(closer))
+    emit(closer)
+
+
+def _string(scanner: Scanner, quote: str, emit: Emit) -> Steps[bool]:
+    if quote and (yield from scanner.take(re.escape(quote))):
+        yield from _raw_string(scanner, stops(quote), emit)
+        return True
+    if not (mark := (yield from scanner.take("[\"']"))):
+        return False
+    emit('"')
+    while (stop := (yield from scanner.until(stops(mark[0], "\\"), lambda text: emit(_escaped(text))))) == "\\":
+        if escape := (yield from scanner.take(r"""\\(?:u[0-9a-fA-F]{4}|["'\\/bfnrt])""")):
+            emit("'" if escape[0] == "\\'" else escape[0])
+        else:
+            emit(_escaped(scanner.consume(1)))
+    scanner.consume(len(stop))
+    emit('"')
+    return True
+
+
+def _raw_string(scanner: Scanner, end: re.Pattern[str], emit: Emit) -> Steps[None]:
+    emit('"')
+    scanner.consume(len((yield from scanner.until(end, lambda text: emit(_escaped(text))))))
+    emit('"')
+
+
+def _converted(text: str, types: set[str]) -> str:
+    """As JSON of one of these types, or of any if none is named. What will not convert stays text."""
+    word = _WORDS.get(text.strip().lower(), text.strip())
+    try:
+        kind = type_of(msgspec.json.decode(word))
+    except (msgspec.MsgspecError, RecursionError):
+        return _quoted(text)
+    fits = kind in types or (kind == "integer" and "number" in types) or (kind == "null" and "string" not in types)
+    return word if kind != "string" and (fits or not types) else _quoted(text)
+
+
+def _quoted(text: str) -> str:
+    return msgspec.json.encode(text).decode()
+
+
+def _escaped(text: str) -> str:
+    return _quoted(text)[1:-1]

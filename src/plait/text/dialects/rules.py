@@ -1,0 +1,162 @@
+"""Writes llguidance's Lark for a format's markers and calls."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from plait.protocol.errors import RequestError, shown
+from plait.text.dialects.formats import CallFormat, Tags
+from plait.text.dialects.schemas import Schema, properties, variants
+from plait.text.grammar import json_rule
+from plait.text.tools import Tools
+
+NEWLINES = r"/\n{0,2}/"
+_ANY = "(?s:.*)"
+_PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}  # as some templates write them
+# What only JSON's own grammar enforces. A format with a `quote` falls back to JSON, which its reader takes too.
+_JSON_ONLY = {"prefixItems", "patternProperties", "minProperties", "maxProperties", "format"}
+
+
+class Rules:
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        """`tokens` are the markers that llguidance knows by id only: no text matches them."""
+        self._tokens = tokens
+        self._split = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})").split
+        self._bodies: dict[str, str] = {}
+        self._names: dict[object, str] = {}
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items())])
+
+    def literal(self, text: str) -> str:
+        pieces = filter(None, self._split(text))
+        return " ".join(f"<[{self._tokens[own]}]>" if own in self._tokens else _string(own) for own in pieces)
+
+    def text_until(self, end: str, schema: Schema | None = None) -> str:
+        """Text, then `end`. One lexeme holds both where it can, since the lexer never gives back what it has read."""
+        lead, marker = self._split(end)[0], re.sub(r"[^\w\s\x80-\U0010ffff]", _hex, end.strip())
+        text = " & ".join([*_string_regexes(schema or {}), f"~/{_ANY}{marker}{_ANY}/"])
+        lexeme = self._named(f"({text}) {_string(lead) if lead else ''}", prefix="TEXT")
+        return f"{lexeme} {self.literal(end[len(lead) :])}"
+
+    def calls(self, form: CallFormat, tools: Tools, marked: bool) -> str:
+        """If they must be `marked`, they cannot be taken for an answer."""
+        options = []
+        for name, schema in tools.schemas.items():
+            try:
+                arguments = self._named(self._arguments(form, schema))
+            except (TypeError, AttributeError, RecursionError):
+                raise RequestError(f"The parameters of the tool {shown(name)} are no valid JSON schema.") from None
+            slots = {"$arguments": arguments, "$id": "/[a-zA-Z0-9]{9}/"}
+            for spelling in form.spellings:
+                pieces = re.split(r"(\$arguments|\$id)", spelling)
+                options.append(" ".join(slots.get(own) or self.literal(own.replace("$name", name)) for own in pieces))
+        call, lead = self._named(_either(options)), self._spaced(form.lead)
+        more = f"({self._spaced(form.separator)} {call})*" if tools.parallel and form.separator is not None else ""
+        return f"{f'({lead})?' if form.bare and not marked else lead} {call} {more} {self._spaced(form.end)}"
+
+    def _spaced(self, text: str) -> str:
+        """With its whitespace optional: templates differ there."""
+        return " ".join(_string(own) + "?" if own.isspace() else self.literal(own) for own in re.split(r"(\s+)", text))
+
+    def _named(self, body: str, prefix: str = "rule") -> str:
+        name = self._names.setdefault(body, f"{prefix}_{len(self._names)}")
+        self._bodies[name] = body
+        return name
+
+    def _arguments(self, form: CallFormat, root: Schema) -> str:
+        if tags := form.tags:
+            return _either(self._tagged_object(tags, own, root) for own in variants(root, root))
+        return self._quoted(form.quote, root, root) if form.quote else json_rule(root)
+
+    def _tagged_object(self, tags: Tags, schema: Schema, root: Schema) -> str:
+        def member(key: str | None, value: Any) -> str:
+            return _either(self._tagged(tags, key, own, root) for own in variants(value, root))
+
+        extra = schema.get("additionalProperties", True)
+        if not properties(schema) and not schema.get("required") and extra is not False:
+            return member(None, extra) + "*"
+        return self._members(schema, member, "", ordered=list)
+
+    def _tagged(self, tags: Tags, key: str | None, schema: Schema, root: Schema) -> str:
+        raw = schema.get("type", "object" if "properties" in schema else "string") == "string"
+        left, right = (tags.before_text if raw else tags.before_json).split("$key")
+        before = rf"{self.literal(left)} /[\w-]{{1,64}}/ {self.literal(right)}"
+        before = before if key is None else self.literal(left + key + right)
+        if not raw:
+            return f"{before} {self._json(schema, root)} {self.literal(tags.after)}"
+        return f"{before} {self._raw(schema, tags.after)}"
+
+    def _quoted(self, quote: str, schema: Any, root: Schema) -> str:
+        """One rule for each schema, named before it is written, because a schema may hold itself."""
+        if (key := (id(root), json.dumps(schema))) not in self._names:
+            name = self._names[key] = f"rule_{len(self._names)}"
+            self._bodies[name] = _either(self._quoted_variant(quote, own, root) for own in variants(schema, root))
+        return self._names[key]
+
+    def _quoted_variant(self, quote: str, schema: Schema, root: Schema) -> str:
+        def member(key: str, value: Any) -> str:
+            written = key if re.fullmatch(r"[\w$@.-]+", key) else _string(key)
+            return f"{_string(written + ':')} {self._quoted(quote, value, root)}"
+
+        kind = None if schema.keys() & _JSON_ONLY else schema.get("type")
+        if kind == "string":
+            return f"{self.literal(quote)} {self._raw(schema, quote)}"
+        if "const" in schema:
+            return self._json(schema, root)
+        if kind == "object" and (properties(schema) or schema.get("additionalProperties") is False):
+            members = self._members(schema, member, '","', ordered=lambda keys: sorted(keys, key=str.lower))
+            return f'"{{" {members} "}}"'
+        if kind == "array" and (most := schema.get("maxItems")) != 0:
+            item, least = self._quoted(quote, schema.get("items", {}), root), schema.get("minItems", 0)
+            more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0):d},{most - 1 if most else ""}}}'
+            return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        if not schema.keys() - {"description", "title", "default"}:
+            return f"{self.literal(quote)} {self.text_until(quote)} | {json_rule({})}"
+        return self._json(schema, root)
+
+    def _members(
+        self, schema: Schema, member: Callable[[str, Any], str], comma: str, ordered: Callable[[Any], list[str]]
+    ) -> str:
+        """An object's members in one order, each at most once."""
+        required = schema.get("required", [])
+        listed = dict(properties(schema)) | {key: {} for key in required if key not in properties(schema)}
+        first, later = '""', '""'  # the members from here on: with none before them, and with some
+        for key in reversed(ordered(key for key in listed if listed[key] is not False)):
+            own = self._named(member(key, listed[key]))
+            first = self._named(f"{own} {later}" if key in required else f"{own} {later} | {first}")
+            later = self._named(f"({comma} {own}){'' if key in required else '?'} {later}")
+        return first
+
+    def _raw(self, schema: Schema, end: str) -> str:
+        return self.literal(schema["const"] + end) if "const" in schema else self.text_until(end, schema)
+
+    def _json(self, schema: Schema, root: Schema) -> str:
+        if '"$ref"' in json.dumps(schema):  # its references point into the whole schema, so that comes along
+            whole = json.dumps({**schema, "$defs": {"root": root}})
+            schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        words = [str(schema["const"])] if "const" in schema else _PYTHON_WORDS.get(schema.get("type", ""), [])
+        return _either([json_rule(schema), *(_string(own) for own in words if own in ("True", "False", "None"))])
+
+
+def _string_regexes(schema: Schema) -> list[str]:
+    regexes = [f"/(?s:.{{{schema.get('minLength', 0):d},{schema.get('maxLength', '')}}})/"]
+    if written := schema.get("pattern"):
+        # A lexeme takes no anchors, and is matched whole. Escapes and classes are skipped.
+        inner = re.sub(r"(\\.|\[(?:\\.|[^\]])*\])|[$^]", lambda match: match[1] or "", written)
+        inner = re.sub(r"\\.|[/\n]", lambda match: match[0] if match[0][1:] else _hex(match), inner)
+        regexes.append(f"/(?:{inner})/" if inner != written and re.search("[$^]", written) else f"/.*(?:{inner}).*/")
+    return regexes
+
+
+def _either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _hex(match: re.Match[str]) -> str:
+    return rf"\x{ord(match[0]):02x}"

@@ -1,0 +1,139 @@
+"""A chat template, which runs in Jinja's sandbox, and what trying it shows that it takes."""
+
+import inspect
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
+from plait.text.encoding import encoding_of
+from plait.text.tokenizer import Tokenizer
+
+Message = dict[str, Any]
+
+_SYSTEM, _USER = {"role": "system", "content": "@rule@"}, {"role": "user", "content": "@question@"}
+_ANSWER = {"role": "assistant", "content": "@answer@"}
+_FUNCTION_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, given: str | None) -> None:
+        """`given` is a file or Jinja text, to use in place of the model's own template."""
+        self._apply = tokenizer.published.apply_chat_template
+        self._given = None if given is None else _read(given)
+        own = self._given or tokenizer.published.chat_template or ""
+        self.text: str = "\n".join(own.values()) if isinstance(own, Mapping) else own
+        self.reserved = {"messages", *inspect.signature(self._apply).parameters} - {"documents"}
+        if self._given:
+            self._check_syntax()
+
+    def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
+        if tools and not self._takes_bare_tools:
+            tools = [tool | {"function": _FUNCTION_DEFAULTS | tool["function"]} for tool in tools]
+        try:
+            return self._render(messages, tools, **variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"The model's chat template refused these messages: {str(error)[:500]}") from None
+
+    def arguments(self, values: Mapping[str, Any]) -> Any:
+        """In the form that the template wants."""
+        return values if self._takes_mappings else json.dumps(values, ensure_ascii=False)
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return "@rule@" in self._tried([_SYSTEM, _USER])
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        return "@rule@" in self._tried([_USER, _ANSWER, _SYSTEM, _USER]).partition("@answer@")[2]
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        return "probe_tool" in self._tried([_USER], _FUNCTION_DEFAULTS)
+
+    @cached_property
+    def takes_calls(self) -> bool:
+        text = self._tried(self._loop())
+        return "@value0@" in text and "@result0@" in text
+
+    @cached_property
+    def takes_several_calls(self) -> bool:
+        return "@value1@" in self._tried(self._loop(2))
+
+    @cached_property
+    def takes_any_id(self) -> bool:
+        return bool(self._tried(self._loop(stem="a_longer_call_id")))
+
+    @cached_property
+    def takes_thought_and_text(self) -> bool:
+        user, asking, result = self._loop()
+        return bool(self._tried([user, asking | {"content": "text", "thinking": "thought"}, result]))
+
+    @cached_property
+    def takes_user_after_result(self) -> bool:
+        return bool(self._tried([*self._loop(), _USER]))
+
+    @cached_property
+    def _takes_bare_tools(self) -> bool:
+        return bool(self._tried([_USER], {}))
+
+    @cached_property
+    def _takes_mappings(self) -> bool:
+        text = self._tried(self._loop(as_mapping=True))
+        return "@value0@" in text and "'@value0@'}" not in text  # as Python would print it
+
+    def _loop(self, count: int = 1, stem: str = "probe123", as_mapping: bool = False) -> list[Message]:
+        """A question, calls and their results. The ids have nine characters, which every template takes."""
+        calls, results = [], []
+        for index in range(count):
+            values = {"key": f"@value{index}@"}
+            function = {"name": "probe_tool", "arguments": values if as_mapping else self.arguments(values)}
+            calls.append({"id": f"{stem}{index}", "type": "function", "function": function})
+            answered = {"tool_call_id": f"{stem}{index}", "name": "probe_tool"}
+            results.append({"role": "tool", "content": f"@result{index}@", **answered})
+        return [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+    def _tried(self, messages: Sequence[Message], function: dict[str, Any] | None = None) -> str:
+        """Empty if the template refuses."""
+        if function is None and any("tool_calls" in own for own in messages):
+            function = _FUNCTION_DEFAULTS  # a model may have another template for requests with tools
+        tools = [] if function is None else [{"type": "function", "function": {"name": "probe_tool", **function}}]
+        try:
+            return self._render(messages, tools, add_generation_prompt=True)
+        except Exception:
+            return ""
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], **variables: Any) -> str:
+        return str(self._apply(messages, tools=tools or None, chat_template=self._given, tokenize=False, **variables))
+
+    def _check_syntax(self) -> None:
+        from jinja2 import TemplateSyntaxError
+
+        try:
+            self._render([_USER], ())
+        except TemplateSyntaxError as error:
+            raise ConfigError(f"chat_template is not valid Jinja; fix line {error.lineno}: {error.message}") from None
+        except Exception:  # it may want other messages than this one
+            return
+
+
+def _read(given: str) -> str:
+    text = given
+    if os.path.isfile(path := os.path.expanduser(given)):
+        try:
+            data = Path(path).read_bytes()
+            text = data.decode(encoding_of(data))
+            text = str(json.loads(text)["chat_template"]) if path.endswith(".json") else text
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise ConfigError(
+                f"{path} is not readable as a template ({cause_of(error)}); save Jinja as UTF-8."
+            ) from None
+        # Blank lines outside the first and last tag would enter every prompt.
+        text = text.lstrip() if text.lstrip().startswith("{") else text
+        text = text.rstrip() if text.rstrip().endswith(("%}", "#}")) else text
+    if "{{" not in text and "{%" not in text:
+        raise ConfigError(f"chat_template {shown(given)} is neither Jinja text nor a file of it; check the path.")
+    return text
