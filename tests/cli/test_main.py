@@ -31,8 +31,8 @@ def test_version_and_help(command):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_has_help_and_is_in_the_manual(command, name):
     status, output, _ = command(name, "--help")
-    assert status == 0 and "Usage" in output
-    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("commands", "server", "inspect"))
+    assert status == 0 and "usage" in output.lower()
+    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("commands", "flags", "inspect"))
     for parameter in COMMANDS[name].params:
         assert parameter.help
         assert all(f"`{flag}" in manual for flag in parameter.opts if flag.startswith("--")), parameter.opts
@@ -44,7 +44,7 @@ def test_every_flag_has_help_and_is_in_the_manual(command, name):
         ("sreve", "No such command"),
         ("generate MODEL --temprature 0 hi", "--temperature"),
         ("generate MODEL", "prompt"),
-        ("serve MODEL --port 70000", "--port"),
+        ("serve MODEL --port", "--port"),
         ("bench MODEL --repeats 0", "--repeats"),
     ],
 )
@@ -68,6 +68,7 @@ def test_a_wrong_command_line(command, line, words):
         ("generate MODEL --json-model-override-args { hi", "JSON"),
         ("generate MODEL \udcff", "Unicode"),
         ("serve MODEL other", "Two models"),
+        ("serve MODEL --port 70000", "--port"),
         ("serve MODEL --host=", "--host"),
         ("serve MODEL --watchdog-timeout nan", "--watchdog-timeout"),
         ("bench MODEL --preset qwen3-0.6b", "either"),

@@ -14,6 +14,7 @@ from tests.support.checkpoints import greedy, random_ids
 from tests.support.cores import OpenEngine, preset_of
 
 GIB = 1 << 30
+SMALL = {"device": "cpu", "dtype": "float32", "skip_tokenizer_init": True, "max_total_tokens": "1K"}
 GRAPH_OPTIONS = [  # and whether steps without prompts, and with them, are captured
     ({}, True, True),
     ({"disable_decode_cuda_graph": True}, False, True),
@@ -23,13 +24,24 @@ GRAPH_OPTIONS = [  # and whether steps without prompts, and with them, are captu
 
 
 def test_an_engine_takes_both_engines_names(tiny, caplog):
-    options = {"max_model_len": "0.5K", "max_num_seqs": 3, "no_enable_prefix_caching": True, "runner": "pooling"}
+    options = {"max_model_len": "0.5K", "max_num_seqs": 3, "runner": "pooling"}
     options |= {"tp_size": 1, "enable_metrics": True, "attention_backend": "fa3", "port": 1, "watchdog_timeout": 5}
     with plait.Engine(model=tiny().folder, skip_tokenizer_init=True, gpu_memory_utilization=0.5, **options) as engine:
         info = engine.get_server_info()
         assert (info["context_length"], info["max_running_requests"]) == (512, 3)
         assert engine.encode(input_ids=[1, 2, 3])["embedding"]
     assert caplog.messages == ["Ignored, since plait has no use for them: attention_backend, port, watchdog_timeout."]
+
+
+def test_vllm_names_act_on_requests(tiny):
+    options = {"override_generation_config": {"max_new_tokens": 3, "ignore_eos": True}, "seed": 7}
+    outputs = []
+    for caching in (True, False):
+        with plait.Engine(tiny().folder, **SMALL, **options, enable_prefix_caching=caching) as engine:
+            first, second = (engine.generate(input_ids=list(range(1, 41))) for _ in range(2))
+        assert second["meta_info"]["cached_tokens"] == 32 * caching
+        outputs.append(first["output_ids"])
+    assert outputs[0] == outputs[1] and len(outputs[0]) == 3
 
 
 @pytest.mark.parametrize(
@@ -53,9 +65,9 @@ def test_refusals(tiny, options, message):
 
 def test_loading_is_silent_unless_a_level_asks_for_progress(tiny, caplog, monkeypatch):
     monkeypatch.setattr("plait.config.logs._METER_SECONDS", 0)
-    OpenEngine(tiny().folder)
+    plait.Engine(tiny().folder, **SMALL).shutdown()
     assert not caplog.messages
-    OpenEngine(tiny().folder, log_level="info", disable_cuda_graph=True)
+    plait.Engine(tiny().folder, **SMALL, log_level="info").shutdown()
     first, *rest = caplog.messages
     shares = [int(line.removeprefix("Reading weights: ").removesuffix("%")) for line in rest]
     assert first.startswith("Loading") and shares == sorted(shares) and shares[0] < 50 < shares[-1] < 100

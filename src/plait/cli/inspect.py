@@ -17,7 +17,8 @@ from plait.config.spec import ModelSpec
 from plait.config.support import choose_implementation
 from plait.protocol.errors import ConfigError
 
-_FLAGS = {**DESCRIBING_FLAGS, **{name: ENGINE_FLAGS[name] for name in ("mem_fraction_static", "chunked_prefill_size")}}
+_SIZING = ("mem_fraction_static", "gpu_memory_utilization", "chunked_prefill_size")
+_FLAGS = {**DESCRIBING_FLAGS, **{name: ENGINE_FLAGS[name] for name in _SIZING}}
 
 
 @with_flags(engine=_FLAGS)

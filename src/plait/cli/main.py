@@ -9,6 +9,7 @@ import typer
 from plait import __version__
 from plait.cli.bench import bench
 from plait.cli.inspect import inspect
+from plait.cli.launch import UsageError
 from plait.cli.serve import serve
 from plait.cli.terminal import print_error
 from plait.cli.text import chat, generate
@@ -17,7 +18,9 @@ from plait.protocol.errors import PlaitError
 _UsageError: Any = typer.BadParameter.__base__  # which typer does not export
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, generate, chat, inspect, bench):
+# `serve` reads its own words, since the two engines' launch lines follow argparse's rules.
+app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+for command in (generate, chat, inspect, bench):
     app.command()(command)
 
 
@@ -41,6 +44,9 @@ def run(arguments: Sequence[str]) -> int:
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "plait"
         print_error(f"{error.format_message().rstrip('.')}; see `{command} --help`.")
+        return 2
+    except UsageError as error:
+        print_error(f"{error}; see `plait serve --help`.")
         return 2
     except (PlaitError, OSError) as error:  # the latter, such as a full disk
         print_error(str(error))

@@ -1,45 +1,60 @@
 """plait serve"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from plait.cli.options import ENGINE_FLAGS, Flags, one_model, with_flags
+from plait.cli.launch import read_launch
+from plait.cli.options import require_model
 from plait.cli.terminal import print_text
 from plait.config.engine import EngineConfig
-from plait.protocol.errors import ConfigError
+from plait.config.flags import as_flag, option_of
+from plait.config.logs import start_logging
+from plait.config.server import SERVER_OPTIONS, ServerConfig
+from plait.protocol.errors import ConfigError, size_text
 
 if TYPE_CHECKING:
     from plait.engine.frontend import Frontend
 
-_SERVING_FLAGS: Flags = {
-    **ENGINE_FLAGS,
-    "skip_tokenizer_init": (bool, "Take and give token ids only."),
-    "incremental_streaming_output": (bool, "/generate streams what is new, and not all so far."),
-}
 
-
-@with_flags(engine=_SERVING_FLAGS)
-def serve(
-    engine: dict[str, Any],
-    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model-path.")] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 30000,
-    served_model_name: Annotated[str | None, typer.Option(help="The name in /v1/models.")] = None,
-    watchdog_timeout: Annotated[float, typer.Option(help="Seconds after which a step counts as stuck.")] = 300,
-) -> None:
-    """Serve a model over HTTP, with OpenAI's routes and SGLang's."""
-    if not watchdog_timeout >= 1:  # written so that NaN fails too
-        raise ConfigError(f"--watchdog-timeout cannot be {watchdog_timeout:g}; give at least 1 second.")
-    config = EngineConfig.parse(one_model(engine, name))
+def serve(context: typer.Context) -> None:
+    """Serve a model over HTTP. It takes SGLang's flags and vLLM's."""
+    options, file = read_launch(context.args)
+    try:
+        config, settings = _configs(options)
+    except ConfigError as error:
+        raise ConfigError(f"In {file} or on the command line: {error}") if file else error from None
     from plait.server import lifecycle
 
-    lifecycle.serve(config, host, port, served_model_name, watchdog_timeout, _announce)
+    lifecycle.serve(config, settings, partial(_announce, settings))
 
 
-def _announce(frontend: "Frontend", url: str) -> None:
-    info = frontend.info()
-    print_text(
-        f"Serving {info['model_path']} at {url} ({info['dtype']} on {info['device']}, "
-        f"context {info['context_length']:,}, cache {info['max_total_num_tokens']:,} tokens)\n"
-    )
+def _configs(options: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
+    own = {name: options.pop(name) for name in list(options) if option_of(name) in SERVER_OPTIONS}
+    settings = ServerConfig.parse(own)
+    start_logging(settings.log_level)
+    require_model({"model_path": options.get("model_path", options.get("model"))})
+    return EngineConfig.parse(options, as_flag), settings
+
+
+def _announce(settings: ServerConfig, frontend: "Frontend", url: str) -> None:
+    """Scripts read up to the line that holds the URL, so that is the last."""
+    info, memory = frontend.info(), frontend.ready.limits.memory
+    drafter = " ".join(filter(None, (info["speculative_algorithm"], info["speculative_draft_model_path"])))
+    tokens, longest = info["max_total_num_tokens"], frontend.ready.limits.request_tokens
+    rows = {
+        "model": f"{info['model_path']}, {info['dtype']} on {info['device']}"
+        + ", for embeddings and scores" * info["is_embedding"]
+        + ", on transformers' layers" * (info["model_impl"] == "transformers"),
+        "drafter": drafter,
+        "memory": f"{size_text(memory.weights)} weights + {size_text(memory.working)} working space + "
+        f"{size_text(memory.cache)} cache, of {size_text(memory.free)}",
+        "cache": f"{tokens:,} tokens" if tokens else "",
+        "requests": f"{info['max_running_requests']:,} at once, of up to {longest:,} tokens",
+        "parsers": f"tools: {info['tool_call_parser'] or 'none'}; reasoning: {info['reasoning_parser'] or 'none'}"
+        * (not info["is_embedding"]),
+        "serving": f"{', '.join(settings.served_model_names) or info['model_path']} at {url}"
+        + " (needs an API key)" * bool(settings.api_keys),
+    }
+    print_text("".join(f"{label:<10}{text}\n" for label, text in rows.items() if text))
