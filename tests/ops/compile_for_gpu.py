@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 from plait.config.latent import LatentShape
 from plait.config.routing import Routing
 from plait.ops.cuda import CUDA, attention, card, clusters, convolve, delta, experts, latent, linear, rowwise, within
-from plait.ops.types import Attend, Delta, Grams, Latent, Layout, Mixture, Norm, PagedKV, Router, Shape, States
+from plait.ops.types import Attend, Delta, Grams, Latent, Layout, Masks, Mixture, Norm, PagedKV, Router, Shape, States
 from plait.protocol.limits import Limits
 from plait.state.table import TokenTable
 
@@ -62,6 +62,7 @@ def compile_all(capability, shared_bytes):
     scores, places = empty(2, 151936), batch.places[:, :2]
     tokens = CUDA.sample(scores, places, tables.table, CUDA.cutoff(scores, places, tables.table))
     CUDA.commit(tokens, places, tables.table)
+    CUDA.mask(scores, Masks(torch.empty(2, 4748, dtype=torch.int32), tokens))
     CUDA.perturb(scores, places, tables.table)
     CUDA.look_up(layout.rows[:2], tables.table, 4, range(2, 17))
     CUDA.clustered(empty(1, 256), empty(1, 2048), empty(262144, 256), torch.empty(2048, 128, dtype=torch.int32), 32)

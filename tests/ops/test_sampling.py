@@ -7,6 +7,7 @@ import transformers
 
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.sampling import gumbel
+from plait.ops.types import Masks
 from tests.support.kernels import DEVICE, DTYPES, GPU, ints, randn, token_table, tuned
 
 VOCABULARY = 151_936 if GPU else 2_501
@@ -96,3 +97,13 @@ def test_commit_appends_to_each_row():
         table = token_table(4, 64).table
         ops.commit(ints([11, 22]), ints([[3, 1], [9, 40]]), table)
         assert (table.tokens[3, 10], table.tokens[1, 41], table.lengths[3], table.lengths[1]) == (11, 22, 11, 42)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_tuned_mask_bars_the_same_tokens(dtype):
+    scores, words = randn(4, VOCABULARY, dtype=dtype), VOCABULARY // 32 + 3
+    masks = Masks(torch.randint(-(2**31), 2**31, (3, words), dtype=torch.int32, device=DEVICE), ints([2, 0, 2, 1]))
+    masks.allowed[0] = -1
+    masked = tuned().mask(scores, masks)
+    assert torch.equal(masked, REFERENCE.mask(scores, masks)) and torch.equal(masked[1], scores[1])
+    assert 0.4 < masked[0].isinf().float().mean() < 0.6

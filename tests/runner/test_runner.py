@@ -12,6 +12,7 @@ from plait.config.memory import plan_memory
 from plait.config.states import Buffer, Paged, Recurrent
 from plait.layers.kit import Kit
 from plait.ops.reference import REFERENCE
+from plait.ops.types import Masks
 from plait.protocol.limits import Drafts
 from plait.protocol.step import PageCopy, StepPlan
 from plait.runner.runner import Runner
@@ -55,7 +56,10 @@ def test_a_mask_given_between_forward_and_sample_limits_the_tokens(tiny):
     engine.runner.forward(begin(engine, [[1, 2], [3]], [greedy(1), {"top_k": 3}]))
     masks = torch.zeros(2, -(-VOCABULARY // 32), dtype=torch.int32, device=DEVICE)
     masks[0, 2], masks[1, 9] = -(2**31), 1 << 3
-    assert engine.runner.sample(masks).result().tokens == [[95], [291]]
+    assert engine.runner.sample(Masks(masks, torch.arange(2, dtype=torch.int32, device=DEVICE))).result().tokens == [
+        [95],
+        [291],
+    ]
 
 
 def test_layers_and_recurrent_states_do_not_overlap_in_the_arena():

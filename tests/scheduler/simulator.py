@@ -1,6 +1,6 @@
 """A runner over integers. It returns late, accepts drafts at random, and checks every page that is read."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from plait.config.memory import PAGE
@@ -59,7 +59,7 @@ class SimulatedRunner:
         assert len(set(plan.rows)) == len(plan.rows) and 0 < min(plan.rows) <= max(plan.rows) <= self.limits.rows
         self.queue.append(plan)
 
-    def sample(self):
+    def sample(self, masks):
         return self
 
     def result(self):
@@ -146,8 +146,9 @@ class SimulatedRunner:
                 self._write(group, pages[0], 0, row.digests[start + kept])
                 continue
             for slot in range(start, start + count):
-                value = row.digests[slot + 1] if slot < start + kept else "rejected"
-                self._write(group, pages[slot // PAGE], slot % PAGE, value)
+                if slot == start or slot % PAGE == 0:
+                    page = self._page(group, pages[slot // PAGE])
+                page[slot % PAGE] = row.digests[slot + 1] if slot < start + kept else "rejected"
 
     def _check(self, row, start, kept, groups):
         for group, pages in ((group, row.pages[group]) for group in groups):
@@ -156,18 +157,18 @@ class SimulatedRunner:
                 assert self._read(group, pages[0], 0) == row.digests[start + kept]
                 continue
             oldest = max(0, start - state.window) if isinstance(state, Windowed) else 0
-            for index in range(oldest // PAGE, (start + kept - 1) // PAGE + 1):
-                first, end = max(oldest, index * PAGE), min(start + kept, (index + 1) * PAGE)
-                assert (
-                    self._page(group, pages[index])[first % PAGE :][: end - first] == row.digests[first + 1 : end + 1]
-                )
+            end, stored = start + kept, []
+            for index in range(oldest // PAGE, (end - 1) // PAGE + 1):
+                stored += self._page(group, pages[index])
+            assert stored[oldest % PAGE :][: end - oldest] == row.digests[oldest + 1 : end + 1]
 
     def _page(self, group, page):
         slab = page // self.memory.groups[group].pages_per_slab
         assert 1 <= slab <= self.limits.slabs
-        if self.slabs.get(slab, (None,))[0] != group:  # another group's bytes mean nothing to this one
-            self.slabs[slab] = (group, {})
-        return self.slabs[slab][1].setdefault(page, ["stale"] * PAGE)
+        owner, pages = self.slabs.get(slab, (None, None))
+        if owner != group:  # another group's bytes mean nothing to this one
+            _, pages = self.slabs[slab] = (group, defaultdict(lambda: ["stale"] * PAGE))
+        return pages[page]
 
     def _read(self, group, page, offset):
         return self._page(group, page)[offset]

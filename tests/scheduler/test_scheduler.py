@@ -8,6 +8,7 @@ from plait.cache.manager import CacheManager
 from plait.config.memory import PAGE, plan_memory
 from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, Windowed
 from plait.engine.core import Core
+from plait.engine.guides import Guides
 from plait.protocol.limits import Drafts, Limits
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import LogprobOptions, Request
@@ -44,7 +45,7 @@ class World:
         self.cache = CacheManager(self.memory, slabs)
         self.runner = SimulatedRunner(self.memory, limits, self.draw, runs_ahead)
         self.scheduler = Scheduler(self.cache, limits, share)
-        self.core, self.keys = Core(self.scheduler, self.runner, clock=count().__next__), count()
+        self.core, self.keys = Core(self.scheduler, self.runner, count().__next__, Guides(None, None)), count()
         self.requests, self.outputs = {}, defaultdict(list)
 
     def text(self, length):

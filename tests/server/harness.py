@@ -2,22 +2,28 @@
 
 import json
 import re
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 
+import anthropic
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from plait.config.engine import EngineConfig
+from plait.config.server import ServerConfig
 from plait.engine.frontend import Frontend
 from plait.engine.quota import SERVER_QUOTA
 from plait.server.app import create_app
 from plait.server.listener import Listener
 
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client would read the system's certificates
 PATIENCE = 120  # seconds; only a failing test waits this long
 # A request that fills this context would run for hours, so one that ends was stopped.
 ENDLESS = {"json_model_override_args": '{"max_position_embeddings": 500000}', "max_total_tokens": 500_000}
@@ -46,17 +52,27 @@ def _strict(text):
 
 
 def parse_events(lines):
-    *events, last = [line.removeprefix("data: ") for line in lines if line]
+    *events, last = [line.removeprefix("data: ") for line in lines if line and not line.startswith(":")]
     assert last == "[DONE]"
     return [_strict(event) for event in events]
 
 
 class Caller:
-    def __init__(self, url):
-        self.url = url
-        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=direct)
+    """Its official clients refuse any reply that does not fit their types."""
+
+    def __init__(self, url, key="none"):
+        self.url, self._options = url, {"api_key": key, "max_retries": 0, "_strict_response_validation": True}
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=_TLS)
+
+    @cached_property
+    def openai(self):
+        direct = openai.DefaultHttpxClient(trust_env=False, verify=_TLS)
+        return openai.OpenAI(base_url=f"{self.url}/v1", http_client=direct, **self._options)
+
+    @cached_property
+    def anthropic(self):
+        direct = anthropic.DefaultHttpxClient(trust_env=False, verify=_TLS)
+        return anthropic.Anthropic(base_url=self.url, http_client=direct, **self._options)
 
     def send(self, route, **body):
         return self.http.post(route, content=json.dumps(body))
@@ -71,14 +87,30 @@ class Caller:
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
         return parse_events(response.text.splitlines())
 
+    def named_events(self, route, **body):
+        response = self.send(route, **body, stream=True)
+        assert response.headers["content-type"].startswith("text/event-stream"), response.text
+        lines = [line for line in response.text.splitlines() if line and not line.startswith(":")]
+        events = [_strict(line.removeprefix("data: ")) for line in lines[1::2]]
+        assert lines[::2] == [f"event: {event['type']}" for event in events]
+        return events
+
+    def metrics(self):
+        """By name, with the labels other than the model's name in braces."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        assert all(sample.labels.pop("model_name") for sample in samples)
+        return {s.name + "".join(f"{{{value}}}" for value in s.labels.values()): s.value for s in samples}
+
 
 @contextmanager
-def serving(link, **options):
+def serving(link, settings=None, **options):
     """A server in this process, which starts at once and can be looked into."""
     frontend = Frontend(EngineConfig.parse({"dtype": "float32", "device": "cpu", **options}), link, SERVER_QUOTA)
-    with closing(frontend.client):
-        listener = Listener("127.0.0.1", 0)
-        listener.app = create_app(frontend, "tiny")
+    settings = ServerConfig(port=0, **{"served_model_names": ("tiny",), **(settings or {})})
+    with closing(frontend):
+        listener = Listener(settings)
+        listener.gate.app = create_app(frontend, settings)
         yield frontend, Caller(listener.url)
         listener.stop(PATIENCE)
 
@@ -88,7 +120,7 @@ class Server(Caller):
 
     def __init__(self, model, port=0, env=None, **options):
         command = [sys.executable, "-m", "plait", "serve", str(model), f"--port={port}", "--device=cpu"]
-        for name, value in options.items():
+        for name, value in {"log_level": "warning", **options}.items():
             command.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed on exit)
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env)
@@ -96,9 +128,11 @@ class Server(Caller):
             super().__init__(f"http://127.0.0.1:{port}")
 
     def ready(self):
-        self.announcement = self.process.stdout.readline()
-        assert self.announcement, self.log
-        super().__init__(re.search(r"http://\S+", self.announcement)[0])
+        self.announcement = ""
+        while not (url := re.search(r"https?://\S+", self.announcement)):
+            assert (line := self.process.stdout.readline()), self.log
+            self.announcement += line
+        super().__init__(url[0])
         return self
 
     @property

@@ -2,6 +2,8 @@
 
 from itertools import count
 
+import torch
+
 from plait.bench.run import preset_folder
 from plait.config.blueprint import draw_up
 from plait.config.describe import describe
@@ -36,7 +38,7 @@ class OpenEngine:
         self.runner.runs_ahead = True
         self.core = core_for(self.runner, clock=count().__next__)
         self.cache = self.core.scheduler.cache
-        self.intake = Intake(blueprint.target.spec, self.runner.limits, None, count())
+        self.intake = Intake(config, blueprint.target.spec, self.runner.limits, None, count())
 
     def squeeze(self, pages):
         """From now on, running requests find only so many pages in any group, however many a slab holds."""
@@ -62,6 +64,7 @@ class OpenEngine:
             self.core.scheduler.add(reply.request)
         return self._finish(call)
 
+    @torch.inference_mode()  # as in the engine's own loop
     def _finish(self, call):
         replies = {reply.request.key: reply for reply in call.replies}
         while self.core.scheduler.busy:

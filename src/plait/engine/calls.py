@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from plait.engine.embeds import embeds_prompt, is_batch
 from plait.engine.intake import CallOptions, Intake, parse_options
@@ -14,6 +14,15 @@ from plait.engine.results import Result, partial_result, whole_result
 from plait.protocol.errors import RequestError, unknown_name, unwrapped
 from plait.protocol.params import ALIASES, SamplingParams
 from plait.text.chat import ChatOptions, Prompt
+
+TRAINERS_CALLS = (
+    *(f"update_weights_from_{source}" for source in ("disk", "tensor", "distributed", "ipc")),
+    *("init_weights_update_group", "release_memory_occupation", "resume_memory_occupation"),
+)
+
+
+def refuse_training(name: str) -> NoReturn:
+    raise RequestError(f"{name} is not supported; to change weights or free memory, stop plait and start it again.")
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Call:
         result = (
             partial_result(update.reply, update.text, update.first_token) if incremental else whole_result(update.reply)
         )
-        return result if self.single else {**result, "index": update.index}
+        return result if self.single else {**result, "index": update.number}
 
 
 def generate_call(intake: Intake, text: Any, ids: Any, params: Any, keywords: Mapping[str, Any], stream: bool) -> Call:
@@ -63,7 +72,7 @@ def chat_call(intake: Intake, messages: Any, params: Any, keywords: Mapping[str,
     batch = is_list(messages) and bool(messages) and is_list(messages[0])
     items, defaults = messages if batch else [messages], intake.spec.sampling_defaults
     return _call(
-        intake, lambda item: intake.chat_prompt(item, options), items, batch, params, defaults, keywords, stream
+        intake, lambda item: intake.chat.prompt(item, options), items, batch, params, defaults, keywords, stream
     )
 
 
@@ -78,7 +87,7 @@ def _call(
     stream: bool,
 ) -> Call:
     given = {name: keywords.get(name) for name in CallOptions.__struct_fields__} | {"sampling_params": params}
-    replies, spent = [], Counter[str]()
+    replies, spent, defaults = [], Counter[str](), {**defaults, **intake.preferred}
     for index, (item, values) in enumerate(zip(items, options_for_each(given, len(items), batch), strict=True)):
         with numbered(index, len(items)):
             own = SamplingParams.parse(values["sampling_params"], defaults)

@@ -8,10 +8,11 @@ from queue import SimpleQueue
 
 from plait.engine.link import Link
 from plait.protocol.errors import ConfigError, EngineError
-from plait.protocol.messages import Abort, Event, Failed, Flush, Flushed, Load, Progress, Ready, Submit
+from plait.protocol.messages import Abort, Event, Failed, Flush, Flushed, Load, Progress, Ready, Submit, Vocabulary
 from plait.protocol.request import Output, Request
 
-Sink = Callable[[Output | Failed], None]
+# It may give back what wakes its reader, to be called once for a whole step and not for each output.
+Sink = Callable[[Output | Failed], Callable[[], None] | None]
 
 
 class Client:
@@ -21,10 +22,15 @@ class Client:
         self.keys = count()
         self.ready: Future[Ready] = Future()
         self.load = Load()
+        self.steps = 0  # that have run requests
         self.failure: Failed | None = None
         self._link, self._process = link, os.getpid()
         self._sinks: dict[int, Sink] = {}
         self._flushes: dict[int, Callable[[Flushed | Failed], None]] = {}
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._sinks)
 
     def check(self) -> None:
         if os.getpid() != self._process:  # a fork has no step loop, so it would wait for ever
@@ -41,6 +47,13 @@ class Client:
         if running := [key for key in keys if self._sinks.pop(key, None)]:
             self._link.send(Abort(running))
 
+    def interrupt(self, keys: list[int]) -> None:
+        """Unlike `abort`, for someone else's requests, whose callers get what there is."""
+        self._link.send(Abort(keys, reported=True))
+
+    def teach(self, vocabulary: Vocabulary) -> None:
+        self._link.send(vocabulary)
+
     def flush_cache(self) -> bool:
         key, answers = next(self.keys), SimpleQueue[Flushed | Failed]()
         self._flushes[key] = answers.put
@@ -55,10 +68,13 @@ class Client:
             return
         match event:
             case Progress(outputs, load):
-                self.load = load
+                self.load, wakers = load, set()
+                self.steps += bool(load.running or outputs)
                 for output in outputs:
                     if sink := (self._sinks.pop if output.finish else self._sinks.get)(output.key, None):
-                        sink(output)
+                        wakers.add(sink(output))
+                for wake in filter(None, wakers):
+                    wake()
             case Ready():
                 self.ready.set_result(event)
             case Flushed(key):
@@ -68,7 +84,8 @@ class Client:
                 if not self.ready.done():
                     self.ready.set_exception((ConfigError if refused else EngineError)(message))
                 for waiting in {*self._sinks.copy().values(), *self._flushes.copy().values()}:
-                    waiting(event)
+                    if wake_up := waiting(event):
+                        wake_up()
 
     def close(self) -> None:
         self.deliver(Failed("The engine has been shut down; make a new one."))

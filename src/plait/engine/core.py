@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from plait.protocol.request import Output
-from plait.protocol.step import StepPlan, StepResult
+from plait.engine.guides import Guides
+from plait.ops.types import Masks
+from plait.protocol.request import Output, Request
+from plait.protocol.step import Nodes, StepPlan, StepResult
 from plait.scheduler.scheduler import Scheduler
 
 
@@ -17,30 +19,45 @@ class StepRunner(Protocol):
 
     def forward(self, plan: StepPlan) -> None: ...
 
-    def sample(self) -> Pending: ...
+    def nodes(self) -> Nodes | None: ...
+
+    def sample(self, masks: Masks | None) -> Pending: ...
 
 
 class Core:
-    def __init__(self, scheduler: Scheduler, runner: StepRunner, clock: Callable[[], float]) -> None:
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, clock: Callable[[], float], guides: Guides) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.guides = guides
         self.overlapped_steps = 0
         self._unseen: Pending | None = None
         self._clock = clock
         self._began = 0.0  # when the unseen step was queued, or the one before it ended
 
+    def add(self, request: Request) -> None:
+        (self.guides.compile if request.guided else self.scheduler.add)(request)
+
+    def abort(self, keys: list[int], error: str = "") -> list[Output]:
+        """Gives the last output of each request that had not ended."""
+        uncompiled = [Output(key, [], [], [], 0, 0, "abort", error=error) for key in self.guides.forget(keys)]
+        return uncompiled + [sequence.report(error) for sequence in self.scheduler.abort(keys)]
+
     def step(self) -> list[Output]:
-        """Queues a step, and reads the one before it while the device works."""
+        """Queues a step. While the device works, it reads the step before and builds this one's masks."""
+        for request in self.guides.compiled():
+            self.scheduler.add(request)
         plan = self.scheduler.schedule()
         if plan is None:
-            return self.drain()
+            return self.drain() + self._abort_failures()
         if self._unseen is None:
             self._began = self._clock()
         self.runner.forward(plan)
         self.overlapped_steps += self._unseen is not None
         outputs = self.drain()
-        self._unseen = self.runner.sample()
-        return outputs if self.runner.runs_ahead else self.drain()
+        masks = self.guides.masks(self.scheduler.sampled, self.runner.nodes()) if plan.guided else None
+        self._unseen = self.runner.sample(masks)
+        outputs += self._abort_failures()
+        return outputs if self.runner.runs_ahead else outputs + self.drain()
 
     def drain(self) -> list[Output]:
         """Waits for the unseen step, if there is one."""
@@ -48,4 +65,9 @@ class Core:
         if pending is None:
             return []
         result, began, self._began = pending.result(), self._began, self._clock()
-        return self.scheduler.record(result, self._began - began)
+        outputs = self.scheduler.record(result, self._began - began)
+        self.guides.forget([output.key for output in outputs if output.finish])
+        return outputs
+
+    def _abort_failures(self) -> list[Output]:
+        return [output for key, error in self.guides.failures() for output in self.abort([key], error)]

@@ -1,5 +1,6 @@
 """The arguments and the results of `encode`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from plait.config.spec import ModelSpec
 from plait.config.task import allowed_dimensions
 from plait.engine.calls import given_prompts, is_list, numbered, options_for_each, refuse_unknown
 from plait.engine.intake import CallOptions, Intake, parse_options
+from plait.engine.quota import charge, within
 from plait.engine.reply import Reply
 from plait.engine.results import Result
 from plait.protocol.errors import RequestError, checked, shown, unwrapped
@@ -68,11 +70,17 @@ def encode_call(intake: Intake, text: Any, ids: Any, dimensions: Any, keywords: 
         to_prompt, items, batch = given_prompts(intake, ids, embeds)
     else:
         batch = is_list(text := unwrapped(text))
+        truncate = intake.config.allow_auto_truncate or None if truncate is None else truncate
+        if intake.quota and batch:
+            within(len(text), "samples", intake.quota)  # before all of them are tokenized
         items, to_prompt = _text_prompts(intake, text if batch else [text], truncate), lambda prompt: prompt
     columns, replies = options_for_each({name: keywords.get(name) for name in _KEYWORDS}, len(items), batch), []
+    spent = Counter[str]()
     for index, (item, values) in enumerate(zip(items, columns, strict=True)):
         with numbered(index, len(items)):
             replies.append(intake.pooled_reply(to_prompt(item), parse_options(CallOptions, values)))
+        if intake.quota:
+            charge(spent, replies[-1].request, intake.quota)
     return Encoding(replies, not batch, dimensions, spec.pooling.normalize, by_length=not spec.causal)
 
 

@@ -9,7 +9,7 @@ from contextlib import aclosing, closing
 from typing import Any, Self
 
 from plait.config.engine import EngineConfig
-from plait.engine.calls import Call, chat_call, generate_call
+from plait.engine.calls import TRAINERS_CALLS, Call, chat_call, generate_call, refuse_training
 from plait.engine.encoding import encode_call
 from plait.engine.frontend import Frontend
 from plait.engine.link import ThreadLink
@@ -31,7 +31,8 @@ class Engine:
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._frontend = Frontend(EngineConfig.parse({"model_path": model_path, **options}), ThreadLink())
-        self._close = weakref.finalize(self, self._frontend.client.close)
+        self._close = weakref.finalize(self, self._frontend.close)
+        self._streams = self._frontend.streams
 
     def generate(
         self,
@@ -44,7 +45,7 @@ class Engine:
     ) -> Any:
         """One prompt gives a result and a list gives a list; with `stream`, an iterator of results as they grow."""
         call = generate_call(self._frontend.intake, prompt, input_ids, sampling_params, keywords, stream)
-        return self._stream(call) if stream else self._finish(call)
+        return self._answer(call, stream)
 
     def chat(
         self,
@@ -55,9 +56,12 @@ class Engine:
         stream: bool = False,
         **keywords: Any,
     ) -> Any:
-        """`generate` for one conversation or a list of them, with the model's template and sampling defaults."""
+        """`generate` for one conversation or a list of them, with the model's template and sampling defaults.
+
+        A finished result also has the `message`, with its reasoning and tool calls apart.
+        """
         call = chat_call(self._frontend.intake, messages, sampling_params, {**keywords, "tools": tools}, stream)
-        return self._stream(call) if stream else self._finish(call)
+        return self._answer(call, stream)
 
     async def async_generate(
         self,
@@ -72,8 +76,9 @@ class Engine:
         intake = self._frontend.intake
         call = await asyncio.to_thread(generate_call, intake, prompt, input_ids, sampling_params, keywords, stream)
         if stream:
+            await self._streams.async_vet(call.replies)
             return self._async_stream(call)
-        await self._frontend.finish(call.replies)
+        await self._streams.finish(call.replies)
         return call.results()
 
     def encode(
@@ -89,7 +94,7 @@ class Engine:
     ) -> Any:
         """`encode` for coroutines."""
         call = await asyncio.to_thread(encode_call, self._frontend.intake, prompt, input_ids, dimensions, keywords)
-        await self._frontend.finish(call.queue)
+        await self._streams.finish(call.queue)
         return call.results()
 
     def score(
@@ -128,6 +133,14 @@ class Engine:
         """The settings in force, with every default resolved."""
         return self._frontend.info()
 
+    def get_model_info(self) -> dict[str, Any]:
+        return self._frontend.model_info()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in TRAINERS_CALLS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return lambda *arguments, **keywords: refuse_training(name)
+
     def shutdown(self) -> None:
         """Ends all requests with an error and frees the device's memory."""
         self._close()
@@ -138,26 +151,30 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _finish(self, call: Call) -> Result | list[Result]:
+    def _answer(self, call: Call, stream: bool) -> Any:
+        self._streams.vet(call.replies)
+        if stream:
+            return self._stream(call)
         self._wait(call.replies, "Generating")
         return call.results()
 
     def _wait(self, replies: list[Reply], doing: str) -> None:
-        with closing(self._frontend.stream(replies)) as updates:
+        with closing(self._streams.updates(replies)) as updates:
             finished = (update for update in updates if update.reply.finish)
             for _ in _with_progress_bar(finished, len(replies), doing):
                 pass
 
     def _stream(self, call: Call) -> Iterator[Result]:
-        with closing(self._frontend.stream(call.replies)) as updates:
+        with closing(self._streams.updates(call.replies)) as updates:
             for update in updates:
                 yield call.streamed(update, self._frontend.config.incremental_streaming_output)
 
     async def _async_stream(self, call: Call) -> AsyncIterator[Result]:
         """Holds on to the engine, which shuts down once nothing refers to it."""
-        async with aclosing(self._frontend.async_results(call)) as results:
-            async for result in results:
-                yield result
+        async with aclosing(self._streams.async_updates(call.replies, merged=False)) as batches:
+            async for updates in batches:
+                for update in updates:
+                    yield call.streamed(update, self._frontend.config.incremental_streaming_output)
 
 
 def _with_progress_bar(finished: Iterator[Update], total: int, doing: str) -> Iterator[Update]:

@@ -1,9 +1,6 @@
 """A running engine as its callers see it, whether its step loop is in a thread or a process."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Generator
-from contextlib import aclosing, suppress
-from queue import SimpleQueue
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -11,43 +8,50 @@ import msgspec
 from plait import __version__
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
-from plait.engine.calls import Call
+from plait.config.source import find_tokenizer
 from plait.engine.client import Client
-from plait.engine.intake import Intake
+from plait.engine.intake import Intake, preferred_params
 from plait.engine.link import Link, signals_deferred
-from plait.engine.quota import Quota
-from plait.engine.reply import Reply, Update
-from plait.engine.results import Result
-from plait.protocol.errors import EngineError
-from plait.protocol.messages import Failed
-from plait.protocol.request import Output
+from plait.engine.quota import SERVER_QUEUE, Quota
+from plait.engine.streams import Streams
+from plait.text.chat import Chat
 from plait.text.tokenizer import Tokenizer, has_tokenizer
 
 
 class Frontend:
-    """Its streams submit their requests when first read, and abort whatever is unfinished when closed."""
-
     def __init__(self, config: EngineConfig, link: Link, quota: Quota | None = None) -> None:
+        """A server has a `quota`."""
         self.config = config
         self.client = Client(link)
         try:
+            preferred_params(config)  # so that it is refused before a long load
             self._blueprint = draw_up(config)
-            source, self.spec = self._blueprint.target.source, self._blueprint.target.spec
-            # Random weights need only config.json.
-            ids_only = config.skip_tokenizer_init or (config.load_format == "dummy" and not has_tokenizer(source))
-            tokenizer = None if ids_only else Tokenizer(source, self.spec.context_length, self.spec.kin.needs_bos)
+            self.spec, text = self._blueprint.target.spec, self._load_text()
             with signals_deferred():
                 link.start(self._blueprint, self.client.deliver)
             self.ready = self.client.ready.result()
+            self.intake = Intake(config, self.spec, self.ready.limits, text, self.client.keys, quota)
+            queue = config.max_queued_requests or (SERVER_QUEUE if quota else None)
+            self.streams = Streams(self.client, self.intake, queue)
+            if quota and text and self.spec.task == "generate":
+                self.streams.prepare_for_grammars()
+                self.client.flush_cache()  # which the engine answers once it has
         except BaseException:
             self.client.close()
             raise
-        self.intake = Intake(self.spec, self.ready.limits, tokenizer, self.client.keys, quota)
+
+    def _load_text(self) -> tuple[Tokenizer, Chat] | None:
+        config, spec = self.config, self._blueprint.target.spec
+        if config.skip_tokenizer_init:
+            return None
+        source = find_tokenizer(config, self._blueprint.target.source)
+        if config.load_format == "dummy" and not (config.tokenizer_path or has_tokenizer(source)):
+            return None  # random weights need only config.json
+        tokenizer = Tokenizer(source, spec.context_length, spec.kin.needs_bos, clips=config.allow_auto_truncate)
+        return tokenizer, Chat(tokenizer, config)
 
     def info(self) -> dict[str, Any]:
-        spec, limits, memory = self.spec, self.ready.limits, self._blueprint.memory
-        asked = self.config.max_total_tokens
-        slabs = memory.slabs_to_hold(asked, limits.step_tokens) if asked else limits.slabs
+        spec, limits = self.spec, self.ready.limits
         info = msgspec.structs.asdict(self.config) | {
             "model_impl": "transformers" if self._blueprint.target.fallback else "native",
             "is_embedding": spec.task != "generate",
@@ -56,9 +60,14 @@ class Frontend:
             "context_length": spec.context_length,
             "max_running_requests": limits.rows,
             "chunked_prefill_size": limits.step_tokens,
-            "max_total_num_tokens": memory.tokens_held(slabs, limits.step_tokens) if memory.groups else 0,
+            "max_total_num_tokens": self.cache_tokens,
+            "max_queued_requests": self.streams.queue_limit,
             "version": __version__,
+            "internal_states": [{"avg_spec_accept_length": self.streams.meter.accept_length}],
         }
+        if self.intake.optional_tokenizer:
+            info["tool_call_parser"] = self.intake.chat.tool_parser
+            info["reasoning_parser"] = self.intake.chat.reasoning_parser
         if speculation := self._blueprint.speculation:
             drafts, drafter = speculation.drafts, self._blueprint.drafter
             info["speculative_algorithm"] = speculation.algorithm
@@ -68,53 +77,30 @@ class Frontend:
             info["speculative_eagle_topk"] = drafts.branches
         return info
 
-    def stream(self, replies: list[Reply]) -> Generator[Update, None, None]:
-        queue, unfinished = SimpleQueue[Output | Failed](), _by_key(replies)
-        try:
-            self.client.submit([reply.request for reply in replies], queue.put)
-            while unfinished:
-                if update := self._apply(queue.get(), unfinished):
-                    yield update
-        finally:
-            self.client.abort(unfinished)
+    def model_info(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "model_path": config.model_path,
+            "served_model_name": config.model_path,
+            "tokenizer_path": config.tokenizer_path or config.model_path,
+            "is_generation": self.spec.task == "generate",
+            "weight_version": "default",
+            "model_type": self.spec.fields.read(str, "model_type", default=None),
+            "architectures": [self.spec.architecture],
+            "has_image_understanding": False,
+        }
 
-    async def async_stream(self, replies: list[Reply]) -> AsyncGenerator[Update, None]:
-        loop, queue, unfinished = asyncio.get_running_loop(), asyncio.Queue[Output | Failed](), _by_key(replies)
+    @cached_property
+    def cache_tokens(self) -> int:
+        limits, memory, asked = self.ready.limits, self._blueprint.memory, self.config.max_total_tokens
+        slabs = memory.slabs_to_hold(asked, limits.step_tokens) if asked else limits.slabs
+        return memory.tokens_held(slabs, limits.step_tokens) if memory.groups else 0
 
-        def sink(item: Output | Failed) -> None:
-            with suppress(RuntimeError):  # the caller's event loop has closed
-                loop.call_soon_threadsafe(queue.put_nowait, item)
+    @property
+    def cache_usage(self) -> float:
+        """The share of the cache that running requests hold."""
+        return self.client.load.held_bytes / max(self.ready.limits.slabs * self._blueprint.memory.slab_bytes, 1)
 
-        try:
-            self.client.submit([reply.request for reply in replies], sink)
-            while unfinished:
-                if update := self._apply(await queue.get(), unfinished):
-                    yield update
-        finally:
-            self.client.abort(unfinished)
-
-    async def async_results(self, call: Call) -> AsyncGenerator[Result, None]:
-        async with aclosing(self.async_stream(call.replies)) as updates:
-            async for update in updates:
-                yield call.streamed(update, self.config.incremental_streaming_output)
-
-    async def finish(self, replies: list[Reply]) -> None:
-        async for _ in self.async_stream(replies):
-            pass
-
-    def _apply(self, item: Output | Failed, unfinished: dict[int, tuple[int, Reply]]) -> Update | None:
-        if isinstance(item, Failed):
-            raise EngineError(item.message)
-        if item.key not in unfinished:  # it ran on past a stop string
-            return None
-        index, reply = unfinished[item.key]
-        first_token = len(reply.tokens)
-        text = reply.update(item)
-        if reply.finish:
-            del unfinished[item.key]
-            self.client.abort([item.key])
-        return Update(index, reply, text, first_token)
-
-
-def _by_key(replies: list[Reply]) -> dict[int, tuple[int, Reply]]:
-    return {reply.request.key: (index, reply) for index, reply in enumerate(replies)}
+    def close(self) -> None:
+        self.client.close()
+        self.streams.close()

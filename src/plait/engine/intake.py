@@ -1,30 +1,33 @@
 """Checks what users ask for and turns it into requests. Nothing unchecked reaches the scheduler."""
 
-import re
-import secrets
+import random
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
+from plait.config.engine import EngineConfig, json_option
 from plait.config.spec import ModelSpec
+from plait.engine.message import Message
 from plait.engine.quota import Quota
 from plait.engine.reply import Reply
-from plait.protocol.errors import RequestError, checked, shown
+from plait.protocol.errors import ConfigError, RequestError, checked, shown, valid_unicode
 from plait.protocol.limits import Limits
-from plait.protocol.params import SamplingParams
-from plait.protocol.request import LogprobOptions, Request
-from plait.text.chat import ChatOptions, Prompt, render_chat
+from plait.protocol.params import ALIASES, GRAMMARS, SamplingParams
+from plait.protocol.request import Budget, LogprobOptions, Request
+from plait.text.chat import Chat, Prompt
+from plait.text.dialects.frame import Frame
+from plait.text.grammar import answer_rule, checked_size
 from plait.text.stops import compile_stop
 from plait.text.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 1024  # alternatives at one position
 _SEED_STEP = 0x9E3779B97F4A7C15  # between a request's samples; far from any seed that a user would pick next
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_METERED_INTERVAL = 16  # tokens between a server's reports on a request that does not stream
 _NO_TOKENS = SamplingParams(max_new_tokens=0)
 _fields = cache(msgspec.structs.fields)
 
@@ -40,7 +43,7 @@ class CallOptions(msgspec.Struct, frozen=True, kw_only=True):
     token_ids_logprob: Annotated[tuple[int, ...], Meta(max_length=MAX_LOGPROBS)] = ()
     return_text_in_logprobs: bool = False
     rid: Annotated[str, Meta(max_length=1024)] | None = None
-    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    priority: Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)] = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
 
@@ -49,30 +52,55 @@ def parse_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
     values = {}
     for field in _fields(kind):
         if (value := given.get(field.name)) is not None:
-            if isinstance(value, str) and _SURROGATE.search(value):
-                raise RequestError(f"{field.name} holds half of a surrogate pair; send valid Unicode.")
+            value = valid_unicode(field.name, value) if isinstance(value, str) else value
             values[field.name] = checked(field.name, value, field.type, RequestError)
         elif field.required:
             raise RequestError(f"The request has no {field.name}; add it.")
     return kind(**values)
 
 
-@dataclass(frozen=True)
+def preferred_params(config: EngineConfig) -> dict[str, Any]:
+    given = json_option("preferred_sampling_params", config.preferred_sampling_params)
+    try:
+        params = SamplingParams.parse(given)
+    except RequestError as error:
+        raise ConfigError(f"preferred_sampling_params cannot be used: {error}") from None
+    return {name: getattr(params, name) for name in (ALIASES.get(key, key) for key in given if given[key] is not None)}
+
+
 class Intake:
-    spec: ModelSpec
-    limits: Limits
-    optional_tokenizer: Tokenizer | None
-    keys: Iterator[int]
-    quota: Quota | None = None
+    def __init__(
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        limits: Limits,
+        text: tuple[Tokenizer, Chat] | None,
+        keys: Iterator[int],
+        quota: Quota | None = None,
+    ) -> None:
+        """A server has a `quota`."""
+        self.config, self.spec, self.limits, self.keys, self.quota = config, spec, limits, keys, quota
+        self.preferred = preferred_params(config)
+        self._text, self.optional_tokenizer = text, text[0] if text else None
+        ends = (*spec.eos_token_ids, text[0].eos_id if text else None)
+        self.ends = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
+        self._seeds = random.SystemRandom() if config.random_seed is None else random.Random(config.random_seed)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self.optional_tokenizer is None:
+        return self._with_text()[0]
+
+    @property
+    def chat(self) -> Chat:
+        return self._with_text()[1]
+
+    def _with_text(self) -> tuple[Tokenizer, Chat]:
+        if self._text is None:
             raise RequestError(
                 "This engine has no tokenizer (skip_tokenizer_init is set, or the dummy model has none); "
                 "send and ask for token ids only."
             )
-        return self.optional_tokenizer
+        return self._text
 
     def text_prompt(self, text: Any) -> Prompt:
         if not isinstance(text, str):
@@ -82,9 +110,6 @@ class Intake:
     def ids_prompt(self, ids: Any) -> Prompt:
         return Prompt(checked("A prompt of token ids", ids, list[int], RequestError))
 
-    def chat_prompt(self, messages: Any, options: ChatOptions) -> Prompt:
-        return render_chat(self.tokenizer, messages, options)
-
     def replies(self, prompt: Prompt, params: SamplingParams, options: CallOptions, stream: bool) -> list[Reply]:
         """One for each of the prompt's samples, with its request not yet submitted."""
         if self.spec.task != "generate":
@@ -92,6 +117,8 @@ class Intake:
             raise RequestError(f"This model is loaded for {task} and predicts no tokens; use encode or rerank.")
         if not prompt.has_ids and (params.repetition_penalty != 1 or options.logprob_start_len >= 0):
             raise RequestError("repetition_penalty and logprob_start_len read the prompt's ids; give input_ids too.")
+        if self.config.allow_auto_truncate and prompt.embeds is None:
+            prompt, params = self._truncated(prompt, params)
         max_tokens = self._max_tokens(len(prompt.ids), params)
         self._check_ids("The prompt", prompt.ids)
         self._check_ids("logit_bias", list(params.logit_bias))
@@ -99,6 +126,10 @@ class Intake:
         patterns = [compile_stop(pattern) for pattern in params.stop_regex]
         searched = bool(params.stop or patterns)
         tokenizer = self.tokenizer if searched or options.return_text_in_logprobs else self.optional_tokenizer
+        frame = prompt.frame
+        if params.grammars or params.thinking_budget is not None:
+            frame = frame or self.chat.raw_frame(prompt.ids)
+        grammar = self._grammar(frame, params) if frame else None
         template = Request(
             key=0,
             prompt=prompt.ids,
@@ -107,25 +138,32 @@ class Intake:
                 params,
                 stop=(),
                 stop_regex=(),
+                **dict.fromkeys(GRAMMARS),
                 max_new_tokens=max_tokens,
                 top_k=min(params.top_k, self.spec.vocab_size),
             ),
             max_tokens=max_tokens,
-            stop_ids=self._stop_ids(params),
+            stop_ids=self._stop_ids(params) | (frozenset() if params.ignore_eos and not grammar else self.ends),
             logprobs=self._logprob_options(len(prompt.ids), options),
             namespace=options.cache_salt,
             reusable=prompt.reusable,
             opens_turn=prompt.opens_turn,
             embeds=prompt.embeds,
-            priority=options.priority,
-            incremental=stream or searched,
+            priority=self._priority(options),
+            incremental=stream or searched or self.quota is not None,
+            interval=self.config.stream_interval if stream else 1 if searched else _METERED_INTERVAL,
+            grammar=grammar,
+            budget=self._budget(frame, params.thinking_budget) if frame else None,
         )
-        seed = secrets.randbits(64) if params.sampling_seed is None else params.sampling_seed
+        seed = self._seeds.getrandbits(64) if params.sampling_seed is None else params.sampling_seed
         rid, replies = options.rid or uuid.uuid4().hex, []
         for sample in range(params.n):
             request = msgspec.structs.replace(template, key=next(self.keys), seed=(seed + sample * _SEED_STEP) % 2**64)
             name = rid if params.n == 1 else f"{rid}_{sample}"
-            replies.append(Reply(request, name, tokenizer, params.stop, patterns, options.return_text_in_logprobs))
+            message = Message(prompt.frame, bool(params.grammars)) if prompt.frame else None
+            replies.append(
+                Reply(request, name, tokenizer, params.stop, patterns, options.return_text_in_logprobs, message)
+            )
         return replies
 
     @property
@@ -153,9 +191,35 @@ class Intake:
             pooled=True,
             second_text=prompt.second_text,
             embeds=prompt.embeds,
-            priority=options.priority,
+            priority=self._priority(options),
         )
         return Reply(request, options.rid or uuid.uuid4().hex, None, (), (), names_tokens=False)
+
+    def _priority(self, options: CallOptions) -> int:
+        return -options.priority if self.config.schedule_low_priority_values_first else options.priority
+
+    def _grammar(self, frame: Frame, params: SamplingParams) -> str | None:
+        if (grammar := frame.grammar(answer_rule(params, self.tokenizer.markers))) is None:
+            return None
+        if not self.ends:
+            raise RequestError("This model names no end token, so no grammar could end; set its eos_token_id.")
+        return checked_size(grammar)
+
+    def _budget(self, frame: Frame, tokens: int | None) -> Budget | None:
+        if tokens is None:
+            return None
+        if frame.thought is None:
+            raise RequestError("plait knows of no thoughts in this model's replies; leave out the thinking budget.")
+        opener, closer, inside = frame.thought
+        return Budget(tokens, opener.encode(), closer.encode(), tuple(self.tokenizer.encode(closer)), inside)
+
+    def _truncated(self, prompt: Prompt, params: SamplingParams) -> tuple[Prompt, SamplingParams]:
+        """The output gives way first, down to one token, and then the prompt's end."""
+        if len(prompt.ids) >= (longest := self.limits.request_tokens):
+            prompt = replace(prompt, ids=prompt.ids[: longest - 1], reusable=None)
+        room, wanted = longest - len(prompt.ids), params.max_new_tokens
+        most, least = min(room, room if wanted is None else wanted), min(room, params.min_new_tokens)
+        return prompt, msgspec.structs.replace(params, max_new_tokens=most, min_new_tokens=least)
 
     def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
         if prompt == 0:
@@ -190,9 +254,6 @@ class Intake:
         if params.stop and params.skip_special_tokens:  # these would never show in the text
             named = map(self.tokenizer.special_tokens.get, params.stop)
             ids |= {token for token in named if token is not None and token < self.spec.vocab_size}
-        if not params.ignore_eos:
-            ends = (*self.spec.eos_token_ids, self.optional_tokenizer.eos_id if self.optional_tokenizer else None)
-            ids |= {token for token in ends if token is not None and 0 <= token < self.spec.vocab_size}
         return frozenset(ids)
 
     def _logprob_options(self, prompt: int, options: CallOptions) -> LogprobOptions | None:

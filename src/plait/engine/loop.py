@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from queue import Empty, SimpleQueue
 
 import torch
@@ -10,8 +11,10 @@ import torch
 from plait.cache.manager import CacheManager
 from plait.config.blueprint import Blueprint
 from plait.engine.core import Core
+from plait.engine.guides import Guides
+from plait.protocol import messages
 from plait.protocol.errors import ConfigError
-from plait.protocol.messages import Abort, Command, Event, Failed, Flush, Flushed, Load, Progress, Ready, Stop, Submit
+from plait.protocol.messages import Command, Event, Failed, Flushed, Load, Progress, Ready
 from plait.protocol.request import Output
 from plait.runner.load import load_runner
 from plait.runner.runner import Runner
@@ -24,9 +27,9 @@ _IDLE_SECONDS = 0.25
 def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
     try:
         runner = load_runner(blueprint)
-        core = core_for(runner, not blueprint.config.disable_radix_cache)
+        core = core_for(runner, not blueprint.config.disable_radix_cache, wake=lambda: inbox.put(messages.Wake()))
         send(Ready(runner.limits, str(runner.device)))
-        with torch.inference_mode():
+        with torch.inference_mode(), closing(core.guides):
             _serve(core, inbox, send)
     except ConfigError as error:
         send(Failed(str(error), refused=True))
@@ -35,9 +38,14 @@ def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable
         send(Failed(f"The engine failed with {type(error).__name__}: {error}"))
 
 
-def core_for(runner: Runner, share_prefixes: bool = True, clock: Callable[[], float] = time.perf_counter) -> Core:
+def core_for(
+    runner: Runner,
+    share_prefixes: bool = True,
+    clock: Callable[[], float] = time.perf_counter,
+    wake: Callable[[], None] = lambda: None,
+) -> Core:
     cache = CacheManager(runner.arena.plan, runner.limits.slabs)
-    return Core(Scheduler(cache, runner.limits, share_prefixes), runner, clock)
+    return Core(Scheduler(cache, runner.limits, share_prefixes), runner, clock, Guides(runner.device, wake))
 
 
 def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
@@ -51,17 +59,20 @@ def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None
             release_team()
         for command in _commands(inbox, wait=not scheduler.busy):
             match command:
-                case Submit(requests):
+                case messages.Submit(requests):
                     for request in requests:
-                        scheduler.add(request)
-                case Abort(keys):
-                    scheduler.abort(keys)
-                case Flush(key):
+                        core.add(request)
+                case messages.Abort(keys, reported):
+                    if (outputs := core.abort(keys)) and reported:
+                        report(outputs)
+                case messages.Vocabulary():
+                    core.guides.learn(command)
+                case messages.Flush(key):
                     report(core.drain())
                     if not scheduler.busy:
                         scheduler.cache.flush()
                     send(Flushed(key, not scheduler.busy))
-                case Stop():
+                case messages.Stop():
                     core.drain()
                     return
         report(core.step())

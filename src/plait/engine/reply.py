@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import regex
 
+from plait.engine.message import Message, Piece
 from plait.protocol.request import FinishReason, Logprob, Output, Request, Rounds
 from plait.text.detokenizer import Detokenizer
+from plait.text.grammar import refusal
 from plait.text.stops import StopFinder
 from plait.text.tokenizer import Tokenizer
 
@@ -21,6 +23,7 @@ class Reply:
         stops: Sequence[str],
         patterns: Sequence[regex.Pattern],
         names_tokens: bool,
+        message: Message | None = None,
     ) -> None:
         self.request, self.name = request, name
         self.token_namer = tokenizer if names_tokens else None  # for log-probabilities
@@ -34,35 +37,52 @@ class Reply:
         self.vector = b""
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None
-        self.latency = 0.0
+        self.latency = self.waited = 0.0
+        self.message = message  # which the text is also read into
         self._started = time.monotonic()
         self._decoded = 0
         params = request.params
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, params.skip_special_tokens) if tokenizer else None
+        kept = message.markers if message and params.skip_special_tokens else frozenset()
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, params.skip_special_tokens, kept)
+        self._unseen = [tokenizer.token_text(token) for token in kept] if tokenizer else []  # by all but the message
         self._stops = StopFinder(stops, patterns, params.no_stop_trim) if stops or patterns else None
 
-    def update(self, output: Output) -> str:
-        """Takes the request's next output; returns the text that it releases."""
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.message.reasoning_tokens if self.message else 0
+
+    def update(self, output: Output) -> tuple[str, list[Piece]]:
+        """Takes the request's next output; returns the text that it releases, and that as pieces of the message."""
+        if output.error:
+            raise refusal(output.error)
         self.cached_tokens, self.preemptions, self.vector = output.cached_tokens, output.preemptions, output.vector
         self.prompt_logprobs += output.prompt_logprobs
-        sent = len(self.tokens) + len(output.tokens)
+        sent, message = len(self.tokens) + len(output.tokens), self.message
         stop_token = output.tokens[-1:] if output.finish == "stop" else []
         tokens = output.tokens[: len(output.tokens) - len(stop_token)]
-        runs = [[token] for token in tokens] if self._stops or self.request.logprobs else [tokens]
+        one_by_one = self._stops or self.request.logprobs or (message and message.may_think)
         text = ""
-        for run in runs:
-            text += self._search(self._append(run, shown=True))
+        for run in [[token] for token in tokens] if one_by_one else [tokens]:
+            text += (released := self._search(self._append(run, shown=True)))
+            if message:
+                message.push(released, len(run))
             if self.finish:
                 break
         else:
             if output.finish:
-                text += self._end(output.finish, stop_token)
+                text += (released := self._end(output.finish, stop_token))
+                if message:
+                    message.push(released, len(stop_token))
+        if message and self.finish:
+            message.finish(complete=isinstance(self.matched, int))
         self.logprobs += output.logprobs[: len(self.tokens) - len(self.logprobs)]
         if rounds := output.rounds:  # of the tokens past a stop string, all but the last were drafts
             self.rounds = Rounds(rounds.count, rounds.proposed, rounds.accepted - max(sent - len(self.tokens) - 1, 0))
+        for marker in self._unseen:
+            text = text.replace(marker, "")
         self.text += text
-        self.latency = time.monotonic() - self._started
-        return text
+        self.latency, self.waited = time.monotonic() - self._started, output.waited
+        return text, message.take() if message else []
 
     def _append(self, tokens: list[int], shown: bool) -> str:
         self.tokens += tokens
@@ -89,11 +109,11 @@ class Reply:
         return self._stops.flush(text) if self._stops else text
 
 
-@dataclass(frozen=True)
-class Update:
-    """What one of a call's replies has just gained."""
+class Update(NamedTuple):
+    """What one of a call's replies has just gained: the one event that every protocol translates."""
 
-    index: int
+    number: int  # of the reply within its call
     reply: Reply
-    text: str
     first_token: int  # the new tokens begin here
+    text: str
+    pieces: Sequence[Piece] = ()

@@ -28,7 +28,7 @@ def partial_result(reply: Reply, text: str, first_token: int) -> Result:
         "prompt_tokens": len(reply.request.prompt),
         "completion_tokens": len(reply.tokens),
         "cached_tokens": reply.cached_tokens,
-        "reasoning_tokens": 0,
+        "reasoning_tokens": reply.reasoning_tokens,
         "num_retractions": reply.preemptions,
         "weight_version": "default",
     }
@@ -49,10 +49,13 @@ def partial_result(reply: Reply, text: str, first_token: int) -> Result:
         else:
             meta |= _logprob_fields("input", reply, reply.request.prompt[start : start + 1], reply.prompt_logprobs)
         meta |= _logprob_fields("output", reply, [], reply.logprobs[first_token:])
-    return {"text": text, "output_ids": reply.tokens[first_token:], "meta_info": meta}
+    result = {"text": text, "output_ids": reply.tokens[first_token:], "meta_info": meta}
+    return result | {"message": reply.message.as_chat()} if reply.message and reply.finish else result
 
 
 def _finish_reason(reply: Reply) -> dict[str, Any] | None:
+    if reply.finish == "abort":
+        return {"type": "abort", "message": "Aborted on request.", "status_code": None, "err_type": None}
     if reply.finish == "length":
         return {"type": "length", "length": len(reply.tokens)}
     return {"type": "stop", "matched": reply.matched} if reply.finish else None

@@ -17,6 +17,7 @@ from plait.ops.types import (
     Latent,
     LayerNorm,
     Layout,
+    Masks,
     Mixture,
     Norm,
     PagedKV,
@@ -86,7 +87,7 @@ class Ops:
     pool: Callable[[Tensor, Tensor, tuple[Mode, ...]], Tensor]
     penalize: Callable[[Tensor, Tensor, Table, int, Tensor | None], Tensor]
     bias: Callable[[Tensor, Tensor, Table, Biases], Tensor]
-    mask: Callable[[Tensor, Tensor], Tensor]
+    mask: Callable[[Tensor, Masks], Tensor]
     cutoff: Callable[[Tensor, Tensor, Table], Tensor]
     sample: Callable[[Tensor, Tensor, Table, Tensor | None], Tensor]
     perturb: Callable[[Tensor, Tensor, Table], Tensor]

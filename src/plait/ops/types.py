@@ -104,6 +104,12 @@ class Batch:
 
 
 @dataclass(frozen=True, eq=False)
+class Masks:
+    allowed: Tensor  # [masks, at least vocabulary / 32]: bit t % 32 of word t // 32 admits token t
+    rows: Tensor  # [samples]; the mask of each
+
+
+@dataclass(frozen=True, eq=False)
 class PagedKV:
     """One layer's view of the arena. Unused entries may hold anything, NaN included."""
 

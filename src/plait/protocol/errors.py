@@ -59,6 +59,14 @@ def checked(name: str, value: Any, kind: Any, refusal: type[PlaitError], strict:
         raise refusal(f"{name} cannot be {shown(value)}: {error}.") from None
 
 
+def valid_unicode(name: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{name} holds half of a surrogate pair; send valid Unicode.") from None
+    return text
+
+
 def unwrapped(value: Any) -> Any:
     """Arrays, tensors and ranges as lists, and NumPy's numbers as Python's. It does not look inside lists."""
     if isinstance(value, range):

@@ -16,6 +16,19 @@ class Submit(_Message, frozen=True):
 
 class Abort(_Message, frozen=True):
     keys: list[int]
+    reported: bool = False  # whether their callers still listen, and get a last output
+
+
+class Vocabulary(_Message, frozen=True):
+    """Comes before the first request with a grammar or a budget."""
+
+    tokenizer: str  # as tokenizer.json
+    size: int
+    ends: list[int]
+
+
+class Wake(_Message, frozen=True):
+    """From the engine to itself: a grammar has been compiled."""
 
 
 class Flush(_Message, frozen=True):
@@ -56,5 +69,5 @@ class Failed(_Message, frozen=True):
     refused: bool = False  # it would not start with this model or these options
 
 
-Command = Submit | Abort | Flush | Stop
+Command = Submit | Abort | Vocabulary | Wake | Flush | Stop
 Event = Ready | Progress | Flushed | Failed

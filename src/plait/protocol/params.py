@@ -22,8 +22,9 @@ ALIASES = {
     "min_tokens": "min_new_tokens",
     "seed": "sampling_seed",
     "include_stop_str_in_output": "no_stop_trim",
+    "thinking_token_budget": "thinking_budget",
 }
-_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+GRAMMARS = ("json_schema", "regex", "ebnf", "choice", "structural_tag")
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +47,16 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    choice: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    thinking_budget: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+
+    @property
+    def grammars(self) -> list[str]:
+        return [name for name in GRAMMARS if getattr(self, name) is not None]
 
     @property
     def greedy(self) -> bool:
@@ -67,10 +78,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
         values: dict[str, Any] = {}
         for key, value in (given or {}).items():
             name = ALIASES.get(key, key)
-            if name in _GRAMMARS:
-                if value is not None and (not isinstance(value, str) or value):
-                    raise RequestError(f"Structured output is not supported; leave out {name}.")
-            elif name not in _TYPES:
+            if name in GRAMMARS and isinstance(value, str) and not value:
+                continue
+            if name not in _TYPES:
                 if value is not None:
                     raise RequestError(unknown_name("sampling parameter", key, [*_TYPES, *ALIASES]))
             elif value is not None:
@@ -80,7 +90,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
                 values[name] = value
             elif name == "max_new_tokens":
                 values.setdefault(name, None)
-        return cls(**{**(defaults or {}), **values})
+        params = cls(**{**(defaults or {}), **values})
+        if len(params.grammars) > 1:
+            raise RequestError(f"The request has both {' and '.join(params.grammars[:2])}; give one constraint.")
+        return params
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}

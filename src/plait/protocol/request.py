@@ -13,6 +13,16 @@ class LogprobOptions(msgspec.Struct, frozen=True):
     prompt_start: int | None = None  # the prompt's tokens after this position are scored too
 
 
+class Budget(msgspec.Struct, frozen=True):
+    """After so many tokens of a thought, the tokens that close it are forced."""
+
+    tokens: int
+    opener: bytes
+    closer: bytes
+    closing: tuple[int, ...]  # the closer's tokens
+    inside: bool  # whether the prompt has opened the thought
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """Already checked: the scheduler trusts every field."""
 
@@ -31,7 +41,14 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     second_text: int | None = None  # where that begins, in a pair
     embeds: bytes | None = None  # [prompt, width] in float32, in place of the prompt's embeddings; never cached
     priority: int = 0  # higher goes first
-    incremental: bool = False  # report after every step, not only at the end
+    incremental: bool = False  # report the first token and later ones, not only the end
+    interval: int = 1  # tokens that such a later report waits for
+    grammar: str | None = None  # in llguidance's Lark
+    budget: Budget | None = None
+
+    @property
+    def guided(self) -> bool:
+        return self.grammar is not None or self.budget is not None
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
@@ -66,3 +83,17 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     finish: FinishReason | None
     rounds: Rounds | None = None  # with a drafter
     vector: bytes = b""  # in float32, if the request is pooled
+    waited: float = 0.0  # seconds in the queue, before its first step
+    error: str = ""  # why its grammar had to abort it
+
+
+def joined(outputs: list[Output]) -> Output:
+    """Of one request, in order."""
+    if len(outputs) == 1:
+        return outputs[0]
+    return msgspec.structs.replace(
+        outputs[-1],
+        tokens=[token for output in outputs for token in output.tokens],
+        logprobs=[entry for output in outputs for entry in output.logprobs],
+        prompt_logprobs=[entry for output in outputs for entry in output.prompt_logprobs],
+    )

@@ -50,6 +50,7 @@ class StepPlan(msgspec.Struct, kw_only=True):
     scores: list[Score] = []
     depth: int = 0  # levels that the drafter proposes; a verify row takes as many of its best drafts as it has room for
     unfollowed: int = 0  # if not 0, a stateful drafter catches up with the decode rows, by at most so many tokens
+    guided: bool = False  # whether a sample needs a mask, and so the host the drafts
     longest: int = 0  # no sequence is longer than this after the step
     joins: list[Join] = []  # of the step's last sequences
     pages: list[PageWrite] = []
@@ -59,6 +60,15 @@ class StepPlan(msgspec.Struct, kw_only=True):
     @property
     def decodes(self) -> int:
         return len(self.rows) - len(self.starts)
+
+
+class Nodes(msgspec.Struct, frozen=True):
+    """The decode rows of a step with drafts, as they run. Node 0 is a row's root."""
+
+    counts: list[int]  # of its samples
+    offered: list[int]  # drafts past this many only fill the row
+    tokens: list[list[int]]
+    parents: list[list[int]]
 
 
 class StepResult(msgspec.Struct, frozen=True):

@@ -8,8 +8,21 @@ from torch import Tensor
 
 from plait.ops.types import Paths
 from plait.protocol.request import Logprob
-from plait.protocol.step import StepResult
+from plait.protocol.step import Nodes, StepResult
 from plait.sampling.logprobs import PendingLogprobs
+
+
+@dataclass(frozen=True)
+class PendingNodes:
+    counts: list[int]
+    cells: Tensor  # on the host, for each row: its offered drafts, its nodes' tokens, their parents
+    done: torch.cuda.Event | None
+
+    def result(self) -> Nodes:
+        if self.done is not None:
+            self.done.synchronize()
+        tokens, parents = self.cells[:, 1:].chunk(2, dim=1)
+        return Nodes(self.counts, self.cells[:, 0].tolist(), tokens.tolist(), parents.tolist())
 
 
 @dataclass(frozen=True)

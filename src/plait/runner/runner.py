@@ -10,12 +10,12 @@ from torch import Tensor
 
 from plait.layers.kit import Kit
 from plait.models import Model
-from plait.ops.types import Batch, Paths, Shape
+from plait.ops.types import Batch, Masks, Paths, Shape
 from plait.protocol.limits import SCORED_AT_ONCE, Limits
-from plait.protocol.step import Score, StepPlan
+from plait.protocol.step import Nodes, Score, StepPlan
 from plait.runner.embeds import GivenEmbeds
 from plait.runner.passes import Passes
-from plait.runner.pending import PendingStep
+from plait.runner.pending import PendingNodes, PendingStep
 from plait.sampling.logprobs import PendingLogprobs, score
 from plait.sampling.sampler import Sampler
 from plait.speculative.drafter import Drafter, ReadsPrompts, Shared
@@ -64,6 +64,7 @@ class Runner:
         self._staging, table = Staging(limits, kit.device, kit.spec.read_token == "first"), self.tables.table
         self._sampler = Sampler(kit.ops, table)
         self._forwarded: _Forwarded | None = None
+        self._nodes: PendingNodes | None = None
         self._embeds, self._spec = GivenEmbeds(kit.device), kit.spec
         graphed = graphs and kit.device.type == "cuda" and kit.ops.name == "cuda"
         views = layer_views(self.arena, self.tables, limits)
@@ -78,8 +79,12 @@ class Runner:
         vectors = (plan.pools, self._pool(plan, hidden, batch)) if plan.pools else None
         self._forwarded = _Forwarded(plan, samples, self._score_prompts(plan, hidden), vectors)
 
-    def sample(self, masks: Tensor | None = None) -> PendingStep:
-        """Finishes the step that `forward` began. `masks` has a row of bits for each sample: its allowed tokens."""
+    def nodes(self) -> Nodes | None:
+        """The drafts of the guided step that `forward` began. It waits for the drafter, but not for the target."""
+        return self._nodes.result() if self._nodes else None
+
+    def sample(self, masks: Masks | None = None) -> PendingStep:
+        """Finishes the step that `forward` began."""
         assert self._forwarded is not None
         step, self._forwarded = self._forwarded, None
         plan, drawn, logprobs = step.plan, None, None
@@ -89,8 +94,7 @@ class Runner:
             )
             logprobs = self._sampler.score(samples.logits, tokens, samples.rows)
             drawn = self._commit(plan, samples, tokens)
-        done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        return PendingStep(done, drawn, logprobs, step.scores, step.vectors)
+        return PendingStep(self._mark(), drawn, logprobs, step.scores, step.vectors)
 
     def hidden_states(self, plan: StepPlan) -> tuple[StepPlan, Tensor, Batch]:
         """Drafts and runs the model: the plan as it ran, and the wanted tokens' states and batch, perhaps with padding.
@@ -115,6 +119,7 @@ class Runner:
             if plan.depth and not self.runs_ahead:
                 plan = _without_filling(plan, self.tables.table.offered.tolist())
                 self._staging.send(plan, narrow)
+        self._nodes = self._fetch_nodes(plan) if plan.depth and plan.guided else None
         shape = Shape.of(plan)
         wanted = (shape.decodes + len(plan.starts) if plan.samples or plan.pools else 0) if narrow else None
         hidden, batch = self.passes.run(shape, wanted, self._embeds.take(plan))
@@ -122,6 +127,15 @@ class Runner:
             self._reader.read_prompts(plan, hidden)
         self.arena.copy(plan.saves)
         return plan, hidden, batch
+
+    def _mark(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+
+    def _fetch_nodes(self, plan: StepPlan) -> PendingNodes:
+        table, counts = self.tables.table, plan.counts[: plan.decodes]
+        rows, nodes = self._staging.layout.rows[: len(counts), None], torch.arange(max(counts), device=self.device)
+        fields = (table.offered[rows], table.tokens[rows, table.lengths[rows] - 1 + nodes], table.parents[rows, nodes])
+        return PendingNodes(counts, download(torch.cat(fields, dim=1)), self._mark())
 
     def _samples(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> _Samples:
         rows, decodes = [plan.rows[index] for index in plan.samples], plan.decodes

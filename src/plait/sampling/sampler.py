@@ -6,13 +6,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plait.ops.interface import Ops
-from plait.ops.types import Biases, Table
+from plait.ops.types import Biases, Masks, Table
 from plait.protocol.request import LogprobOptions, Request
 from plait.sampling.logprobs import PendingLogprobs, score
 from plait.state.transfer import upload
 
 _ALWAYS = 2**31
-_LARGEST_BIAS = 1e30  # still finite in float32 once divided by the lowest temperature
+# Still finite in float32 once divided by the lowest temperature, so that a grammar overrules any bias.
+_LARGEST_BIAS = 1e30
 
 
 class Sampler:
@@ -29,9 +30,10 @@ class Sampler:
         params = request.params
         for rows, member in ((self._penalized, params.penalized), (self._filtered, params.filtered)):
             (rows.add if member else rows.discard)(row)
-        entries = [(token, _ALWAYS, min(value, _LARGEST_BIAS)) for token, value in params.logit_bias.items()]
+        lowest = -_LARGEST_BIAS if request.guided else -np.inf
+        entries = [(token, _ALWAYS, max(min(bias, _LARGEST_BIAS), lowest)) for token, bias in params.logit_bias.items()]
         if params.min_new_tokens:
-            entries += [(token, params.min_new_tokens, -np.inf) for token in request.stop_ids]
+            entries += [(token, params.min_new_tokens, lowest) for token in request.stop_ids]
         self._biases.pop(row, None)
         self.logprob_options.pop(row, None)
         if entries:
@@ -54,7 +56,7 @@ class Sampler:
         rows: list[int],
         longest: int,
         ancestors: Tensor | None = None,
-        masks: Tensor | None = None,
+        masks: Masks | None = None,
     ) -> Tensor:
         ops, scores = self._ops, self.adjust(logits, places, rows, longest, ancestors)
         if masks is not None:

@@ -1,5 +1,6 @@
 """Admission, the token budget and preemption."""
 
+import time
 from bisect import bisect, insort
 from collections import deque
 from itertools import count
@@ -39,13 +40,20 @@ class Scheduler:
         sequence.cacheable &= self._share_prefixes
         self._enqueue(sequence)
 
-    def abort(self, keys: list[int]) -> None:
-        """Ends requests without a further output. Keys that have already ended are ignored."""
-        for key in keys:
-            if sequence := self._sequences.pop(key, None):
-                sequence.finish = "abort"
+    def abort(self, keys: list[int]) -> list[Sequence]:
+        """Ends requests, and gives those that had not ended before. No step reports on them again."""
+        ended = [sequence for key in keys if (sequence := self._sequences.pop(key, None))]
+        for sequence in ended:
+            sequence.finish = "abort"
         self.waiting = [sequence for sequence in self.waiting if not sequence.finish]
         self._retire()
+        return ended
+
+    @property
+    def sampled(self) -> list[Sequence]:
+        """Those that gain a token in the newest plan."""
+        plan, runs = self._unseen[-1]
+        return [runs[index].sequence for index in plan.samples]
 
     def schedule(self) -> StepPlan | None:
         """The next step; None if nothing can run until the last one has been recorded."""
@@ -76,6 +84,7 @@ class Scheduler:
             if run.bound >= run.prefill and run.sequence.request.max_tokens:
                 run.promised += 1
                 plan.samples.append(index)
+                plan.guided |= run.sequence.guided
             elif run.bound >= run.prefill and run.sequence.request.pooled:
                 plan.pools.append(index)
             if run.lease.changed:
@@ -126,7 +135,7 @@ class Scheduler:
                     sequence.finish = "length"
             if sequence.finish:
                 del self._sequences[sequence.request.key]
-            if sequence.finish or (added and sequence.request.incremental):
+            if sequence.finish or sequence.due:
                 outputs.append(sequence.report())
         self._retire()
         return outputs
@@ -199,7 +208,7 @@ class Scheduler:
                 self._start_afresh(sequence)
                 continue
             if not sequence.preemptions:
-                sequence.cached_tokens = match.length
+                sequence.cached_tokens, sequence.waited = match.length, time.monotonic() - sequence.arrived
             self._free_rows.pop()
             self.waiting.pop(0)
             self.running.append(run)

@@ -1,5 +1,6 @@
 """A request as the scheduler follows it."""
 
+import time
 from dataclasses import dataclass
 
 import msgspec
@@ -18,6 +19,7 @@ class Sequence:
         self.limit = len(request.prompt) + request.max_tokens
         self.finish: FinishReason | None = None
         self.cacheable = not request.whole and request.embeds is None
+        self.guided = request.guided
         self.restarts = 0
         self.cached_tokens = 0
         self.preemptions = 0
@@ -27,6 +29,7 @@ class Sequence:
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         self.vector = b""
+        self.arrived, self.waited = time.monotonic(), 0.0
         self._reported = len(request.prompt)
 
     @property
@@ -38,6 +41,13 @@ class Sequence:
     def hit_limit(self) -> int:
         """A cache hit must leave the last token to run, and every position whose logits are owed."""
         return self.unscored if self.unscored < len(self.request.prompt) - 1 else len(self.tokens) - 1
+
+    @property
+    def due(self) -> bool:
+        """Whether its caller wants the new tokens now."""
+        request = self.request
+        wanted = 1 if self._reported == len(request.prompt) else request.interval
+        return request.incremental and len(self.tokens) - self._reported >= wanted
 
     def append(self, tokens: list[int]) -> int:
         """Adds tokens until one ends the request; returns how many were added."""
@@ -59,7 +69,7 @@ class Sequence:
             self.rounds.proposed += min(proposed, useful)
             self.rounds.accepted += min(accepted, added, useful)
 
-    def report(self) -> Output:
+    def report(self, error: str = "") -> Output:
         new = self.tokens[self._reported :]
         output = Output(
             self.request.key,
@@ -71,6 +81,8 @@ class Sequence:
             self.finish,
             self.rounds and msgspec.structs.replace(self.rounds),
             self.vector,
+            self.waited,
+            error,
         )
         self._reported, self.logprobs, self.prompt_logprobs = len(self.tokens), [], []
         return output

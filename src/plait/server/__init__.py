@@ -1,1 +1,1 @@
-"""The HTTP server: one module a protocol."""
+"""The HTTP server: one module or package a protocol."""

@@ -3,44 +3,41 @@
 import gc
 import logging
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from plait.config.engine import EngineConfig
+from plait.config.server import ServerConfig
 from plait.engine.frontend import Frontend
 from plait.engine.process import ProcessLink
 from plait.engine.quota import SERVER_QUOTA
 from plait.protocol.errors import EngineError
 from plait.protocol.messages import Failed
 from plait.server.app import create_app
+from plait.server.gate import STOPPING, Gate
 from plait.server.listener import Listener
 
-_FINISH_SECONDS = 5  # that running requests get once the server is told to stop
-_FAREWELL_SECONDS = 1  # for their errors to be sent after that
-_POLL_SECONDS = 0.2
+_FAREWELL_SECONDS = 1  # for the errors of unfinished requests to be sent
+_POLL_SECONDS = 0.05
 
 
-def serve(
-    config: EngineConfig,
-    host: str,
-    port: int,
-    model_name: str | None,
-    watchdog_seconds: float,
-    on_ready: Callable[[Frontend, str], None],
-) -> None:
+def serve(config: EngineConfig, settings: ServerConfig, on_ready: Callable[[Frontend, str], None]) -> None:
     """Runs until SIGINT or SIGTERM. `on_ready` is given the server's URL."""
-    listener = Listener(host, port)  # first, so that a port in use is reported before a long load
+    listener = Listener(settings)  # first, so that a port in use is reported before a long load
     handlers = {kind: signal.signal(kind, signal.default_int_handler) for kind in (signal.SIGINT, signal.SIGTERM)}
     try:
         with suppress(KeyboardInterrupt):
-            frontend = Frontend(config, ProcessLink(watchdog_seconds), SERVER_QUOTA)
+            frontend = Frontend(config, ProcessLink(settings.watchdog_timeout), SERVER_QUOTA)
             try:
-                listener.app = create_app(frontend, model_name or config.model_path)
+                listener.gate.app = create_app(frontend, settings)
                 gc.freeze()  # or a full collection would walk all that was imported, while streams wait
                 on_ready(frontend, listener.url)
                 _watch(listener, frontend)
             finally:
-                _shut_down(listener, frontend)
+                _drain(listener.gate, settings.drain_timeout)
+                frontend.client.deliver(Failed(STOPPING))
+                frontend.close()
     finally:
         for kind, handler in handlers.items():
             signal.signal(kind, handler)
@@ -57,8 +54,9 @@ def _watch(listener: Listener, frontend: Frontend) -> None:
     raise EngineError("The HTTP server stopped by itself; restart it.")
 
 
-def _shut_down(listener: Listener, frontend: Frontend) -> None:
+def _drain(gate: Gate, seconds: float) -> None:
+    """The port stays open, so that probes and new requests get a 503."""
+    gate.stopping, deadline = True, time.monotonic() + seconds
     with suppress(KeyboardInterrupt):  # a second signal ends the wait
-        listener.stop(_FINISH_SECONDS)
-    frontend.client.deliver(Failed("The server is shutting down; send the request again once it is back."))
-    frontend.client.close()
+        while gate.inside and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)

@@ -1,30 +1,40 @@
 """The port, served from a thread, so that it answers while the main thread loads the model and waits for signals."""
 
 import socket
+import ssl
 import threading
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
 
+from plait.config.server import ServerConfig
 from plait.protocol.errors import ConfigError, shown
-from plait.server.errors import error_body
-from plait.server.http import json_response
+from plait.server.gate import Gate
 
 _IDLE_SECONDS = 120  # longer than clients and proxies keep a connection, so that none reuses one as it closes
 
 
 class Listener:
-    """Answers 503 until it is given an `app`."""
+    """Answers 503 until its `gate` is given an app."""
 
-    def __init__(self, host: str, port: int) -> None:
-        self.app: ASGIApp = json_response(error_body("The model is still loading; try again shortly.", 503), 503)
-        self.stopped = threading.Event()
-        listening = _listen(host, port)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{listening.getsockname()[1]}"
-        settings = uvicorn.Config(
-            self._answer, interface="asgi3", lifespan="off", log_level="warning", timeout_keep_alive=_IDLE_SECONDS
+    def __init__(self, settings: ServerConfig) -> None:
+        self.gate, self.stopped, host = Gate(settings), threading.Event(), settings.host
+        _check_certificate(settings)
+        listening = _listen(host, settings.port)
+        scheme = "https" if settings.ssl_certfile else "http"
+        self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listening.getsockname()[1]}"
+        config = uvicorn.Config(
+            CORSMiddleware(self.gate, settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            log_level="warning",
+            timeout_keep_alive=_IDLE_SECONDS,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
         )
-        self._server = uvicorn.Server(settings)
+        self._server = uvicorn.Server(config)
         threading.Thread(target=self._run, args=(listening,), name="plait-http", daemon=True).start()
 
     def stop(self, seconds: float) -> None:
@@ -39,8 +49,16 @@ class Listener:
         finally:
             self.stopped.set()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.app(scope, receive, send)
+
+def _check_certificate(settings: ServerConfig) -> None:
+    try:
+        if settings.ssl_certfile:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, "")
+    except OSError as error:
+        raise ConfigError(
+            f"The TLS certificate or its key cannot be loaded ({error}); "
+            "give --ssl-certfile and --ssl-keyfile as matching PEM files with no password."
+        ) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,37 +1,110 @@
-"""The routes that SGLang calls its own."""
+"""The routes that SGLang calls its own, which take `Engine`'s arguments; and the tokenizer's."""
 
-import asyncio
+from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
 
 from plait.engine.calls import generate_call
-from plait.engine.frontend import Frontend
-from plait.engine.intake import parse_options
-from plait.server.http import EventStream, read_body, reply_when_done
+from plait.engine.encoding import encode_call
+from plait.engine.intake import Intake, parse_options
+from plait.engine.reply import Reply, Update
+from plait.engine.scoring import rerank_call, score_call
+from plait.protocol.errors import RequestError, checked
+from plait.server.exchange import Exchange, Plain
+from plait.server.http import Json
+from plait.text.chat import ChatOptions
+
+MAX_TOKENIZED = 4_000_000  # characters, or ids
+_SHARED = ("priority", "cache_salt", "truncate")
 
 
-class _Delivery(msgspec.Struct):
-    stream: bool = False
+class _Tokenize(msgspec.Struct, frozen=True):
+    prompt: str | list[str] | None = None
+    messages: list[Any] | None = None
+    add_special_tokens: bool = True
 
 
-def native_routes(frontend: Frontend) -> APIRouter:
-    router = APIRouter()
+class _Detokenize(msgspec.Struct, frozen=True):
+    tokens: list[Any]
+    skip_special_tokens: bool = True
 
-    @router.get("/health")
-    async def health() -> Response:
-        frontend.client.check()
-        return Response()
 
-    @router.post("/generate")
-    async def generate(request: Request) -> Response:
-        body = await read_body(request)
-        stream = parse_options(_Delivery, body).stream
-        text, ids, params, _ = (body.pop(key, None) for key in ("text", "input_ids", "sampling_params", "stream"))
-        call = await asyncio.to_thread(generate_call, frontend.intake, text, ids, params, body, stream)
-        frontend.client.check()
-        if stream:
-            return EventStream(frontend.async_results(call))
-        return await reply_when_done(request, frontend.finish(call.replies), call.results)
+class Generation(Exchange):
+    def __init__(self, intake: Intake, body: Json, model: str) -> None:
+        text, ids, params, stream = (body.pop(key, None) for key in ("text", "input_ids", "sampling_params", "stream"))
+        self.stream = bool(checked("stream", stream, bool | None, RequestError))
+        self._call = generate_call(intake, text, ids, params, body, self.stream)
+        self.replies, self._incremental = self._call.replies, intake.config.incremental_streaming_output
 
-    return router
+    def whole(self) -> Any:
+        return self._call.results()
+
+    def events(self, update: Update) -> list[Json]:
+        return [self._call.streamed(update, self._incremental)]
+
+
+def encode(intake: Intake, body: Json, model: str) -> Exchange:
+    text, ids, dimensions = (body.pop(key, None) for key in ("text", "input_ids", "dimensions"))
+    call = encode_call(intake, text, ids, dimensions, body)
+    return Plain(call.queue, call.results)
+
+
+def rerank(intake: Intake, body: Json, model: str) -> Exchange:
+    returned = body.get("return_documents")
+    arguments = (body.get("query"), body.get("documents"), body.get("top_n"), True if returned is None else returned)
+    return Plain(*rerank_call(intake, *arguments, {key: body.get(key) for key in _SHARED}))
+
+
+def rerank_as_vllm(intake: Intake, body: Json, model: str) -> Exchange:
+    exchange = rerank(intake, {**body, "top_n": body.get("top_n") or None}, model)  # there, 0 means all
+
+    def entry(index: int, score: float, document: str | None) -> Json:
+        return {"index": index, "relevance_score": score, "document": None if document is None else {"text": document}}
+
+    def result() -> Json:
+        results = [entry(**ranked) for ranked in exchange.whole()]
+        return {"model": model, "results": results, "usage": prompt_usage(exchange.replies)}
+
+    return Plain(exchange.replies, result)
+
+
+def score(intake: Intake, body: Json, model: str) -> Exchange:
+    flags = (False if body.get(key) is None else body[key] for key in ("apply_softmax", "item_first"))
+    given = (body.get("query"), body.get("items"), body.get("label_token_ids"), next(flags), next(flags))
+    replies, result = score_call(intake, *given, {key: body[key] for key in _SHARED if body.get(key) is not None})
+    head = {"object": "scoring", "model": model}
+    return Plain(replies, lambda: {**head, "scores": result().scores, "usage": prompt_usage(replies)})
+
+
+def prompt_usage(replies: list[Reply]) -> Json:
+    tokens = sum(len(reply.request.prompt) for reply in replies)
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def tokenize(intake: Intake, body: Json, model: str) -> Exchange:
+    fields = parse_options(_Tokenize, body)
+    if (fields.prompt is None) == (fields.messages is None):
+        raise RequestError("Give either a prompt or messages, and not both.")
+    if fields.prompt is None:
+        batch = [intake.chat.prompt(fields.messages, parse_options(ChatOptions, body)).ids]
+    else:
+        texts = [fields.prompt] if isinstance(fields.prompt, str) else fields.prompt
+        _check_size(texts, "characters")
+        batch = [intake.tokenizer.encode_any(text, fields.add_special_tokens) for text in texts]
+    tokens, count = (batch, list(map(len, batch))) if isinstance(fields.prompt, list) else (batch[0], len(batch[0]))
+    return Plain([], lambda: {"tokens": tokens, "count": count, "max_model_len": intake.limits.request_tokens})
+
+
+def detokenize(intake: Intake, body: Json, model: str) -> Exchange:
+    fields, backend = parse_options(_Detokenize, body), intake.tokenizer.backend
+    nested = bool(fields.tokens) and isinstance(fields.tokens[0], list)
+    token = Annotated[int, msgspec.Meta(ge=0, lt=max(intake.spec.vocab_size, backend.get_vocab_size()))]
+    batch = checked("tokens", fields.tokens if nested else [fields.tokens], list[list[token]], RequestError)
+    _check_size(batch, "tokens")
+    texts = backend.decode_batch(batch, skip_special_tokens=fields.skip_special_tokens)
+    return Plain([], lambda: dict.fromkeys(("text", "prompt"), texts if nested else texts[0]))
+
+
+def _check_size(items: list[Any], unit: str) -> None:
+    if len(items) + sum(map(len, items)) > MAX_TOKENIZED:
+        raise RequestError(f"This route takes fewer than {MAX_TOKENIZED:,} {unit} at a time; split them up.")

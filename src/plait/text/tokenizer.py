@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.config.fields import read_fields
 from plait.config.source import ModelSource
-from plait.protocol.errors import ConfigError, RequestError, cause_of
+from plait.protocol.errors import ConfigError, RequestError, cause_of, valid_unicode
 from plait.text.encoding import encoding_of
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -25,18 +25,22 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, source: ModelSource, context_length: int, needs_bos: bool = False) -> None:
+    def __init__(self, source: ModelSource, context_length: int, needs_bos: bool = False, clips: bool = False) -> None:
+        """If it `clips`, a text far past the context is cut short, and not refused."""
         self.published = _load(source)
         self.backend = self.published.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.context_length = context_length
+        self.context_length, self._clips = context_length, clips
         self._bos: int | None = self.published.bos_token_id
         self._wants_bos = needs_bos or read_fields(source.folder / "tokenizer_config.json").flag("add_bos_token")
         self.eos_id: int | None = self.published.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {entry.content: token for token, entry in added.items() if entry.special}
         self.special_ids = frozenset(self.special_tokens.values())
+        # What llguidance takes for special, and never matches as text.
+        bracketed = {entry.content: token for token, entry in added.items() if re.fullmatch("(?s)<.*>", entry.content)}
+        self.markers: dict[str, int] = self.special_tokens | bracketed
         self._anchor = self._encode("a", False)
         self._bytes: dict[int, bytes] = {}
 
@@ -55,15 +59,20 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._encode(self.checked(text), add_special_tokens)
 
+    def encode_any(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Whether or not it would fit the context."""
+        ids = self._encode(valid_unicode("The prompt", text), add_special_tokens)
+        return self.with_bos(ids) if add_special_tokens else ids
+
     def checked(self, text: str) -> str:
         """A text far past the context is refused from its beginning alone, since tokenizing all of it is slow."""
         start, count = self._beginning(text)
-        if count:
+        if count and not self._clips:
             raise RequestError(
                 f"This model's maximum context length is {self.context_length} tokens, but the first {len(start)} of "
                 f"the prompt's {len(text)} characters already make {count}; shorten it."
             )
-        return text
+        return start
 
     def clipped(self, text: str) -> str:
         return self._beginning(text)[0]
@@ -72,10 +81,10 @@ class Tokenizer:
         """One that is surely longer than the context, and its tokens; or else the whole text, and 0."""
         end = 8 * (most := self.context_length + _CUT_TOKENS)
         while end < len(text):
-            if (count := len(self._encode(_valid(text[:end]), False))) > most:
+            if (count := len(self._encode(valid_unicode("The prompt", text[:end]), False))) > most:
                 return text[:end], count
             end *= 2
-        return _valid(text), 0
+        return valid_unicode("The prompt", text), 0
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=False))
@@ -105,14 +114,6 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
         return list(encoding.ids)
-
-
-def _valid(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RequestError("The prompt holds half of a surrogate pair; send valid Unicode.") from None
-    return text
 
 
 def has_tokenizer(source: ModelSource) -> bool:

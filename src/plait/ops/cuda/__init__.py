@@ -37,6 +37,7 @@ CUDA = replace(
     attend_within=within.attend_within,
     convolve=convolve.convolve,
     delta=delta.delta,
+    mask=sampling.mask,
     cutoff=sampling.cutoff,
     sample=sampling.sample,
     perturb=sampling.perturb,

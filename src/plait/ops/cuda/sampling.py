@@ -1,4 +1,4 @@
-"""The filters' cutoff, found without sorting, and the Gumbel-max draw."""
+"""Grammars' masks, the filters' cutoff, found without sorting, and the Gumbel-max draw."""
 
 import torch
 import triton
@@ -8,12 +8,21 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import FUSE, Block, Pointer, Scalar, ceil_div, power_of_two
 from plait.ops.reference import sampling as reference
-from plait.ops.types import Table
+from plait.ops.types import Masks, Table
 
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(reference.MIX_FIRST), tl.constexpr(reference.MIX_SECOND)
 _SERIES_BELOW = tl.constexpr(1 / 64)  # where log(1 - u) loses digits and a short series does not
 _KEY_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}  # that a value can set once it is float32
 _RACE_BLOCK = 2048
+
+
+def mask(scores: Tensor, masks: Masks) -> Tensor:
+    (samples, vocabulary), out = scores.shape, torch.empty_like(scores)
+    _mask[(samples, ceil_div(vocabulary, _RACE_BLOCK))](
+        scores, out, masks.allowed, masks.rows, masks.allowed.stride(0), VOCABULARY=vocabulary, BLOCK=_RACE_BLOCK,
+        **FUSE,
+    )  # fmt: skip
+    return out
 
 
 def cutoff(scores: Tensor, places: Tensor, table: Table) -> Tensor:
@@ -47,6 +56,17 @@ def perturb(scores: Tensor, places: Tensor, table: Table) -> Tensor:
         table.prompt_lengths, places.stride(0), VOCABULARY=scores.shape[1], BLOCK=_RACE_BLOCK, **FUSE,
     )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["words"])
+def _mask(
+    scores: Pointer, out: Pointer, allowed: Pointer, rows: Pointer, words: Scalar,
+    VOCABULARY: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    sample, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    cells, inside = sample.to(tl.int64) * VOCABULARY + ids, ids < VOCABULARY
+    bits = tl.load(allowed + tl.load(rows + sample) * words + ids // 32, mask=inside) >> ids % 32
+    tl.store(out + cells, tl.load(scores + cells, mask=inside & (bits & 1 == 1), other=float("-inf")), mask=inside)
 
 
 @triton.jit

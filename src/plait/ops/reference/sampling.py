@@ -1,16 +1,19 @@
 """From logits to tokens. `scores` is [samples, vocabulary]; `places` is [2, samples], their rows and positions.
 
-`penalize`, `bias`, `mask` and `logprobs` read no device value on the host, so any back end can use them.
+`penalize`, `bias` and `logprobs` read no device value on the host, so any back end can use them.
 """
+
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from plait.ops.types import Biases, Table
+from plait.ops.types import Biases, Masks, Table
 
 MIX_FIRST, MIX_SECOND = 0x21F0AAAD, 0x735A2D97  # multipliers of a 32-bit hash with very low bias
 LOWEST_LOGPROB = -9999.0  # stands in for minus infinity and NaN, which JSON cannot carry
 _WORD = 0xFFFFFFFF
+_Words = TypeVar("_Words", int, Tensor)
 
 
 def penalize(scores: Tensor, places: Tensor, table: Table, longest: int, ancestors: Tensor | None) -> Tensor:
@@ -40,9 +43,8 @@ def bias(scores: Tensor, places: Tensor, table: Table, biases: Biases) -> Tensor
     return scores.float().index_put((biases.samples, biases.tokens), added, accumulate=True)
 
 
-def mask(scores: Tensor, allowed: Tensor) -> Tensor:
-    """`allowed` is [samples, ceil(vocabulary / 32)]: bit t % 32 of word t // 32 admits token t."""
-    bits = allowed[:, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device) & 1
+def mask(scores: Tensor, masks: Masks) -> Tensor:
+    bits = masks.allowed[masks.rows, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device) & 1
     return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
 
@@ -92,9 +94,9 @@ def perturb(scores: Tensor, places: Tensor, table: Table) -> Tensor:
 
 def gumbel(seed_low: int, seed_high: int, index: int, ids: Tensor) -> Tensor:
     """Noise that depends on the seed, the output index and the token id, and on nothing else."""
-    first = _mix(seed_low + _mix(torch.tensor(index + 1)))
+    first = _mix(seed_low + _mix(index + 1))
     second = _mix(seed_high ^ _mix(first + index))
-    bits = _mix(_mix(ids + int(first)) ^ int(second))
+    bits = _mix(_mix(ids + first) ^ second)
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     # Small uniforms, which float32 holds finely, give the large noise that lets a rare token win.
     return -(-(-uniform).log1p()).log()
@@ -115,7 +117,7 @@ def _output_index(places: Tensor, table: Table) -> Tensor:
     return places[1] + 1 - table.prompt_lengths[places[0]]
 
 
-def _mix(x: Tensor) -> Tensor:
+def _mix(x: _Words) -> _Words:
     x = x & _WORD
     x = (x ^ x >> 16) * MIX_FIRST & _WORD
     x = (x ^ x >> 15) * MIX_SECOND & _WORD

@@ -1,1 +1,1 @@
-"""OpenAI's protocol: models, completions and chat completions."""
+"""OpenAI's protocol: models, completions, chat completions, responses and embeddings."""

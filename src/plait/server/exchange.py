@@ -1,0 +1,127 @@
+"""What every protocol shares: a checked request runs, and its updates go out whole or as server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from plait.engine.reply import Reply, Update
+from plait.engine.streams import Streams
+from plait.server.errors import Fault
+from plait.server.http import Json, encoded, json_response
+
+KEEP_ALIVE_SECONDS = 5.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Exchange:
+    """A request in one protocol, as the engine's replies and the way to write them."""
+
+    replies: list[Reply]
+    stream = False
+    named_events = False  # if not, [DONE] closes the stream
+
+    def whole(self) -> Any:
+        raise NotImplementedError
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    def events(self, update: Update) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def closing(self) -> Iterable[Json]:
+        return ()
+
+    def failing(self, fault: Fault) -> Iterable[Json]:
+        """In place of `closing`."""
+        return [fault.as_openai()]
+
+
+class Plain(Exchange):
+    """One that never streams."""
+
+    def __init__(self, replies: list[Reply], result: Callable[[], Any]) -> None:
+        self.replies, self._result = replies, result
+
+    def whole(self) -> Any:
+        return self._result()
+
+
+class Answer(Response):
+    """Ends its requests if the client leaves. An error before the first byte gets a status of its own."""
+
+    def __init__(self, streams: Streams, exchange: Exchange) -> None:
+        self._streams, self._exchange = streams, exchange
+        self._silent = False
+        self.background = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = self._send_events(send) if self._exchange.stream else self._send_whole(scope, receive, send)
+        working, watching = asyncio.ensure_future(work), asyncio.ensure_future(_hang_up(receive))
+        try:
+            await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+            working.cancel()
+        if working.done():
+            working.result()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._exchange.replies:
+            await self._streams.finish(self._exchange.replies)
+        # In a thread, because the log-probabilities of a large batch take long enough to hold up other clients.
+        response = await asyncio.to_thread(lambda: json_response(self._exchange.whole()))
+        await response(scope, receive, send)
+
+    async def _send_events(self, send: Send) -> None:
+        exchange = self._exchange
+        async with aclosing(self._streams.async_updates(exchange.replies)) as batches:
+            await anext(batches)
+            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+            keeping_alive = asyncio.ensure_future(self._keep_alive(send))
+            try:
+                await self._write(send, self._framed(exchange.opening()))
+                async for updates in batches:
+                    await self._write(send, b"".join([self._framed(exchange.events(update)) for update in updates]))
+                last = self._framed(exchange.closing())
+            except Exception as error:
+                if (fault := Fault.of(error)).status == 500:
+                    logging.getLogger(__name__).exception("A stream failed.")
+                last = self._framed(exchange.failing(fault))
+            finally:
+                keeping_alive.cancel()
+        await send(
+            {"type": "http.response.body", "body": last if exchange.named_events else last + b"data: [DONE]\n\n"}
+        )
+
+    def _framed(self, events: Iterable[Json]) -> bytes:
+        if self._exchange.named_events:
+            return b"".join([b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encoded(event)) for event in events])
+        return b"".join([b"data: %s\n\n" % encoded(event) for event in events])
+
+    async def _write(self, send: Send, data: bytes) -> None:
+        if data:
+            self._silent = False
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """So that a proxy does not give up on a request that is queued or has a long prompt."""
+        while True:
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._silent:
+                await self._write(send, b": keep-alive\n\n")
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

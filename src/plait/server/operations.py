@@ -1,0 +1,104 @@
+"""The routes for operators: probes, settings, metrics, and flushing and aborting."""
+
+import asyncio
+import time
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from plait.config.server import ServerConfig
+from plait.engine.calls import TRAINERS_CALLS, generate_call, refuse_training
+from plait.engine.encoding import encode_call
+from plait.engine.frontend import Frontend
+from plait.engine.intake import parse_options
+from plait.protocol.errors import EngineError, RequestError, checked
+from plait.server.http import json_response, parse_body, read_body
+from plait.server.metrics import metrics_response
+
+PROBES = ("/health", "/ready", "/ping", "/health_generate")
+ADMIN_ROUTES = ("/flush_cache", "/reset_prefix_cache", "/abort_request")
+PROBE_SECONDS = 20.0
+_POLL_SECONDS = 0.02
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
+
+
+class _Abort(msgspec.Struct, frozen=True):
+    rid: str = ""
+    abort_all: bool = False
+
+
+def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> APIRouter:
+    client = frontend.client
+
+    async def health(request: Request) -> Response:
+        client.check()
+        return Response()
+
+    async def health_generate(request: Request) -> Response:
+        """An idle engine is given a token to make. A busy one need only finish a step."""
+        steps, deadline = client.steps, time.monotonic() + PROBE_SECONDS
+        while client.steps == steps:
+            client.check()
+            if time.monotonic() > deadline:
+                raise EngineError(f"The engine has not finished a step for {PROBE_SECONDS:g} seconds.")
+            if not client.unfinished:
+                _submit_probe(frontend)
+            await asyncio.sleep(_POLL_SECONDS)
+        return Response()
+
+    async def model_info(request: Request) -> Response:
+        return json_response(frontend.model_info() | {"served_model_name": name})
+
+    async def server_info(request: Request) -> Response:
+        shown = msgspec.structs.asdict(settings) | {"served_model_name": name}
+        keys = {"api_key": shown.pop("api_keys"), "admin_api_key": settings.admin_api_key}
+        return json_response(frontend.info() | shown | {key: "<redacted>" if keys[key] else None for key in keys})
+
+    async def metrics(request: Request) -> Response:
+        return metrics_response(frontend, settings.metrics_names, name)
+
+    async def flush_cache(request: Request) -> Response:
+        seconds = checked("timeout", request.query_params.get("timeout", 0), _Seconds, RequestError, strict=False)
+        deadline = time.monotonic() + seconds
+        while client.unfinished or not await asyncio.to_thread(client.flush_cache):
+            if time.monotonic() >= deadline:
+                return PlainTextResponse("Requests are running, so the cache was kept; add ?timeout= to wait.\n", 400)
+            await asyncio.sleep(_POLL_SECONDS)
+        return PlainTextResponse("Cache flushed.\n")
+
+    async def abort_request(request: Request) -> Response:
+        asked = parse_options(_Abort, parse_body(await read_body(request)))
+        if not (asked.rid or asked.abort_all):
+            raise RequestError("Name the request with rid, or set abort_all to true.")
+        frontend.streams.interrupt(None if asked.abort_all else asked.rid)
+        return Response()
+
+    async def for_trainers(request: Request) -> Response:
+        refuse_training(request.scope["path"])
+
+    router = APIRouter()
+    for paths, methods, route in [
+        (PROBES[:3], ["GET", "POST"], health),
+        (PROBES[3:], ["GET"], health_generate),
+        (["/model_info", "/get_model_info"], ["GET"], model_info),
+        (["/server_info", "/get_server_info"], ["GET"], server_info),
+        (["/metrics"], ["GET"], metrics),
+        (ADMIN_ROUTES[:2], ["GET", "POST"], flush_cache),
+        (ADMIN_ROUTES[2:], ["POST"], abort_request),
+        ([f"/{call}" for call in TRAINERS_CALLS], ["GET", "POST"], for_trainers),
+    ]:
+        for path in paths:
+            router.add_route(path, route, methods)
+    return router
+
+
+def _submit_probe(frontend: Frontend) -> None:
+    """Past the streams, so that it counts in no metric."""
+    if frontend.spec.task == "generate":
+        params = {"max_new_tokens": 1, "n": 1, "sampling_seed": 0}
+        replies = generate_call(frontend.intake, None, [0], params, {}, stream=False).replies
+    else:
+        replies = encode_call(frontend.intake, None, [0], None, {}).replies
+    frontend.client.submit([replies[0].request], lambda _: None)
