@@ -130,7 +130,8 @@ class Server(Caller):
     def ready(self):
         self.announcement = ""
         while not (url := re.search(r"https?://\S+", self.announcement)):
-            assert (line := self.process.stdout.readline()), self.log
+            line = self.process.stdout.readline()
+            assert line, self.log
             self.announcement += line
         super().__init__(url[0])
         return self

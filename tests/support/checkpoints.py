@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import torch
@@ -156,10 +157,11 @@ class Oracle:
     def __init__(self, model):
         self.model = model.eval()
 
-    @torch.no_grad()
     def logprobs(self, ids):
         """[positions, vocabulary], of the token after each position."""
-        return self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        with torch.inference_mode():
+            logits = self.model(torch.tensor([ids]), use_cache=False).logits[0]
+        return logits.log_softmax(-1)
 
     def assert_greedy(self, prompt, result):
         """Every token is the one that transformers picks after the tokens before it."""
@@ -232,3 +234,12 @@ def _jet_model(folder):
     more = torch.randn(VOCABULARY - len(table), table.shape[1]) * table.std()
     save_file(tensors | {"model.embed_tokens.weight": torch.cat([table, more])}, folder / "model.safetensors")
     return PlainJet(folder)
+
+
+def speaking(checkpoint, tokenizer, name):
+    """The folder of a copy that has this tokenizer."""
+    folder = checkpoint.folder.with_name(f"{checkpoint.folder.name}-{name}")
+    if not folder.exists():
+        shutil.copytree(checkpoint.folder, folder)
+        tokenizer.save_pretrained(folder)
+    return folder

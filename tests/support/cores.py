@@ -13,7 +13,10 @@ from plait.engine.calls import generate_call
 from plait.engine.encoding import encode_call
 from plait.engine.intake import Intake
 from plait.engine.loop import core_for
+from plait.protocol.messages import Vocabulary
 from plait.runner.load import load_runner
+from plait.text.chat import Chat
+from plait.text.tokenizer import Tokenizer
 
 
 def spec_of(folder, **options):
@@ -30,7 +33,7 @@ def preset_of(name, **options):
 class OpenEngine:
     """Its arena starts as NaN, and on a CPU too it runs a step ahead. By its clock all steps take as long."""
 
-    def __init__(self, folder, ops=None, **options):
+    def __init__(self, folder, ops=None, text=False, **options):
         config = EngineConfig.parse({"model_path": folder, "dtype": "float32", "max_total_tokens": 2048, **options})
         blueprint = draw_up(config)
         self.runner = load_runner(blueprint, ops)
@@ -38,7 +41,13 @@ class OpenEngine:
         self.runner.runs_ahead = True
         self.core = core_for(self.runner, clock=count().__next__)
         self.cache = self.core.scheduler.cache
-        self.intake = Intake(config, blueprint.target.spec, self.runner.limits, None, count())
+        spec = blueprint.target.spec
+        tokenizer = Tokenizer(blueprint.target.source, spec.context_length) if text else None
+        self.intake = Intake(
+            config, spec, self.runner.limits, (text and (tokenizer, Chat(tokenizer, config))) or None, count()
+        )
+        if text:
+            self.core.guides.learn(Vocabulary(tokenizer.backend.to_str(), spec.vocab_size, sorted(self.intake.ends)))
 
     def squeeze(self, pages):
         """From now on, running requests find only so many pages in any group, however many a slab holds."""
@@ -48,10 +57,10 @@ class OpenEngine:
             and all(len(group.users) + count <= pages for group, count in zip(pool._groups, counts, strict=True))
         )
 
-    def submit(self, prompts, params, **keywords):
-        call = generate_call(self.intake, None, prompts, params, keywords, stream=False)
+    def submit(self, prompts, params, stream=False, **keywords):
+        call = generate_call(self.intake, None, prompts, params, keywords, stream)
         for reply in call.replies:
-            self.core.scheduler.add(reply.request)
+            self.core.add(reply.request)
         return call
 
     def generate(self, prompts, params, **keywords):
@@ -67,11 +76,11 @@ class OpenEngine:
     @torch.inference_mode()  # as in the engine's own loop
     def _finish(self, call):
         replies = {reply.request.key: reply for reply in call.replies}
-        while self.core.scheduler.busy:
+        while self.core.scheduler.busy or self.core.guides._compiling:
             for output in self.core.step():
                 if output.key in replies:
                     replies[output.key].update(output)
-        assert self.cache.pool.held_bytes == 0
+        assert self.cache.pool.held_bytes == 0 and not self.core.guides._guides
         return call.results()
 
 

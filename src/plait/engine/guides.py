@@ -29,16 +29,26 @@ _Visit = tuple["_Guide", int, Thinking | None]  # a guide that stands at this sa
 class _Guide:
     def __init__(self, request: Request, matcher: LLMatcher | None, tokenizer: LLTokenizer) -> None:
         self.key, self.matcher = request.key, matcher
-        self._thinking = Thinking(budget, tokenizer.decode_bytes, budget.inside) if (budget := request.budget) else None
+        self.thinking = Thinking(budget, tokenizer.decode_bytes, budget.inside) if (budget := request.budget) else None
+        self.text_stops = [token for token in request.stop_ids if not tokenizer.is_special_token(token)]
         self._seen = len(request.prompt)
 
-    def catch_up(self, tokens: list[int]) -> Thinking | None:
+    def take(self, tokens: list[int]) -> list[int]:
+        """Follows the thought through those that are new, and gives them, for the matcher to consume."""
         new, self._seen = tokens[self._seen :], len(tokens)
-        if self.matcher:
-            self.matcher.consume_tokens(new)
-        for token in new:
-            self._thinking = self._thinking and self._thinking.after(token)
-        return self._thinking
+        for token in new if self.thinking else ():
+            self.thinking = self.thinking and self.thinking.after(token)
+        return new
+
+    def amend(self, mask: NDArray[np.uint8], forced: int | None) -> None:
+        """Narrows the grammar's mask, but never to nothing: a character may have to be finished before a closer."""
+        if forced is not None and mask[forced // 8] >> forced % 8 & 1:
+            mask[:], mask[forced // 8] = 0, 1 << forced % 8
+        elif self.matcher and not self.matcher.is_accepting():  # llguidance takes these for text
+            without = mask.copy()
+            for token in self.text_stops:
+                without[token // 8] &= 255 ^ 1 << token % 8
+            mask[:] = without if without.any() else mask
 
     def walk(self, first: int, tokens: list[int], parents: list[int]) -> Iterator[_Visit]:
         """Stands at each draft that could be accepted. One that the grammar bars will never be sampled."""
@@ -55,7 +65,7 @@ class _Guide:
                     if matcher:
                         matcher.rollback(1)
 
-        return below(0, self._thinking)
+        return below(0, self.thinking)
 
 
 class Guides:
@@ -107,12 +117,14 @@ class Guides:
 
     def masks(self, sequences: list[Sequence], nodes: Nodes | None) -> Masks | None:
         """For a step's samples, once the step before it has been recorded."""
+        guides = [self._guides.get(sequence.request.key) for sequence in sequences]
+        self._catch_up([(guide, own.tokens) for guide, own in zip(guides, sequences, strict=True) if guide])
         visits: list[_Visit] = []
         walks, samples, most = [], 0, 1
-        for index, sequence in enumerate(sequences):
+        for index, guide in enumerate(guides):
             count = nodes.counts[index] if nodes and index < len(nodes.counts) else 1
-            if guide := self._guides.get(sequence.request.key):
-                visits.append((guide, samples, guide.catch_up(sequence.tokens)))
+            if guide:
+                visits.append((guide, samples, guide.thinking))
                 most += count
                 if nodes and count > 1:
                     tokens = nodes.tokens[index][: min(count, 1 + nodes.offered[index])]
@@ -120,7 +132,7 @@ class Guides:
             samples += count
         if not visits or isinstance(self._tokenizer, str):
             return None
-        words, guides = -(-self._tokenizer.vocab_size // 32), [guide for guide, _, _ in visits]
+        words = -(-self._tokenizer.vocab_size // 32)
         allowed = torch.empty((most, words), dtype=torch.int32, pin_memory=self._device.type == "cuda")
         bits, rows, used = allowed.numpy(), np.zeros(samples, np.int32), 1
         bits[0] = -1
@@ -128,31 +140,36 @@ class Guides:
             used = self._fill(visits, bits, rows, used)
             visits = [visit for walk in walks if (visit := next(walk, None))]
         for guide in guides:
-            if guide.matcher and guide.matcher.is_error():
+            if guide and guide.matcher and guide.matcher.is_error():
                 self._failures.setdefault(guide.key, guide.matcher.get_error())
         if used == 1:
             return None
         return Masks(allowed[:used].to(self._device, non_blocking=True), upload(rows, self._device))
 
+    def _catch_up(self, guides: list[tuple[_Guide, list[int]]]) -> None:
+        """The matchers take one token each at a time, together."""
+        lagging = [(guide.matcher, new) for guide, tokens in guides if (new := guide.take(tokens)) and guide.matcher]
+        for index in range(max((len(new) for _, new in lagging), default=0)):
+            self._executor.consume_token_par([(matcher, new[index]) for matcher, new in lagging if index < len(new)])
+
     def _fill(self, visits: list[_Visit], bits: NDArray[np.int32], rows: NDArray[np.int32], used: int) -> int:
         """Takes further rows of `bits`, and gives how many are in use."""
-        matched, forced = [], []
+        matched, amended = [], []
         for guide, sample, thinking in visits:
-            token = thinking.forced if thinking else None
+            forced = thinking.forced if thinking else None
             if guide.matcher:
                 matched.append((guide, guide.matcher, used))
-            elif token is None:
+            elif forced is None:
                 continue
             else:
                 bits[used] = -1
-            if token is not None:
-                forced.append((bits[used], token // 32, np.int32(1) << np.int32(token % 32)))
+            if forced is not None or guide.text_stops:
+                amended.append((guide, bits[used].view(np.uint8), forced))
             rows[sample], used = used, used + 1
         if matched:
             self._match(matched, bits)
-        for mask, word, bit in forced:
-            if mask[word] & bit:  # or else a character must be finished first
-                mask[:], mask[word] = 0, bit
+        for guide, mask, forced in amended:
+            guide.amend(mask, forced)
         return used
 
     def _match(self, matched: list[tuple[_Guide, LLMatcher, int]], bits: NDArray[np.int32]) -> None:
