@@ -62,10 +62,9 @@ class PlainJet(torch.nn.Module):
 def delta_rule(q, k, v, decays, strengths, state):
     """Inputs are [tokens, heads, ...]. The state, [heads, value_dim, key_dim], is updated in place."""
     q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
-    reads = []
-    for query, key, value, decay, strength in zip(q, k, v, decays, strengths, strict=True):
-        state *= decay[:, None, None]
-        update = strength[:, None] * (value - (state * key[:, None]).sum(-1))
-        state += update[:, :, None] * key[:, None]
-        reads.append((state * query[:, None]).sum(-1) / q.shape[-1] ** 0.5)
-    return torch.stack(reads)
+    columns, reads = (x[..., None] for x in (q, k, v, decays[..., None], strengths[..., None])), []
+    for query, key, value, decay, strength in zip(*columns, strict=True):
+        state *= decay
+        state += strength * (value - state.bmm(key)) * key.mT
+        reads.append(state.bmm(query))
+    return torch.stack(reads)[..., 0] / q.shape[-1] ** 0.5

@@ -36,6 +36,7 @@ class PlainPrediction:
         if names is _DEEPSEEK:
             tensors["model.layers.2.embed_tokens.weight"] = self.target.embed_tokens.weight.detach().clone()
             tensors["model.layers.2.shared_head.head.weight"] = self.head.weight.detach().clone()
+        self._known = {}
         self.folder = checkpoint.folder.with_name(f"{checkpoint.folder.name}-predicting")
         if not self.folder.exists():
             path = shutil.copytree(checkpoint.folder, self.folder) / "model.safetensors"
@@ -44,11 +45,19 @@ class PlainPrediction:
     @torch.no_grad()
     def logits(self, known, path, resumed=0):
         """After the drafts of `path`. The hidden states before position 0, and before a cache hit's end, are zero."""
-        states = self.target(torch.tensor([known[:-1]])).last_hidden_state
-        before, body = torch.cat([torch.zeros(1, 1, 72), states], dim=1), self.body
-        before[:, resumed] = 0
-        for depth in range(len(path) + 1):
-            embedded = self.target.embed_tokens(torch.tensor([[*known, *path[:depth]]]))
+        return self.head(self._states(tuple(known), path, resumed)[0, -1])
+
+    def _states(self, known, path, resumed):
+        """The hidden state before each token, and the layer's own after the last."""
+        if (key := (known, path, resumed)) not in self._known:
+            if path:
+                before = self._states(known, path[:-1], resumed)
+            else:
+                states = self.target(torch.tensor([known[:-1]]), use_cache=False).last_hidden_state
+                before = torch.cat([torch.zeros(1, 1, 72), states], dim=1)
+                before[:, resumed] = 0
+            body, embedded = self.body, self.target.embed_tokens(torch.tensor([[*known, *path]]))
             joined = body.join(torch.cat([body.token(embedded), body.hidden(before)], dim=-1))
-            before = torch.cat([before, body(inputs_embeds=joined).last_hidden_state[:, -1:]], dim=1)
-        return self.head(before[0, -1])
+            own = body(inputs_embeds=joined, use_cache=False).last_hidden_state[:, -1:]
+            self._known[key] = torch.cat([before, own], dim=1)
+        return self._known[key]
