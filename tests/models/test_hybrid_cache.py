@@ -170,10 +170,11 @@ def test_memory_behind_a_window_is_freed(tiny, name):
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_the_agent_workload_reuses_nine_tenths(tiny, name):
+    """A quarter of its conversations in a quarter of the memory. The scheduler's tests run all of them."""
     options = {"skip_tokenizer_init": True, "json_model_override_args": {"max_position_embeddings": 8192}}
-    workload = WORKLOADS["agent"](None)
+    workload = WORKLOADS["agent"](4)
     turns = workload.fresh_turns(0, VOCABULARY)
     for turn in turns:
         turn.outputs[:] = [2] * len(turn.outputs)  # to be quick
-    with plait.Engine(tiny(name).folder, dtype="float32", max_total_tokens=300_000, **options) as engine:
+    with plait.Engine(tiny(name).folder, dtype="float32", max_total_tokens=75_000, **options) as engine:
         assert reused_share(converse(engine, turns, workload.temperature)) >= 0.9

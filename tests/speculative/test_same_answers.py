@@ -35,17 +35,21 @@ CASES += [(name, "prediction", ("tree", "chain")[index % 2]) for index, name in 
 CASES += [(name, "lookup", "chain") for name in ("mixtral", "qwen3-moe", "deepseek-v2", "longcat-lite")]
 CASES += [("gpt-oss", "blurred", "tree"), ("longcat-lite", "blurred", "tree"), ("gemma4-moe", "assistant", "chain")]
 
-SHARED = random_ids(330)
+FAMILIAR = [5 + token % 3 for token in random_ids(80)]  # so that a lookup has matches early in a narrowed output
+SHARED = FAMILIAR + random_ids(250)
 PROMPTS = [SHARED + random_ids(9, 1), [8], random_ids(5, 2), random_ids(20, 3), SHARED[:321], random_ids(70, 4)]
 PARAMS = [
-    greedy(30),
+    greedy(20),
     narrowed(25, presence_penalty=0.5, frequency_penalty=0.3),
-    greedy(30, temperature=0.8, top_p=0.9, seed=1),
-    narrowed(40, temperature=1.5, seed=2, frequency_penalty=0.4, repetition_penalty=1.2),
-    narrowed(40, temperature=1, seed=4),
-    narrowed(30, temperature=1, top_k=2, seed=3),
+    greedy(22, temperature=0.8, top_p=0.9, seed=1),
+    narrowed(26, temperature=1.5, seed=2, frequency_penalty=0.4, repetition_penalty=1.2),
+    narrowed(20, temperature=1, seed=4),
+    narrowed(28, temperature=1, top_k=2, seed=3),
 ]
-CROWD = [random_ids(28, seed) for seed in range(4)], [narrowed(24, temperature=n % 2, seed=n) for n in range(4)]
+CROWD = (
+    [[first, *FAMILIAR[20 * first :][:19], 1, 2] for first in range(4)],
+    [*(narrowed(16, temperature=n, seed=n, frequency_penalty=1) for n in range(3)), greedy(16, frequency_penalty=2)],
+)
 
 
 def options_for(tiny, name, drafter, shape):
@@ -96,7 +100,7 @@ def test_batched_on_cache_hits_and_under_preemption(tiny, alone, name, drafter, 
         firsts, tails = engine.runner.passes.replays
         assert engine.runner.ops is tuned() and firsts and bool(tails) != (drafter == "prediction")
 
-    engine.squeeze(pages=11)
+    engine.squeeze(pages=8)
     assert sum(meta(check(engine.generate(*CROWD, return_logprob=True), crowded), "num_retractions")) > 0
 
 
