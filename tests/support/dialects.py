@@ -60,7 +60,7 @@ def joined(parts):
     return whole
 
 
-def _template(call, thought=("", ""), opening="", calls=("", ""), note=""):
+def _template(call, thought=(), opening="", calls=("", ""), note=""):
     """`call` writes one call from `name` and `arguments`."""
     return (
         "{{ bos_token }}" + note + "{% if tools %}{{ tools | tojson }}{% endif %}{% for message in messages %}"

@@ -233,8 +233,10 @@ def test_time_is_linear_in_the_output(opening, piece):
     frame = frame_of("hermes")
 
     def seconds(count):
-        started = time.process_time()
-        read(frame, [opening, *[piece] * count])
+        reader, started = frame.reader(), time.process_time()
+        for text in (opening, *[piece] * count):
+            reader.push(text)
+        reader.finish(complete=True)
         return time.process_time() - started
 
-    assert seconds(8000) < 30 * seconds(800) + 0.05
+    assert any(seconds(8000) < 30 * seconds(800) for _ in range(3))  # a try may meet the garbage collector

@@ -4,15 +4,8 @@ from tokenizers import processors
 
 from plait import RequestError
 from plait.config.source import ModelSource, find_model
-from plait.text.chat import ChatOptions, render_chat
 from plait.text.tokenizer import Tokenizer
 from tests.support.checkpoints import BOS, SMOL, byte_tokenizer
-
-HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def rendered(tokenizer, messages, **options):
-    return tokenizer.decode(render_chat(tokenizer, messages, ChatOptions(**options)).ids)
 
 
 def test_raw_text_gets_one_bos(byte_level):
@@ -58,29 +51,6 @@ def test_transformers_chooses_the_class_by_the_models_own_name(tiny, monkeypatch
     )
     Tokenizer(ModelSource("someone/model", tiny().folder, on_hub=False), 1024)
     assert [(config.name_or_path, config.model_type) for config in seen] == [("someone/model", "llama")]
-
-
-def test_a_chat_has_transformers_ids_and_one_bos(byte_level):
-    tools = [{"type": "function", "function": {"name": "café"}}]
-    prompt = render_chat(byte_level, HELLO, ChatOptions(tools=tools))
-    apply = byte_level.published.apply_chat_template
-    assert prompt.ids == apply(HELLO, tools=tools, add_generation_prompt=True)["input_ids"]
-    assert prompt.ids.count(BOS) == 1
-    assert prompt.ids[: prompt.reusable] == apply(HELLO, tools=tools)["input_ids"]
-
-
-def test_chat_options_reach_the_template(byte_level):
-    history = "<s><|turn|>user\nHello"
-    assert rendered(byte_level, HELLO, add_generation_prompt=False) == history + "</s>"
-    assert rendered(byte_level, HELLO, continue_final_message=True) == history
-    assert rendered(byte_level, HELLO, chat_template_kwargs={"opening": "So"}).endswith("assistant\nSo")
-
-
-def test_parts_null_content_and_the_developer_role_become_plain_messages(byte_level):
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "tool_calls": []}]
-    expected = "<s><|turn|>system\na\nb</s><|turn|>assistant\n</s>"
-    assert rendered(byte_level, messages, add_generation_prompt=False) == expected
 
 
 @pytest.mark.hub

@@ -1,8 +1,8 @@
 """Conversations to prompts, each with the frame that its reply is read and bound by."""
 
 import re
-from dataclasses import astuple, dataclass
-from typing import Any, Literal
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 import msgspec
 
@@ -10,7 +10,7 @@ from plait.config.engine import EngineConfig, json_option
 from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.text.dialects.formats import CALL_FORMATS, PLAIN, THOUGHT_FORMATS, CallFormat, ThoughtFormat, choose
 from plait.text.dialects.frame import Frame as Frame
-from plait.text.dialects.reader import Dialect
+from plait.text.dialects.reader import Dialect, Start
 from plait.text.history import checked_messages, fitted, with_tools
 from plait.text.template import Template
 from plait.text.tokenizer import Tokenizer
@@ -89,10 +89,10 @@ class Chat:
     def raw_frame(self, ids: list[int]) -> Frame:
         """For a prompt that came through no template."""
         text = self._tokenizer.decode(ids) if self._thoughts else ""
-        start = "thought" if _start(self._thoughts, text, text) == "thought" else "open"
+        start: Start = "thought" if _start(self._thoughts, text, text) == "thought" else "open"
         return self._frame(start, False, None, Tools(), raw=True)
 
-    def _frame(self, start: Any, separate: bool, calls: CallFormat | None, tools: Tools, raw: bool = False) -> Frame:
+    def _frame(self, start: Start, separate: bool, calls: CallFormat | None, tools: Tools, raw: bool = False) -> Frame:
         tokens = self._thought_tokens | (self._call_tokens if calls else {})
         hidden = tuple(text for text in tokens if text in self._tokenizer.special_tokens)
         return Frame(Dialect(self._thoughts, start, separate, calls, tools, hidden), tokens, raw)
@@ -111,11 +111,11 @@ class Chat:
 
 
 def _markers(form: ThoughtFormat | CallFormat | None, added: dict[str, int]) -> dict[str, int]:
-    written = str(astuple(form)).replace("\\", "") if form else ""
+    written = str(astuple(replace(form, sign=""))) if form else ""
     return {text: token for text, token in added.items() if len(text) > 2 and text in written}
 
 
-def _start(thoughts: ThoughtFormat | None, prompt: str, begun: str) -> Literal["thought", "open", "answer"]:
+def _start(thoughts: ThoughtFormat | None, prompt: str, begun: str) -> Start:
     """Where a prompt ends. Only its end and the reply `begun` in it count, since a user may write markers too."""
     if not thoughts:
         return "answer"

@@ -137,9 +137,9 @@ def _native(message: Message, template: Template) -> Message:
         return message | {"tool_call_id": known_as(str(message["tool_call_id"]))}
     if "tool_calls" not in message:
         return message
-    if "reasoning" in message and message["content"] and not template.takes_thought_and_text:
-        message = message | dict.fromkeys(_REASONING, f"{message['reasoning']}\n\n{message['content']}")
-        message["content"] = ""
+    if message["content"] and not template.takes_text_with_calls:
+        thought = f"{message.get('reasoning', '')}\n\n{message['content']}".lstrip()
+        message = message | dict.fromkeys(_REASONING, thought) | {"content": ""}
     calls = []
     for call in message["tool_calls"]:
         function = call["function"] | {"arguments": template.arguments(call["function"]["arguments"])}
@@ -153,8 +153,10 @@ def _with_systems_placed(messages: list[Message], template: Template) -> list[Me
     if leading > 1:
         messages = [_joined(messages[:leading]), *messages[leading:]]
     runs: list[list[Message]] = []
+    in_loop = any("tool_calls" in own for own in messages)
+    may_lead = template.takes_system_with_calls if in_loop else template.takes_system
     for message in messages:
-        if message["role"] == "system" and not (template.takes_later_system if runs else template.takes_system):
+        if message["role"] == "system" and not (template.takes_later_system if runs else may_lead):
             message = {"role": "user", "content": message["content"], "joins": True}
         # Text that was made a user's joins its neighbours, for templates that want roles to alternate.
         last = runs[-1][-1] if runs else {"role": None}
@@ -171,4 +173,5 @@ def _leading_systems(messages: list[Message]) -> int:
 
 
 def _joined(run: list[Message]) -> Message:
-    return run[0] | {"content": "\n\n".join(own["content"] for own in run)}
+    first = {key: value for key, value in run[0].items() if key != "joins"}
+    return first | {"content": "\n\n".join(own["content"] for own in run)}

@@ -44,7 +44,11 @@ class Template:
 
     @cached_property
     def takes_system(self) -> bool:
-        return "@rule@" in self._tried([_SYSTEM, _USER])
+        return "@rule@" in self._tried([_SYSTEM, _USER]) or not self._tried([_USER])  # then the trial shows nothing
+
+    @cached_property
+    def takes_system_with_calls(self) -> bool:
+        return "@rule@" in self._tried([_SYSTEM, *self._loop()])
 
     @cached_property
     def takes_later_system(self) -> bool:
@@ -68,9 +72,11 @@ class Template:
         return bool(self._tried(self._loop(stem="a_longer_call_id")))
 
     @cached_property
-    def takes_thought_and_text(self) -> bool:
+    def takes_text_with_calls(self) -> bool:
+        """Some refuse it beside a thought, and some write it after the results, where it ends the turn."""
         user, asking, result = self._loop()
-        return bool(self._tried([user, asking | {"content": "text", "thinking": "thought"}, result]))
+        text = self._tried([user, asking | {"content": "@text@", "thinking": "thought"}, result])
+        return bool(text) and "@text@" not in text.partition("@result0@")[2]
 
     @cached_property
     def takes_user_after_result(self) -> bool:

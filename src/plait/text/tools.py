@@ -1,11 +1,12 @@
 """Checks a request's tools and its choice among them."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from plait.protocol.errors import RequestError, shown, unknown_name
+from plait.protocol.errors import RequestError, cause_of, shown, unknown_name
 from plait.text.dialects.formats import NAME
 from plait.text.dialects.schemas import Schema, properties
 
@@ -24,6 +25,10 @@ class Tools:
 def check_tools(given: Sequence[Mapping[str, Any]], choice: str | Mapping[str, Any] | None, parallel: bool) -> Tools:
     if len(given) > MAX_TOOLS:
         raise RequestError(f"A request may have {MAX_TOOLS} tools, but this one has {len(given)}; send fewer.")
+    try:
+        json.dumps(given)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"tools must be plain JSON: {cause_of(error)}.") from None
     functions: dict[str, dict[str, Any]] = {}
     for function in map(_function, given):
         if functions.setdefault(function["name"], function) is not function:
@@ -49,7 +54,7 @@ def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
         raise RequestError(f"Tools of type {shown(tool['type'])} are not served; use the type 'function'.")
     function = tool.get("function")
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
-        raise RequestError(f"The tool {shown(tool)} has no name; write {{'type': 'function', 'function': {{'name'...")
+        raise RequestError(f"The tool {shown(tool)} has no name; give it a `function` with a `name`.")
     if not re.fullmatch(NAME, name):
         raise RequestError(f"A tool cannot be named {shown(name)}; use 1 to 256 letters, digits and _ - . : /.")
     function = {key: value for key, value in function.items() if value is not None}

@@ -9,7 +9,7 @@ import msgspec
 
 from plait.text.dialects.formats import Tags
 from plait.text.dialects.scanner import SPACE, Emit, Scanner, Steps, loosely, stops
-from plait.text.dialects.schemas import parameter_types, type_of
+from plait.text.dialects.schemas import parameter, type_of
 
 NOT_SPACE = re.compile(r"(\S)")
 _ITEM, _KEY_END, _WORD_END = re.compile(r"([^\s,])"), re.compile(r'([:,{}\[\]<"\n])'), re.compile(r'([,}\]<"\n])')
@@ -40,13 +40,14 @@ def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emi
         separator = ", "
         if tags.before_text.endswith("\n"):
             yield from scanner.take("\n")
-        types = parameter_types(schema, opening["key"])
-        if text != other and (not types or "string" in types):  # the tag says which it is
-            types = {"string"} if opening["text"] else types - {"string"}
-        if types == {"string"}:
+        options = parameter(schema, opening["key"])
+        types = {own["type"] for own in options}
+        tagged_text = text != other and opening["text"]
+        if types == {"string"} or (tagged_text and ("string" in types or not types)):
             yield from _raw_string(scanner, end, emit)
         else:
-            emit(_converted((yield from scanner.collect(end)), types))
+            value = yield from scanner.collect(end)
+            emit(_quoted(value) if any(own.get("const") == value for own in options) else _converted(value, types))
             scanner.consume(len((yield from scanner.until(end))))
     emit("}")
 

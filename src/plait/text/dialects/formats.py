@@ -170,6 +170,7 @@ CALL_FORMATS = (
         "(?s)^(?=.*<tool_call>).*<parameter=",
         ("<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",),
         separator="\n",
+        end="\n",
         tags=Tags("<parameter=$key>\n", "<parameter=$key>\n", "\n</parameter>\n"),
     ),
     CallFormat(("hermes", "qwen", "qwen25"), r'(?s)^(?=.*<tool_call>).*"arguments\\?":', (_HERMES,), separator="\n"),

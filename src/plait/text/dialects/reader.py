@@ -11,6 +11,8 @@ from plait.text.dialects.scanner import SPACE, Emit, Scanner, Steps, loosely, st
 from plait.text.parts import Kind, Part
 from plait.text.tools import Tools
 
+Start = Literal["thought", "open", "answer"]  # where a prompt ends: inside a thought, before one, or past it
+
 _NOT_NEWLINE = re.compile(r"([^\n])")
 _NAMED = rf"(?P<name>{NAME})(?=[^\w.:/-])"
 _NAME_MEMBER = f'{SPACE}"name"{SPACE}:{SPACE}"{_NAMED}"{SPACE}'
@@ -23,7 +25,7 @@ class Dialect:
     """What the reply to one prompt may hold."""
 
     thoughts: ThoughtFormat | None
-    start: Literal["thought", "open", "answer"]  # where the prompt ends: inside a thought, before one, or past it
+    start: Start
     separate: bool  # whether a thought is told from text
     calls: CallFormat | None
     tools: Tools
@@ -61,12 +63,12 @@ class Reader:
             self._parts.append(Part(kind, text))
 
     def _read(self) -> Steps[None]:
-        thoughts = self._dialect.thoughts
+        thoughts, take = self._dialect.thoughts, self._scanner.take
+        may_open = self.may_think and thoughts and not thoughts.channels
         if thoughts and self.thinking:
             yield from self._thought(thoughts, "")
-        elif thoughts and self.may_think and not thoughts.channels:
-            if opening := (yield from self._scanner.take(SPACE + re.escape(thoughts.opener))):
-                yield from self._thought(thoughts, opening[0])
+        elif thoughts and may_open and (opening := (yield from take(SPACE + re.escape(thoughts.opener)))):
+            yield from self._thought(thoughts, opening[0])
         if thoughts and thoughts.channels:
             while not self._scanner.exhausted:
                 yield from self._message(thoughts, thoughts.channels.header)
@@ -128,9 +130,9 @@ class Reader:
         scanner, patterns, consumed = self._scanner, _patterns(calls), False
         while header := (yield from scanner.peek(patterns.header)):
             found = header.groupdict()
-            if calls.lead and not found["lead"] and not self._called:  # it may be an answer in JSON
-                if self._bound or not found["key"] or found["name"] not in self._dialect.tools.schemas:
-                    break
+            unmarked = calls.lead and not found["lead"] and not self._called
+            if unmarked and (self._bound or not found["key"] or found["name"] not in self._dialect.tools.schemas):
+                break  # it is an answer in JSON
             scanner.consume(len(header[0]))
             consumed = True
             if found["name"] is None:

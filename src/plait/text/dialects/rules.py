@@ -5,17 +5,19 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from plait.protocol.errors import RequestError, shown
 from plait.text.dialects.formats import CallFormat, Tags
-from plait.text.dialects.schemas import Schema, properties, variants
-from plait.text.grammar import json_rule
+from plait.text.dialects.schemas import Schema, properties, undescribed, variants
+from plait.text.grammar import MAX_GRAMMAR_CHARACTERS, json_rule
 from plait.text.tools import Tools
 
 NEWLINES = r"/\n{0,2}/"
 _ANY = "(?s:.*)"
 _PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}  # as some templates write them
 # What only JSON's own grammar enforces. A format with a `quote` falls back to JSON, which its reader takes too.
-_JSON_ONLY = {"prefixItems", "patternProperties", "minProperties", "maxProperties", "format"}
+_JSON_ONLY = {"prefixItems", "patternProperties", "minProperties", "maxProperties"}
 
 
 class Rules:
@@ -25,6 +27,7 @@ class Rules:
         self._split = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})").split
         self._bodies: dict[str, str] = {}
         self._names: dict[object, str] = {}
+        self._size = 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items())])
@@ -35,7 +38,7 @@ class Rules:
 
     def text_until(self, end: str, schema: Schema | None = None) -> str:
         """Text, then `end`. One lexeme holds both where it can, since the lexer never gives back what it has read."""
-        lead, marker = self._split(end)[0], re.sub(r"[^\w\s\x80-\U0010ffff]", _hex, end.strip())
+        lead, marker = self._split(end)[0], regex_to_lark(re.escape(end.strip()))
         text = " & ".join([*_string_regexes(schema or {}), f"~/{_ANY}{marker}{_ANY}/"])
         lexeme = self._named(f"({text}) {_string(lead) if lead else ''}", prefix="TEXT")
         return f"{lexeme} {self.literal(end[len(lead) :])}"
@@ -45,8 +48,10 @@ class Rules:
         options = []
         for name, schema in tools.schemas.items():
             try:
-                arguments = self._named(self._arguments(form, schema))
-            except (TypeError, AttributeError, RecursionError):
+                arguments = self._named(self._arguments(form, undescribed(schema)))
+            except RequestError:
+                raise
+            except (TypeError, ValueError, AttributeError, RecursionError):
                 raise RequestError(f"The parameters of the tool {shown(name)} are no valid JSON schema.") from None
             slots = {"$arguments": arguments, "$id": "/[a-zA-Z0-9]{9}/"}
             for spelling in form.spellings:
@@ -61,9 +66,13 @@ class Rules:
         return " ".join(_string(own) + "?" if own.isspace() else self.literal(own) for own in re.split(r"(\s+)", text))
 
     def _named(self, body: str, prefix: str = "rule") -> str:
-        name = self._names.setdefault(body, f"{prefix}_{len(self._names)}")
-        self._bodies[name] = body
-        return name
+        if body not in self._names:
+            name = self._names[body] = f"{prefix}_{len(self._names)}"
+            self._bodies[name] = body
+            self._size += len(body)
+        if self._size > MAX_GRAMMAR_CHARACTERS:  # at once, since a small schema can make a huge grammar
+            raise RequestError(f"The tools make a grammar of over {MAX_GRAMMAR_CHARACTERS:,} characters; send fewer.")
+        return self._names[body]
 
     def _arguments(self, form: CallFormat, root: Schema) -> str:
         if tags := form.tags:
@@ -82,7 +91,7 @@ class Rules:
     def _tagged(self, tags: Tags, key: str | None, schema: Schema, root: Schema) -> str:
         raw = schema.get("type", "object" if "properties" in schema else "string") == "string"
         left, right = (tags.before_text if raw else tags.before_json).split("$key")
-        before = rf"{self.literal(left)} /[\w-]{{1,64}}/ {self.literal(right)}"
+        before = f"{self.literal(left)} /[a-zA-Z0-9_.-]{{1,64}}/ {self.literal(right)}"
         before = before if key is None else self.literal(left + key + right)
         if not raw:
             return f"{before} {self._json(schema, root)} {self.literal(tags.after)}"
@@ -121,7 +130,7 @@ class Rules:
     ) -> str:
         """An object's members in one order, each at most once."""
         required = schema.get("required", [])
-        listed = dict(properties(schema)) | {key: {} for key in required if key not in properties(schema)}
+        listed = {**properties(schema), **{key: True for key in required if key not in properties(schema)}}
         first, later = '""', '""'  # the members from here on: with none before them, and with some
         for key in reversed(ordered(key for key in listed if listed[key] is not False)):
             own = self._named(member(key, listed[key]))
@@ -137,16 +146,18 @@ class Rules:
             whole = json.dumps({**schema, "$defs": {"root": root}})
             schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         words = [str(schema["const"])] if "const" in schema else _PYTHON_WORDS.get(schema.get("type", ""), [])
-        return _either([json_rule(schema), *(_string(own) for own in words if own in ("True", "False", "None"))])
+        return _either(
+            [self._named(json_rule(schema)), *(_string(own) for own in words if own in ("True", "False", "None"))]
+        )
 
 
 def _string_regexes(schema: Schema) -> list[str]:
     regexes = [f"/(?s:.{{{schema.get('minLength', 0):d},{schema.get('maxLength', '')}}})/"]
     if written := schema.get("pattern"):
-        # A lexeme takes no anchors, and is matched whole. Escapes and classes are skipped.
-        inner = re.sub(r"(\\.|\[(?:\\.|[^\]])*\])|[$^]", lambda match: match[1] or "", written)
-        inner = re.sub(r"\\.|[/\n]", lambda match: match[0] if match[0][1:] else _hex(match), inner)
-        regexes.append(f"/(?:{inner})/" if inner != written and re.search("[$^]", written) else f"/.*(?:{inner}).*/")
+        # A lexeme is matched whole, and takes no anchors.
+        pieces = re.findall(r"(?s)\\.|\[(?:\\.|[^\]])*\]|.", written)
+        inner = regex_to_lark("".join(own for own in pieces if own not in ("^", "$")), "dw")
+        regexes.append(f"/{'' if '^' in pieces else _ANY}(?:{inner}){'' if '$' in pieces else _ANY}/")
     return regexes
 
 
@@ -156,7 +167,3 @@ def _either(options: Iterable[str]) -> str:
 
 def _string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _hex(match: re.Match[str]) -> str:
-    return rf"\x{ord(match[0]):02x}"

@@ -1,12 +1,15 @@
 """What a tool's JSON schema says of a value, for formats that do not write it as JSON. Any schema may come."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from itertools import count
 from typing import Any
 
 Schema = Mapping[str, Any]
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-_MOST_VARIANTS = 10_000
+_CHOICES = {"anyOf": "", "oneOf": "", "enum": "const", "type": "type"}  # each list, and the keyword that its items are
+_MOST_STEPS = 10_000  # nested choices multiply
 
 
 def type_of(value: Any) -> str:
@@ -14,34 +17,54 @@ def type_of(value: Any) -> str:
 
 
 def variants(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives of a schema, with references followed. Each has one `type` at most, and a `const` for an enum."""
-    found: list[Schema] = []
-    waiting, followed = [schema], set()
-    while waiting and len(found) < _MOST_VARIANTS:
-        own = dict(first) if isinstance(first := waiting.pop(), Mapping) else {}
+    """The alternatives of a schema, with references followed. Each has one `type` at most; enums become `const`."""
+    followed, steps = set(), count()
+
+    def expand(given: Any) -> Iterator[Schema]:
+        own = dict(given) if isinstance(given, Mapping) else {}
+        options: Iterable[Any] = ()
         if isinstance(reference := own.pop("$ref", None), str):
-            waiting += [] if reference in followed else [_merged(own, _target(reference, root))]
+            options = () if reference in followed else [_target(reference, root)]
             followed.add(reference)
-        elif key := next((key for key in ("anyOf", "oneOf", "enum", "type") if isinstance(own.get(key), list)), None):
-            slot = {"enum": "const", "type": "type"}.get(key)
-            waiting += [_merged(own, {slot: option} if slot else option) for option in own.pop(key)[::-1]]
-        elif isinstance(own.get("allOf"), list) and own["allOf"]:
-            part, *rest = own.pop("allOf")
-            waiting.append(_merged(own, part) | ({"allOf": rest} if rest else {}))
-        elif first is not False:
-            found.append(own | {"type": type_of(own["const"])} if "const" in own else own)
-    return found
+        elif key := next((key for key in _CHOICES if isinstance(own.get(key), list)), None):
+            options = ({_CHOICES[key]: option} if _CHOICES[key] else option for option in own.pop(key))
+        elif isinstance(own.get("allOf"), list):
+            options = [reduce(_merged, own.pop("allOf"), dict[str, Any]())]
+        elif given is not False:
+            yield own | {"type": type_of(own["const"])} if "const" in own else own
+        for option in options:
+            if next(steps) >= _MOST_STEPS:
+                return
+            yield from expand(_merged(own, option))
+
+    try:
+        return list(expand(schema))
+    except RecursionError:  # a chain of a thousand references
+        return [{}]
 
 
 def properties(schema: Schema) -> Schema:
     return listed if isinstance(listed := schema.get("properties"), Mapping) else {}
 
 
-def parameter_types(schema: Schema, key: str) -> set[str]:
-    """Empty if the schema does not say."""
-    described = (properties(own).get(key, own.get("additionalProperties", False)) for own in variants(schema, schema))
-    types = [option.get("type") for own in described for option in variants(own, schema)]
-    return set(map(str, types)) if all(own in ("null", *_TYPES.values()) for own in types) else set()
+def parameter(schema: Schema, key: str) -> list[Schema]:
+    """Its variants; none if the schema does not say what types it has."""
+    described = [properties(own).get(key, own.get("additionalProperties", False)) for own in variants(schema, schema)]
+    found = variants({"anyOf": [own for own in described if own is not False]}, schema)
+    return found if all(own.get("type") in ("null", *_TYPES.values()) for own in found) else []
+
+
+def undescribed(schema: Any) -> Any:
+    """Without its descriptions, which are most of an agent's tools and nothing to a grammar."""
+    if isinstance(schema, list):
+        return list(map(undescribed, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else undescribed(value)
+        for key, value in schema.items()
+        if key != "description" or not isinstance(value, str)
+    }
 
 
 def _merged(outer: Schema, inner: Any) -> dict[str, Any]:
