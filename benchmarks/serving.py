@@ -44,11 +44,13 @@ def records(text: dict[str, Any]) -> dict[str, Any]:
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": schema}}}
 
 
-# A random model stays in a free string for hundreds of tokens, and spends most of the others' on structure.
+# A random model stays in a free string for hundreds of tokens, and runs a bounded one right up to its bound, where
+# masks are dearest. Without strings it writes nothing but structure.
 CASES = {
     "plain": {},
     "schema, free strings": records({"type": "string"}),
-    "schema, short strings": records({"type": "string", "maxLength": 40}),
+    "schema, no strings": records({"enum": ["Ada", "Alan", "Grace", "Edsger", "Barbara"]}),
+    "schema, bounded strings": records({"type": "string", "maxLength": 40}),
 }
 
 
@@ -66,7 +68,7 @@ def write_model(preset: str, folder: Path) -> None:
     assert tokenizer.get_vocab_size() == size, "the sources were too few for this vocabulary"
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 0}))
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 0, "transformers_version": "5.0.0"}))
 
 
 @contextmanager
@@ -96,6 +98,7 @@ def main() -> None:
             for _ in range(1 + arguments.repeats):  # interleaved, and the first round only warms up
                 for case, body in CASES.items():
                     points[case].append(point := measure_load(replace(target, extra_body=body), workload))
+                    print(f"{case}: {point.tokens_per_second:,.0f}", file=sys.stderr)
                     assert point.output_tokens == workload.tokens, point
     for case, (first, *timed) in points.items():
         rates = [point.tokens_per_second for point in timed]

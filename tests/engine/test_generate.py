@@ -166,10 +166,10 @@ def test_text_and_chat_get_one_bos_and_ids_are_left_alone(engine):
 
 
 def test_chat_takes_one_conversation_or_many_and_streams(engine, tiny):
-    tools, longer = [{"name": "f"}], [{"role": "system", "content": "Be brief."}, *HELLO]
-    results = engine.chat([HELLO, longer], greedy(5), tools, chat_template_kwargs={"opening": "So"}, **SCORED)
+    longer = [{"role": "system", "content": "Be brief."}, *HELLO]
+    results = engine.chat([HELLO, longer], greedy(5), chat_template_kwargs={"opening": "So"}, **SCORED)
     for messages, result in zip([HELLO, longer], results, strict=True):
-        prompt = tiny().tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, opening="So")
+        prompt = tiny().tokenizer.apply_chat_template(messages, add_generation_prompt=True, opening="So")
         assert prompt_of(result) == prompt["input_ids"]
         tiny().assert_greedy(prompt["input_ids"], result)
     chunks = list(engine.chat(HELLO, greedy(5), stream=True))

@@ -7,10 +7,10 @@ import threading
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 import plait
-from plait.engine import guides
+from plait.engine import guides, matchers
 from plait.text import trial
 from tests.support.checkpoints import EOS, TURN, speaking
 from tests.support.dialects import SAMPLES
@@ -174,7 +174,7 @@ def test_other_requests_run_while_a_grammar_compiles(engine, monkeypatch):
         go_on.wait()
         return LLMatcher(*arguments, **keywords)
 
-    monkeypatch.setattr(guides, "LLMatcher", slowly)
+    monkeypatch.setattr(matchers, "LLMatcher", slowly)
     waiting = threading.Thread(target=lambda: results.append(engine.generate("x", {"regex": "slow"})["text"]))
     waiting.start()
     begun.wait()
@@ -191,6 +191,23 @@ def test_a_grammar_with_slow_masks_is_ended_and_others_go_on(engine, monkeypatch
     with pytest.raises(plait.RequestError, match="for one token"):
         engine.generate("x", {"regex": "[a-z]{50}"})
     assert len(list(other)[-1]["output_ids"]) == 40
+
+
+def test_many_requests_with_one_grammar_are_spread_over_its_lanes(engine, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(matchers, "LLMatcher", lambda *given, **more: compiled.append(1) or LLMatcher(*given, **more))
+    for _ in range(3):
+        assert samples(engine, 2, regex="lane") == ["lane"] * 2 and len(compiled) == 2
+    assert samples(engine, 60, regex="lane") == ["lane"] * 60 and len(compiled) == 16
+
+
+def test_a_grammar_that_fails_in_mid_reply_is_an_error_and_not_an_ending(engine, monkeypatch):
+    limits = LLParserLimits(max_lexer_states=30)
+    monkeypatch.setattr(matchers, "LLMatcher", lambda *given, **more: LLMatcher(*given, **more, limits=limits))
+    with pytest.raises(plait.RequestError, match=r"cannot be used: .*(?i:lexer|states)"):
+        engine.generate("x", {"regex": "[ab]{100}"})
+    monkeypatch.undo()
+    assert len(engine.generate("x", {"regex": "[ab]{100}"})["text"]) == 100  # in another lane
 
 
 @pytest.fixture(scope="module", params=["hermes", "qwen3_coder", "gemma4", "gpt_oss", "markers in plain text"])

@@ -43,15 +43,15 @@ def test_a_child_serves_until_it_can_no_longer_hear(tiny, tmp_path, monkeypatch)
     with closing(frontend.client):
         time.sleep(2.5)  # an idle engine is not a stuck one
         with pytest.raises(OverflowError):  # what cannot be sent fails alone
-            list(frontend.stream(with_request(call_for(frontend, prompt), seed=2**70)))
+            list(frontend.streams.updates(with_request(call_for(frontend, prompt), seed=2**70)))
         for cached, flush in ((0, False), (32, True), (0, False)):
             call = call_for(frontend, prompt)
-            list(frontend.stream(call.replies))
+            list(frontend.streams.updates(call.replies))
             tiny().assert_greedy(prompt, call.results())
             assert call.replies[0].cached_tokens == cached
             assert not flush or frontend.client.flush_cache()
         with pytest.raises(EngineError, match="ended with status 1"):  # what cannot be read ends the child
-            list(frontend.stream(with_request(call_for(frontend, prompt), seed="x")))
+            list(frontend.streams.updates(with_request(call_for(frontend, prompt), seed="x")))
     assert link.child.returncode == 1
 
 

@@ -87,8 +87,6 @@ def test_bad_arguments(engine, refuses, keywords, message):
         ({"logit_bias": {"300": 1}}, "logit_bias holds the token id 300"),
         ({"logit_bias": {"word": 1}}, "logit_bias cannot be"),
         ({"logit_bias": {5: float("nan")}}, "NaN or infinity"),
-        ({"json_schema": "{}"}, "Structured output is not supported; leave out json_schema"),
-        ({"json_schema": {}}, "Structured output is not supported"),
     ],
 )
 def test_bad_sampling_params(engine, refuses, params, message):
@@ -125,7 +123,7 @@ def test_a_request_that_just_fills_the_context_is_served(engine, tiny):
 
 
 def test_arrays_and_nones_in_odd_places(engine):
-    with pytest.raises(RequestError, match="leave out json_schema"):
+    with pytest.raises(RequestError, match="json_schema cannot be"):
         engine.generate("Hello", {"json_schema": np.zeros(2)})
     expected = engine.chat(HELLO, greedy(2))["output_ids"]
     assert engine.chat([HELLO[0] | {"extra": np.zeros(2)}], greedy(2, custom_params=None))["output_ids"] == expected

@@ -202,9 +202,9 @@ def test_a_checkpoints_code_runs_only_when_trusted_and_may_not_mix_tokens(tmp_pa
 def test_real_gpt2_batched_and_on_a_hit():
     name = "openai-community/gpt2"
     oracle, tokenizer = Oracle(transformers.GPT2LMHeadModel.from_pretrained(name)), transformers.AutoTokenizer
-    tokenizer, story = tokenizer.from_pretrained(name), " ".join(f"On day {day} it rained." for day in range(12))
+    tokenizer, story = tokenizer.from_pretrained(name), " ".join(f"On day {day} it rained." for day in range(55))
     with plait.Engine(name, dtype="float32", max_total_tokens=1024) as engine:
-        for texts, hits in (([story, "The capital of France is"], [0, 0]), ([story + " Then", "Hello"], [80, 0])):
+        for texts, hits in (([story, "The capital of France is"], [0, 0]), ([story + " Then", "Hello"], [384, 0])):
             results = engine.generate(texts, greedy(6), return_logprob=True)
             assert meta(results, "cached_tokens") == hits
             for text, result in zip(texts, results, strict=True):

@@ -11,7 +11,7 @@ from tests.support.cores import meta
 pytestmark = pytest.mark.hub
 
 TEXTS = ["The three primary colours are", "def fibonacci(n):\n", "Il était une fois, 从前有座山"]
-STORY = " ".join(f"On day {day} the keeper counted {day * 7} ships." for day in range(1, 8))
+STORY = " ".join(f"On day {day} the keeper counted {day * 7} ships." for day in range(1, 28))
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +49,10 @@ def test_alone_batched_and_in_chat(check, oracle, tokenizer):
 
 
 def test_chunked_on_a_cache_hit_and_under_preemption(check):
-    with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=112, chunked_prefill_size=16) as engine:
+    with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=512, chunked_prefill_size=64) as engine:
         assert meta(check(engine, [STORY], 4), "cached_tokens") == [0]
-        assert meta(check(engine, [STORY + " The next day"], 8), "cached_tokens")[0] >= 80
+        assert meta(check(engine, [STORY + " The next day"], 8), "cached_tokens")[0] >= 320
+    with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=112, chunked_prefill_size=16) as engine:
         crowd = [f"{number}. {TEXTS[number % 2]}" for number in range(4)]
         assert sum(meta(check(engine, crowd, 14), "num_retractions")) > 0
 

@@ -70,6 +70,11 @@ class Caller:
         return openai.OpenAI(base_url=f"{self.url}/v1", http_client=direct, **self._options)
 
     @cached_property
+    def lenient_openai(self):
+        """For streamed and echoed completions, whose types forbid the nulls that OpenAI itself sends."""
+        return self.openai.copy(_extra_kwargs={"_strict_response_validation": False})
+
+    @cached_property
     def anthropic(self):
         direct = anthropic.DefaultHttpxClient(trust_env=False, verify=_TLS)
         return anthropic.Anthropic(base_url=self.url, http_client=direct, **self._options)

@@ -64,7 +64,7 @@ def test_each_streamed_choice_opens_with_its_role_and_ends_once(server, limit):
 def test_usage_on_every_chunk(server):
     chunks = ask(server, stream=True, max_tokens=6, ignore_eos=True, stream_options={"continuous_usage_stats": True})
     counts = [chunk.usage.completion_tokens for chunk in chunks]
-    assert counts == sorted(counts) and (counts[0], counts[-1]) == (1, 6)
+    assert counts == sorted(counts) and counts[0] >= 1 and counts[-1] == 6
 
 
 def test_a_seed_gives_the_same_samples_on_every_route_and_in_the_library(server, tiny, engine):

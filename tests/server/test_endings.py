@@ -1,6 +1,7 @@
 """Stops, echoes and characters of several tokens, streamed or not, on a model that recites known lines."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from plait.engine.link import ThreadLink
 from tests.server.harness import serving
 from tests.support.checkpoints import Checkpoint
 
-ROUTE = "/v1/completions"
+ROUTE, CHAT = "/v1/completions", "/v1/chat/completions"
 LINES = [">x中yzw", "!🙂\u2028", "?ABCDEFG"]  # no byte occurs twice
 
 
@@ -73,6 +74,36 @@ def test_options_combine_alike_streamed_or_not(server, echo, logprobs, stop, lim
         assert len(scores["top_logprobs"]) == len(scores["tokens"]) == len(offsets)
 
 
+@pytest.mark.parametrize(
+    ("route", "logprobs", "stop", "limit"),
+    list(itertools.product([ROUTE, CHAT], [False, True], [None, "中y"], [0, 3, 99])),
+)
+def test_a_grammar_combines_with_them_too(server, route, logprobs, stop, limit):
+    asked = {"regex": "x中yz|x中yw", "n": 2, "seed": 0, "max_tokens": limit, "stop": stop, "return_token_ids": True}
+    if route == CHAT:
+        asked |= {"messages": [{"role": "user", "content": "hi"}], "logprobs": logprobs}
+    else:
+        asked |= {"prompt": "ü", "echo": True, "logprobs": 1 if logprobs else None}
+    reply = server.post(route, **asked, cache_salt="whole")
+    *chunks, last = server.events(route, **asked, cache_salt="streamed", stream_options={"include_usage": True})
+    tokens = min(limit, 5 if stop else 7)
+    assert (
+        reply["usage"]["total_tokens"] == last["usage"]["total_tokens"] == reply["usage"]["prompt_tokens"] + 2 * tokens
+    )
+    for whole in reply["choices"]:
+        parts = [part for chunk in chunks for part in chunk["choices"] if part["index"] == whole["index"]]
+        text = whole["message"]["content"] if route == CHAT else whole["text"]
+        assert text == "".join(part["delta"].get("content", "") if route == CHAT else part["text"] for part in parts)
+        assert re.fullmatch("ü" * (route == ROUTE) + {0: "", 3: "x\ufffd", 5: "x", 7: "x中y[zw]"}[tokens], text)
+        assert whole["finish_reason"] == parts[-1]["finish_reason"] == ("stop" if limit == 99 else "length")
+        assert whole["token_ids"] == [token for part in parts for token in part.get("token_ids", [])]
+        if logprobs:
+            key, echoed = ("content", 0) if route == CHAT else ("text_offset", 3)
+            streamed = [entry for part in parts if part["logprobs"] for entry in part["logprobs"][key]]
+            assert len(streamed) == len(whole["logprobs"][key]) == echoed + len(whole["token_ids"]) == echoed + tokens
+            assert route == CHAT or streamed == whole["logprobs"][key] == [0, 0, 0, 1, 2, 2, 2, 3, 4, 5][: 3 + tokens]
+
+
 @pytest.mark.parametrize("prompt", ["plain", "<s>written", "a</s>b", "中\r\n", ""])
 def test_echo_repeats_the_text_as_given(server, prompt):
     assert server.post(ROUTE, prompt=prompt, echo=True, max_tokens=0)["choices"][0]["text"] == prompt
@@ -80,7 +111,7 @@ def test_echo_repeats_the_text_as_given(server, prompt):
 
 def test_a_character_is_streamed_whole(server):
     asked = {"prompt": "!", "temperature": 0, "max_tokens": 7}
-    assert [chunk["choices"][0]["text"] for chunk in server.events(ROUTE, **asked)] == ["🙂", "\u2028"]
+    assert "".join(chunk["choices"][0]["text"] for chunk in server.events(ROUTE, **asked)) == "🙂\u2028"
     [cut] = joined(server.events(ROUTE, **asked | {"max_tokens": 5}, logprobs=0))
     assert cut["text"] == "🙂\ufffd" and cut["logprobs"]["tokens"][0] == "bytes:\\xf0"
 

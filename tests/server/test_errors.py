@@ -1,20 +1,37 @@
 """Bad requests. The server's fixture also checks that none of them leaves anything in the log."""
 
 import json
+import select
+import socket
 from pathlib import Path
 
 import openai
 import pytest
+from anthropic.types import ErrorResponse
 from openai.types import ErrorObject
 
-from plait.server.http import MAX_BODY_BYTES
+import plait
+from plait.server.http import MAX_BODY_BYTES, MAX_NESTING
 from plait.server.openai.fields import UNSUPPORTED
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 GOOD = {
     CHAT: {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1},
     COMPLETIONS: {"prompt": "hi", "max_tokens": 1},
     GENERATE: {"text": "hi", "sampling_params": {"max_new_tokens": 1}},
+}
+TOOL = {"name": "f", "description": "d", "parameters": {"type": "object"}}
+CALL = {"id": "1", "call_id": "1", "tool_use_id": "1", "name": "f", "arguments": "{}", "input": {}, "output": "x"}
+ALL = GOOD | {
+    RESPONSES: {"input": "hi", "max_output_tokens": 1},
+    MESSAGES: GOOD[CHAT],
+    "/v1/messages/count_tokens": GOOD[CHAT],
+    "/v1/embeddings": {"input": "hi"},
+    "/encode": {"text": "hi"},
+    "/v1/score": {"query": "a", "items": ["b"], "label_token_ids": [1]},
+    "/tokenize": {"prompt": "hi"},
+    "/detokenize": {"tokens": [1]},
 }
 HALF = "\ud83d"  # of a surrogate pair
 ODD = [True, -1, 0, 1.5, 2**70, float("nan"), float("inf"), "", "x", HALF, [], [None], [[]], [HALF], {}, {HALF: HALF}]
@@ -38,7 +55,7 @@ def send_sampling(server, route, fields):
     return server.send(route, **GOOD[route] | fields)
 
 
-@pytest.mark.parametrize("route", GOOD)
+@pytest.mark.parametrize("route", [*GOOD, RESPONSES])
 def test_bodies_that_are_not_json_objects(server, route):
     for body in (b"", b"{", b"[]", b"null", b'{"a": "\xff"}', b"[" * 100_000, b'{"n": ' + b"9" * 5000 + b"}"):
         assert "JSON" in refusal(server.http.post(route, content=body))
@@ -95,12 +112,25 @@ def test_bad_sampling_fields_are_named(server, route):
         (GENERATE, {"text": None, "input_ids": [2**70]}, "outside the vocabulary"),
         (GENERATE, {"image_data": "x"}, "image_data"),
         (GENERATE, {"sampling_params": {"temprature": 1}}, "did you mean 'temperature'"),
-        (GENERATE, {"sampling_params": {"regex": "a+"}}, "regex"),
+        (GENERATE, {"sampling_params": {"regex": "a{"}}, "regex"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "json_schema.schema"),
+        (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "both regex and response_format"),
+        (CHAT, {"guided_json": {"type": "thing"}}, "thing"),
+        (CHAT, {"structured_outputs": {"json": {}, "whitespace_pattern": " "}}, "whitespace_pattern"),
+        (CHAT, {"tool_choice": "required"}, "tools"),
+        (CHAT, {"thinking_budget": 0}, "thinking budget"),
+        (COMPLETIONS, {"tools": [{"type": "function"}]}, "tools is not supported"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "Only text"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "log-probabilities"),
+        (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
+        (RESPONSES, {"max_output_tokens": 2000}, "maximum context length is 1024 tokens"),
     ],
 )
 def test_refusals_come_before_any_stream(server, route, fields, words):
     for stream in (False, True):
-        assert words in refusal(server.send(route, **GOOD[route] | {"stream": stream} | fields))
+        assert words in refusal(server.send(route, **ALL[route] | {"stream": stream} | fields))
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
@@ -117,13 +147,7 @@ def test_too_long(server):
 
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 def test_unsupported_fields_are_refused_by_name(server, route):
-    real = [
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
-        *[("guided_json", {}), ("prompt_logprobs", 0), ("thinking_budget", 0), ("best_of", 2)],
-    ]
-    for name, value in [*real, *((name, "x") for name in UNSUPPORTED)]:
+    for name, value in [("best_of", 2), ("truncate_prompt_tokens", 0), *((name, "x") for name in UNSUPPORTED)]:
         assert refusal(server.send(route, **GOOD[route], **{name: value})).startswith(f"{name} is not supported")
 
 
@@ -140,6 +164,14 @@ def test_fields_that_ask_for_nothing_change_nothing(server, route):
     [
         (COMPLETIONS, [*SAMPLING, *SHARED, "prompt", "echo", "logprobs", "stream_options", "model"]),
         (CHAT, ["messages", "logprobs", "top_logprobs", "chat_template_kwargs", "continue_final_message"]),
+        (CHAT, ["tools", "tool_choice", "reasoning_effort", "response_format", "structured_outputs", "guided_choice"]),
+        (COMPLETIONS, ["json_schema", "regex", "ebnf", "structural_tag", "prompt_logprobs", "return_token_ids"]),
+        (RESPONSES, ["input", "instructions", "tools", "tool_choice", "text", "reasoning", "metadata", "temperature"]),
+        (MESSAGES, ["messages", "system", "tools", "tool_choice", "thinking", "output_config", "stop_sequences"]),
+        ("/v1/embeddings", ["input", "dimensions", "encoding_format", "rid", "truncate"]),
+        ("/v1/score", ["query", "items", "label_token_ids", "apply_softmax"]),
+        ("/tokenize", ["prompt", "messages", "add_special_tokens"]),
+        ("/detokenize", ["tokens"]),
         (GENERATE, [*SHARED, "text", "input_ids", "return_logprob", "logprob_start_len", "token_ids_logprob", HALF]),
     ],
 )
@@ -147,9 +179,77 @@ def test_any_value_in_any_field_is_served_or_refused(server, route, names):
     for name in names:
         for value in ODD:
             base = {"return_logprob": True} if route == GENERATE else {}
-            response = server.send(route, **GOOD[route] | base | {name: value})
+            response = server.send(route, **ALL[route] | base | {name: value})
             assert response.status_code in (200, 400), (name, value)
     assert server.http.get("/health").status_code == 200
+
+
+def spoiled(value):
+    """Copies with one value, at any depth, replaced by an odd one."""
+    yield from (None, 1, HALF, [], [1], {}, {"type": []})
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for odd in spoiled(value[key]):
+            yield {**value, key: odd} if isinstance(value, dict) else [*value[:key], odd, *value[key + 1 :]]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (RESPONSES, {"input": [{"type": "function_call", **CALL}, {"type": "function_call_output", **CALL}]}),
+        (RESPONSES, {"input": [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]}]}),
+        (RESPONSES, {"tools": [{"type": "function", **TOOL}], "tool_choice": {"type": "function", "name": "f"}}),
+        (MESSAGES, {"messages": [{"role": "assistant", "content": [{"type": "tool_use", **CALL}]}]}),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": "a", **CALL}]}]}),
+        (CHAT, {"response_format": {"type": "structural_tag", "format": {"type": "regex", "pattern": "a"}}}),
+    ],
+)
+def test_any_value_at_any_depth_is_served_or_refused(server, route, fields):
+    assert server.send(route, **ALL[route] | fields).status_code == 200
+    for name in fields:
+        for value in spoiled(fields[name]):
+            assert server.send(route, **ALL[route] | fields | {name: value}).status_code in (200, 400), value
+
+
+def test_nesting_past_the_limit(server):
+    def nested(levels):
+        return server.http.post(COMPLETIONS, content=f'{{"prompt": "[[", "x": {"[" * levels}{"]" * levels}}}')
+
+    assert nested(MAX_NESTING - 1).status_code == 200 and "64 levels" in refusal(nested(MAX_NESTING))
+
+
+def test_a_body_that_announces_too_much_is_refused_before_it_is_sent(server):
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {2**40}\r\n\r\n".encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_a_url_in_a_request_is_never_fetched(server):
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        url = f"http://127.0.0.1:{listening.getsockname()[1]}/a"
+        image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        document = [{"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": url}}]}]
+        for route, fields in [
+            (CHAT, {"messages": image}),
+            (CHAT, {"guided_json": {"$ref": url}}),
+            (MESSAGES, {"messages": document}),
+            (GENERATE, {"image_data": url}),
+        ]:
+            assert server.send(route, **ALL[route] | fields).status_code == 400
+        assert not select.select([listening], [], [], 0)[0]
+
+
+def test_errors_of_messages_have_anthropics_shape(server):
+    for fields, words in [({"max_tokens": None}, "max_tokens"), ({"max_tokens": 2000}, "maximum context length is")]:
+        body = server.send(MESSAGES, **ALL[MESSAGES] | fields).json()
+        assert ErrorResponse.model_validate(body).error.type == "invalid_request_error" and words in str(body)
+    assert server.http.post(f"{MESSAGES}/batches").json()["error"]["type"] == "not_found_error"
+
+
+def test_the_calls_for_trainers_are_refused_by_name(server, engine):
+    for name in ("update_weights_from_disk", "update_weights_from_tensor", "release_memory_occupation"):
+        assert f"{name} is not supported" in refusal(server.send(f"/{name}"))
+        with pytest.raises(plait.RequestError, match=f"{name} is not supported"):
+            getattr(engine, name)("anything")
 
 
 def test_unknown_routes_and_methods(server):

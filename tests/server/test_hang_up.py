@@ -37,6 +37,8 @@ def begin(caller, route, stream, prompt="hi", missing_bytes=0):
         "/generate": {"text": prompt, "sampling_params": params},
         "/v1/completions": {"prompt": prompt, **params},
         "/v1/chat/completions": {"messages": [{"role": "user", "content": prompt}], **params},
+        "/v1/responses": {"input": prompt, "ignore_eos": True},
+        "/v1/messages": {"messages": [{"role": "user", "content": prompt}], "max_tokens": 100_000, "temperature": 0},
     }[route]
     body = json.dumps({**fields, "stream": stream})
     connection = socket.create_connection(("127.0.0.1", caller.http.base_url.port), PATIENCE)
@@ -69,14 +71,25 @@ class TestLeaving:
         eventually(lambda: frontend.client.load == Load())
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+def test_leaving_a_route_of_one_choice(frontend, caller, route, stream):
+    aborted = frontend.streams.meter.endings["abort"]
+    with begin(caller, route, stream, prompt="x" * 300_000):
+        await_load(frontend, running=1, waiting=0)
+    eventually(lambda: frontend.client.load == Load())
+    assert frontend.streams.meter.endings["abort"] == aborted + 1
+
+
 def test_answers_are_right_after_clients_have_left(frontend, caller, tiny, caplog):
     begin(caller, "/generate", stream=False, missing_bytes=10).close()
     for route in ROUTES:
         begin(caller, route, stream=True).close()
     prompt = random_ids(30)
     events = caller.events("/generate", input_ids=prompt, sampling_params=greedy(6))
-    assert [len(event["output_ids"]) for event in events] == [1] * 6  # this server's streams are incremental
-    tiny().assert_greedy(prompt, {"output_ids": [event["output_ids"][0] for event in events], "meta_info": {}})
+    tokens = [token for event in events for token in event["output_ids"]]  # this server's streams are incremental
+    tiny().assert_greedy(prompt, {"output_ids": tokens, "meta_info": {}})
+    assert len(tokens) == 6
     eventually(lambda: frontend.client.load == Load())
     assert not caplog.records
 

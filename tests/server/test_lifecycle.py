@@ -55,8 +55,8 @@ def health(server):
         return server.http.get("/health").status_code
 
 
-def test_sigterm_ends_waiting_clients_with_an_error_and_exits_cleanly(launch, scratch, tiny):
-    with launch() as server:
+def test_sigterm_drains_short_requests_ends_the_others_with_an_error_and_exits_cleanly(launch, scratch, tiny):
+    with launch(drain_timeout=4) as server:
         child, prompt = server.ready().child, random_ids(9)
         tiny().assert_greedy(prompt, server.post("/generate", input_ids=prompt, sampling_params=greedy(4)))
         assert "skip_tokenizer_init" in server.send("/v1/completions", prompt="hi").json()["error"]["message"]
@@ -67,6 +67,9 @@ def test_sigterm_ends_waiting_clients_with_an_error_and_exits_cleanly(launch, sc
             ) as short,
         ):
             server.process.terminate()
+            assert eventually(lambda: health(server) != 200) and health(server) == 503
+            assert "shutting down" in server.send("/generate", **FOREVER).text
+            assert server.http.get("/metrics").status_code == 200
             assert parse_events(short.iter_lines())[-1]["meta_info"]["completion_tokens"] == 50
         assert (server.process.wait(PATIENCE), server.log) == (0, "")
         assert has_ended(child) and not leftovers(scratch)

@@ -10,7 +10,7 @@ from tests.support.checkpoints import greedy, random_ids
 
 
 def test_it_listens_on_loopback_and_is_healthy(server):
-    assert "at http://127.0.0.1:" in server.announcement and "float32 on cpu, context 1,024" in server.announcement
+    assert "at http://127.0.0.1:" in server.announcement and "float32 on cpu" in server.announcement
     response = server.http.get("/health")
     assert (response.status_code, response.content) == (200, b"")
 

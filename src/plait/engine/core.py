@@ -37,10 +37,10 @@ class Core:
     def add(self, request: Request) -> None:
         (self.guides.compile if request.guided else self.scheduler.add)(request)
 
-    def abort(self, keys: list[int], error: str = "") -> list[Output]:
+    def abort(self, keys: list[int]) -> list[Output]:
         """Gives the last output of each request that had not ended."""
-        uncompiled = [Output(key, [], [], [], 0, 0, "abort", error=error) for key in self.guides.forget(keys)]
-        return uncompiled + [sequence.report(error) for sequence in self.scheduler.abort(keys)]
+        outputs = [_nothing(key) for key in keys if self.guides.compiles(key)]
+        return self._ended(outputs + [sequence.report() for sequence in self.scheduler.abort(keys)])
 
     def step(self) -> list[Output]:
         """Queues a step. While the device works, it reads the step before and builds this one's masks."""
@@ -65,9 +65,19 @@ class Core:
         if pending is None:
             return []
         result, began, self._began = pending.result(), self._began, self._clock()
-        outputs = self.scheduler.record(result, self._began - began)
-        self.guides.forget([output.key for output in outputs if output.finish])
+        return self._ended(self.scheduler.record(result, self._began - began))
+
+    def _ended(self, outputs: list[Output]) -> list[Output]:
+        for index, output in enumerate(outputs):
+            if output.finish and (error := self.guides.end(output.key)):
+                outputs[index] = _nothing(output.key, error)
         return outputs
 
     def _abort_failures(self) -> list[Output]:
-        return [output for key, error in self.guides.failures() for output in self.abort([key], error)]
+        if failures := self.guides.failures():
+            self.abort(list(failures))
+        return [_nothing(key, error) for key, error in failures.items()]
+
+
+def _nothing(key: int, error: str = "") -> Output:
+    return Output(key, [], [], [], 0, 0, "abort", error=error)

@@ -1,9 +1,9 @@
-"""Grammars and thinking budgets in the step loop: compiled aside, and turned into a mask for each sample."""
+"""Grammars and thinking budgets in the step loop: a mask for each of a step's samples."""
 
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,186 +11,146 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
+from plait.engine.guide import Guide, Visit
+from plait.engine.matchers import Matchers
 from plait.ops.types import Masks
 from plait.protocol.messages import Vocabulary
 from plait.protocol.request import Request
 from plait.protocol.step import Nodes
 from plait.scheduler.sequence import Sequence
-from plait.state.transfer import upload
-from plait.text.thinking import Thinking
 
-_COMPILERS = 4
-_REMEMBERED = 64
 _SLOW_SECONDS = 0.1  # for one mask, which all requests wait for; a usual one takes a thousandth of that
-
-_Visit = tuple["_Guide", int, Thinking | None]  # a guide that stands at this sample, and its thought there
-
-
-class _Guide:
-    def __init__(self, request: Request, matcher: LLMatcher | None, tokenizer: LLTokenizer) -> None:
-        self.key, self.matcher = request.key, matcher
-        self.thinking = Thinking(budget, tokenizer.decode_bytes, budget.inside) if (budget := request.budget) else None
-        self.text_stops = [token for token in request.stop_ids if not tokenizer.is_special_token(token)]
-        self._seen = len(request.prompt)
-
-    def take(self, tokens: list[int]) -> list[int]:
-        """Follows the thought through those that are new, and gives them, for the matcher to consume."""
-        new, self._seen = tokens[self._seen :], len(tokens)
-        for token in new if self.thinking else ():
-            self.thinking = self.thinking and self.thinking.after(token)
-        return new
-
-    def amend(self, mask: NDArray[np.uint8], forced: int | None) -> None:
-        """Narrows the grammar's mask, but never to nothing: a character may have to be finished before a closer."""
-        if forced is not None and mask[forced // 8] >> forced % 8 & 1:
-            mask[:], mask[forced // 8] = 0, 1 << forced % 8
-        elif self.matcher and not self.matcher.is_accepting():  # llguidance takes these for text
-            without = mask.copy()
-            for token in self.text_stops:
-                without[token // 8] &= 255 ^ 1 << token % 8
-            mask[:] = without if without.any() else mask
-
-    def walk(self, first: int, tokens: list[int], parents: list[int]) -> Iterator[_Visit]:
-        """Stands at each draft that could be accepted. One that the grammar bars will never be sampled."""
-        matcher = self.matcher
-
-        def below(parent: int, thinking: Thinking | None) -> Iterator[_Visit]:
-            for node in range(parent + 1, len(tokens)):
-                if parents[node] != parent or (matcher and matcher.is_stopped()):
-                    continue
-                if matcher is None or matcher.try_consume_tokens([tokens[node]]):
-                    after = thinking and thinking.after(tokens[node])
-                    yield self, first + node, after
-                    yield from below(node, after)
-                    if matcher:
-                        matcher.rollback(1)
-
-        return below(0, self.thinking)
+_FEW_TOKENS, _FEW_MASKS = 48, 4  # below these, waking other threads takes longer than the work
 
 
 class Guides:
     def __init__(self, device: torch.device, wake: Callable[[], None]) -> None:
         """`wake` is called from another thread when `compiled` has something new."""
         self._device, self._wake = device, wake
-        self._tokenizer: LLTokenizer | str = "the engine has no tokenizer"
-        self._pool = ThreadPoolExecutor(_COMPILERS, "plait-grammar")
-        self._matchers = lru_cache(_REMEMBERED)(self._begin)
-        self._compiling: dict[int, tuple[Request, Future[LLMatcher] | None]] = {}
-        self._guides: dict[int, _Guide] = {}
+        self._matchers: Matchers | None = None
+        self._why_not = "the engine has no tokenizer"
+        self._guides: dict[int, Guide] = {}
+        self._compiling: dict[int, Guide] = {}
         self._failures: dict[int, str] = {}
         self._slow = False
 
     def learn(self, vocabulary: Vocabulary) -> None:
         try:
-            self._tokenizer = LLTokenizer(vocabulary.tokenizer, vocabulary.size, vocabulary.ends or None)
+            tokenizer = LLTokenizer(vocabulary.tokenizer, vocabulary.size, vocabulary.ends or None)
         except ValueError as error:
-            self._tokenizer = f"llguidance cannot read this model's tokenizer ({str(error)[:200]})"
+            self._why_not = f"llguidance cannot read this model's tokenizer ({str(error)[:200]})"
+        else:
+            self._matchers = Matchers(tokenizer, self._wake)
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        if self._matchers:
+            self._matchers.close()
 
     def compile(self, request: Request) -> None:
-        usable = request.grammar and isinstance(self._tokenizer, LLTokenizer)
-        self._compiling[request.key] = request, self._matchers(request.grammar) if usable else None
+        if self._matchers is None:
+            self._failures[request.key] = self._why_not
+            return
+        lane = self._matchers.enter(request.grammar) if request.grammar else None
+        self._guides[request.key] = self._compiling[request.key] = Guide(request, lane, self._matchers.tokenizer)
 
-    def compiled(self) -> Iterator[Request]:
+    def compiled(self) -> list[Request]:
         """The requests that can now be scheduled."""
-        for key, (request, future) in list(self._compiling.items()):
-            if isinstance(self._tokenizer, str):
-                self._failures[key] = self._tokenizer
-            elif future is None or future.done():
-                del self._compiling[key]
-                matcher = future.result().deep_copy() if future else None
-                self._guides[key] = _Guide(request, matcher, self._tokenizer)
-                yield request
+        return [self._compiling.pop(key).request for key, guide in list(self._compiling.items()) if guide.begin()]
 
-    def failures(self) -> list[tuple[int, str]]:
-        """The requests that cannot go on, and why."""
+    def compiles(self, key: int) -> bool:
+        return key in self._compiling
+
+    def failures(self) -> dict[int, str]:
+        """The requests that must not go on, and why."""
         failures, self._failures = self._failures, {}
-        return list(failures.items())
+        return failures
 
-    def forget(self, keys: list[int]) -> list[int]:
-        """Gives those that the scheduler never got."""
-        for key in keys:
-            self._guides.pop(key, None)
-        return [key for key in keys if self._compiling.pop(key, None) is not None]
+    def end(self, key: int) -> str:
+        """Forgets a request. Gives why its grammar made it stop, if that was by a fault."""
+        self._compiling.pop(key, None)
+        return guide.end() if (guide := self._guides.pop(key, None)) else ""
 
     def masks(self, sequences: list[Sequence], nodes: Nodes | None) -> Masks | None:
         """For a step's samples, once the step before it has been recorded."""
-        guides = [self._guides.get(sequence.request.key) for sequence in sequences]
-        self._catch_up([(guide, own.tokens) for guide, own in zip(guides, sequences, strict=True) if guide])
-        visits: list[_Visit] = []
-        walks, samples, most = [], 0, 1
-        for index, guide in enumerate(guides):
-            count = nodes.counts[index] if nodes and index < len(nodes.counts) else 1
-            if guide:
-                visits.append((guide, samples, guide.thinking))
-                most += count
-                if nodes and count > 1:
-                    tokens = nodes.tokens[index][: min(count, 1 + nodes.offered[index])]
-                    walks.append(guide.walk(samples, tokens, nodes.parents[index]))
-            samples += count
-        if not visits or isinstance(self._tokenizer, str):
+        counts = nodes.counts if nodes else []
+        *firsts, samples = accumulate(counts + [1] * (len(sequences) - len(counts)), initial=0)
+        found = self._guides.get
+        guided = [(guide, index) for index, own in enumerate(sequences) if (guide := found(own.request.key))]
+        if not guided or not self._matchers:
             return None
-        words = -(-self._tokenizer.vocab_size // 32)
-        allowed = torch.empty((most, words), dtype=torch.int32, pin_memory=self._device.type == "cuda")
-        bits, rows, used = allowed.numpy(), np.zeros(samples, np.int32), 1
+        guided.sort(key=lambda entry: id(entry[0].lane))  # each thread takes a run of them
+        self._catch_up([(guide, sequences[index].tokens) for guide, index in guided])
+        walks = [
+            guide.walk(firsts[index], *nodes.of(index)) for guide, index in guided if nodes and index < len(counts)
+        ]
+
+        # One buffer, for one copy: each sample's row, and then the rows. Row 0 allows everything.
+        words, first = -(-self._matchers.tokenizer.vocab_size // 32), -(-samples // 4) * 4
+        most = 1 + len(guided) + samples - len(sequences)
+        cells = torch.empty(first + most * words, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        bits, rows, used = cells.numpy()[first:].reshape(most, words), [0] * samples, 1
         bits[0] = -1
+        visits: list[Visit] = [(guide, firsts[index], guide.thinking) for guide, index in guided]
         while visits:  # every guide moves on by a node, so that all their masks are computed together
             used = self._fill(visits, bits, rows, used)
             visits = [visit for walk in walks if (visit := next(walk, None))]
-        for guide in guides:
-            if guide and guide.matcher and guide.matcher.is_error():
-                self._failures.setdefault(guide.key, guide.matcher.get_error())
         if used == 1:
             return None
-        return Masks(allowed[:used].to(self._device, non_blocking=True), upload(rows, self._device))
+        cells.numpy()[:samples] = rows
+        cells = cells[: first + used * words].to(self._device, non_blocking=True)
+        return Masks(cells[first:].view(used, words), cells[:samples])
 
-    def _catch_up(self, guides: list[tuple[_Guide, list[int]]]) -> None:
+    def _catch_up(self, guides: list[tuple[Guide, list[int]]]) -> None:
         """The matchers take one token each at a time, together."""
-        lagging = [(guide.matcher, new) for guide, tokens in guides if (new := guide.take(tokens)) and guide.matcher]
-        for index in range(max((len(new) for _, new in lagging), default=0)):
-            self._executor.consume_token_par([(matcher, new[index]) for matcher, new in lagging if index < len(new)])
+        while guides := [(guide, tokens) for guide, tokens in guides if guide.seen < len(tokens)]:
+            taken = []
+            for guide, tokens in guides:
+                token = tokens[guide.seen]
+                guide.seen += 1
+                if guide.thinking:
+                    guide.thinking = guide.thinking.after(token)
+                if guide.matcher:
+                    taken.append((guide.matcher, token))
+            if len(taken) >= _FEW_TOKENS:
+                self._executor.consume_token_par(taken)
+            else:
+                for matcher, token in taken:
+                    matcher.consume_token(token)
 
-    def _fill(self, visits: list[_Visit], bits: NDArray[np.int32], rows: NDArray[np.int32], used: int) -> int:
+    def _fill(self, visits: list[Visit], bits: NDArray[np.int32], rows: list[int], used: int) -> int:
         """Takes further rows of `bits`, and gives how many are in use."""
         matched, amended = [], []
         for guide, sample, thinking in visits:
-            forced = thinking.forced if thinking else None
             if guide.matcher:
-                matched.append((guide, guide.matcher, used))
-            elif forced is None:
-                continue
-            else:
+                matched.append((guide.matcher, used))
+            elif thinking and thinking.forced is not None:
                 bits[used] = -1
-            if forced is not None or guide.text_stops:
-                amended.append((guide, bits[used].view(np.uint8), forced))
-            rows[sample], used = used, used + 1
-        if matched:
-            self._match(matched, bits)
-        for guide, mask, forced in amended:
-            guide.amend(mask, forced)
+            else:
+                continue
+            if not guide.plain:
+                amended.append((guide, used, thinking))
+            rows[sample] = used
+            used += 1
+        for matcher in self._match(matched, bits):
+            key = next(guide.request.key for guide, _, _ in visits if guide.matcher is matcher)
+            self._failures[key] = f"it takes more than {_SLOW_SECONDS} seconds for one token"
+        for guide, row, thinking in amended:
+            guide.amend(bits[row].view(np.uint8), thinking)
         return used
 
-    def _match(self, matched: list[tuple[_Guide, LLMatcher, int]], bits: NDArray[np.int32]) -> None:
-        """After a slow round, the next is timed mask by mask, to find a grammar that holds the others up."""
-        started = time.perf_counter()
-        if self._slow or len(matched) == 1:
-            for guide, matcher, row in matched:
+    def _match(self, matched: list[tuple[LLMatcher, int]], bits: NDArray[np.int32]) -> list[LLMatcher]:
+        """After a slow round the next is timed mask by mask. Gives the matchers that then hold the others up."""
+        started, slow = time.perf_counter(), []
+        if self._slow or len(matched) < _FEW_MASKS:
+            for matcher, row in matched:
                 began = time.thread_time()
                 matcher.unsafe_compute_mask_ptr(bits[row].ctypes.data, bits[row].nbytes)
-                if self._slow and time.thread_time() - began > _SLOW_SECONDS:
-                    self._failures[guide.key] = f"it takes more than {_SLOW_SECONDS} seconds for one token"
+                slow += [matcher] * (self._slow and time.thread_time() - began > _SLOW_SECONDS)
         else:
-            fill_next_token_bitmask_par(self._executor, [(matcher, row) for _, matcher, row in matched], bits)
+            fill_next_token_bitmask_par(self._executor, matched, bits)
         self._slow = not self._slow and time.perf_counter() - started > _SLOW_SECONDS
+        return slow
 
     @cached_property
     def _executor(self) -> LLExecutor:
         return LLExecutor()
-
-    def _begin(self, grammar: str) -> Future[LLMatcher]:
-        assert isinstance(self._tokenizer, LLTokenizer)
-        future = self._pool.submit(LLMatcher, self._tokenizer, grammar, log_level=0)  # which frees the GIL
-        future.add_done_callback(lambda _: self._wake())
-        return future

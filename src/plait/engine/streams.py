@@ -20,6 +20,8 @@ from plait.protocol.request import Output, joined
 from plait.text.grammar import refusal
 from plait.text.trial import Trials
 
+_WOKEN_AT_ONCE, _PAUSE_SECONDS = 32, 0.001  # so many streams take about as long to write
+
 _Unfinished = dict[int, tuple[int, Reply]]  # by key, with each one's number in its call
 
 
@@ -90,7 +92,8 @@ class Streams:
 
         def sink(item: Output | Failed) -> _Waker:
             backlog.append(item)
-            waker.due.append(arrived)
+            if len(backlog) == 1:
+                waker.due.append(arrived)
             return waker
 
         with self._submitted(replies, sink) as unfinished:
@@ -155,12 +158,20 @@ class _Waker:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.due = deque[asyncio.Event]()
-        self._loop = loop
+        self._loop, self._setting = loop, False
 
     def __call__(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._set_all)
+            self._loop.call_soon_threadsafe(self._begin)
 
-    def _set_all(self) -> None:
-        while self.due:
+    def _begin(self) -> None:
+        if not self._setting:
+            self._set_some()
+
+    def _set_some(self) -> None:
+        """A loop that never pauses starves new connections, and the threads that bring outputs and tokenize."""
+        for _ in range(min(len(self.due), _WOKEN_AT_ONCE)):
             self.due.popleft().set()
+        self._setting = bool(self.due)
+        if self._setting:
+            self._loop.call_later(_PAUSE_SECONDS, self._set_some)

@@ -70,6 +70,10 @@ class Nodes(msgspec.Struct, frozen=True):
     tokens: list[list[int]]
     parents: list[list[int]]
 
+    def of(self, index: int) -> tuple[list[int], list[int]]:
+        """The tokens of a row's root and its real drafts, and their parents."""
+        return self.tokens[index][: min(self.counts[index], 1 + self.offered[index])], self.parents[index]
+
 
 class StepResult(msgspec.Struct, frozen=True):
     tokens: list[list[int]]  # for each of the plan's samples: the accepted drafts, then one more token

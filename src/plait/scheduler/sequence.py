@@ -69,7 +69,7 @@ class Sequence:
             self.rounds.proposed += min(proposed, useful)
             self.rounds.accepted += min(accepted, added, useful)
 
-    def report(self, error: str = "") -> Output:
+    def report(self) -> Output:
         new = self.tokens[self._reported :]
         output = Output(
             self.request.key,
@@ -82,7 +82,6 @@ class Sequence:
             self.rounds and msgspec.structs.replace(self.rounds),
             self.vector,
             self.waited,
-            error,
         )
         self._reported, self.logprobs, self.prompt_logprobs = len(self.tokens), [], []
         return output

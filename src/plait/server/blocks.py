@@ -1,6 +1,7 @@
 """What the two protocols with typed content blocks share: Anthropic's messages and OpenAI's responses."""
 
 import logging
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -71,7 +72,13 @@ def function_tool(tool: Json, schema_key: str) -> Json:
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
+def skip_tool(kind: Any) -> None:
+    if not (isinstance(kind, str) and re.fullmatch(r"\w{1,64}", kind, re.ASCII)):
+        raise RequestError(f"A tool's type cannot be {shown(kind)}; use function.")
+    _notice(kind)
+
+
 @lru_cache(64)
-def notice_skipped(kind: str) -> None:
+def _notice(kind: str) -> None:
     """Once for each kind, since an agent sends the same tools on every turn."""
-    logging.getLogger(__name__).warning("Tools of the type %s cannot be served, and are left out of prompts.", kind)
+    logging.getLogger(__name__).warning("Tools of the type %r cannot be served, and are left out of prompts.", kind)

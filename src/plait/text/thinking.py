@@ -21,12 +21,11 @@ class Thinking(NamedTuple):
         closing = self.budget.closing
         return closing[self.closed % len(closing)] if self.inside and self.spent >= self.budget.tokens else None
 
-    def after(self, token: int) -> "Thinking | None":
-        """None once the thought has ended."""
+    def after(self, token: int) -> "Thinking":
         budget, tail = self.budget, self.tail + self.decode([token])
         if not self.inside:
-            return Thinking(budget, self.decode, budget.opener in tail, tail=tail[-len(budget.opener) :])
+            return Thinking(budget, self.decode, budget.opener in tail, self.spent, 0, tail[-len(budget.opener) :])
         if budget.closer in tail:
-            return None
+            return Thinking(budget, self.decode, False, self.spent)  # a second thought gets only what is left
         closed = self.closed + 1 if token == self.forced else 0
         return Thinking(budget, self.decode, True, self.spent + 1, closed, tail[-len(budget.closer) :])

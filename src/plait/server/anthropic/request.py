@@ -7,7 +7,7 @@ import msgspec
 
 from plait.engine.intake import parse_options
 from plait.protocol.errors import RequestError, shown
-from plait.server.blocks import function_call, function_tool, notice_skipped, text_of
+from plait.server.blocks import function_call, function_tool, skip_tool, text_of
 from plait.server.http import Json
 
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # it changes on every call, so no prefix would be reused
@@ -75,7 +75,7 @@ def output_schema(wanted: Any) -> Json | None:
 def _is_served(tool: Json) -> bool:
     """Anthropic's own tools, such as web search, have a type and no schema."""
     if not (served := tool.get("type") in (None, "custom")):
-        notice_skipped(shown(tool["type"]))
+        skip_tool(tool["type"])
     return served
 
 

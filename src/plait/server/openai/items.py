@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 from plait.protocol.errors import RequestError, shown
-from plait.server.blocks import function_call, notice_skipped, text_of
+from plait.server.blocks import function_call, skip_tool, text_of
 from plait.server.http import Json
 
 _TEXT = ("input_text", "output_text", "text")
@@ -44,7 +44,7 @@ def _add(messages: list[Json], item: Json) -> None:
             result = text_of(item.get("output"), _TEXT)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
         case str(kind), _ if kind.endswith(("_call", "_call_output")):  # of a tool that is not served
-            notice_skipped(shown(kind))
+            skip_tool(kind)
         case kind, _:
             raise RequestError(f"An input item of the type {shown(kind)} is not supported; send its text as a message.")
 
@@ -52,7 +52,7 @@ def _add(messages: list[Json], item: Json) -> None:
 def served_tools(tools: list[Json]) -> list[Json]:
     for tool in tools:
         if tool.get("type") != "function":
-            notice_skipped(shown(tool.get("type")))
+            skip_tool(tool.get("type"))
     return [tool for tool in tools if tool.get("type") == "function"]
 
 
