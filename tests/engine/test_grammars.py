@@ -4,13 +4,13 @@ import json
 import re
 import shutil
 import threading
+import time
 
 import jsonschema
+import psutil
 import pytest
-from llguidance import LLMatcher, LLParserLimits
 
 import plait
-from plait.engine import guides, matchers
 from plait.text import trial
 from tests.support.checkpoints import EOS, TURN, speaking
 from tests.support.dialects import SAMPLES
@@ -58,6 +58,11 @@ def samples(engine, count=6, **params):
     results = engine.generate("x", {"max_new_tokens": 300, "seed": 0, "n": count, **params})
     assert all(result["meta_info"]["finish_reason"]["type"] == "stop" for result in results)
     return [result["text"] for result in results]
+
+
+def workers():
+    children = psutil.Process().children()
+    return {child for child in children if "plait.text.masker" in child.as_dict(["cmdline"], ad_value=[])["cmdline"]}
 
 
 def token(tiny, text):
@@ -166,48 +171,26 @@ def test_a_grammar_that_takes_too_long_to_compile_is_refused(engine, monkeypatch
         engine.generate("x", {"regex": "(a|b)?" * 40_000})
 
 
-def test_other_requests_run_while_a_grammar_compiles(engine, monkeypatch):
-    begun, go_on, results = threading.Event(), threading.Event(), []
+def test_other_requests_run_while_a_grammar_compiles_and_only_its_own_fail_with_its_worker(tiny):
+    results, free = [], {"max_new_tokens": 5, "ignore_eos": True}
+    before = workers()
+    with plait.Engine(model_path=tiny().folder, dtype="float32", device="cpu", max_total_tokens=1024) as engine:
 
-    def slowly(*arguments, **keywords):
-        begun.set()
-        go_on.wait()
-        return LLMatcher(*arguments, **keywords)
+        def ask():
+            with pytest.raises(plait.RequestError, match="has ended") as caught:
+                engine.generate("x", {"regex": "slow"})
+            results.append(caught)
 
-    monkeypatch.setattr(matchers, "LLMatcher", slowly)
-    waiting = threading.Thread(target=lambda: results.append(engine.generate("x", {"regex": "slow"})["text"]))
-    waiting.start()
-    begun.wait()
-    assert len(engine.generate("x", {"max_new_tokens": 5, "ignore_eos": True})["output_ids"]) == 5 and not results
-    go_on.set()
-    waiting.join()
-    assert results == ["slow"]
-
-
-def test_a_grammar_with_slow_masks_is_ended_and_others_go_on(engine, monkeypatch):
-    monkeypatch.setattr(guides, "_SLOW_SECONDS", 0)
-    other = engine.generate("x", {"max_new_tokens": 40, "ignore_eos": True}, stream=True)
-    next(other)
-    with pytest.raises(plait.RequestError, match="for one token"):
-        engine.generate("x", {"regex": "[a-z]{50}"})
-    assert len(list(other)[-1]["output_ids"]) == 40
-
-
-def test_many_requests_with_one_grammar_are_spread_over_its_lanes(engine, monkeypatch):
-    compiled = []
-    monkeypatch.setattr(matchers, "LLMatcher", lambda *given, **more: compiled.append(1) or LLMatcher(*given, **more))
-    for _ in range(3):
-        assert samples(engine, 2, regex="lane") == ["lane"] * 2 and len(compiled) == 2
-    assert samples(engine, 60, regex="lane") == ["lane"] * 60 and len(compiled) == 16
-
-
-def test_a_grammar_that_fails_in_mid_reply_is_an_error_and_not_an_ending(engine, monkeypatch):
-    limits = LLParserLimits(max_lexer_states=30)
-    monkeypatch.setattr(matchers, "LLMatcher", lambda *given, **more: LLMatcher(*given, **more, limits=limits))
-    with pytest.raises(plait.RequestError, match=r"cannot be used: .*(?i:lexer|states)"):
-        engine.generate("x", {"regex": "[ab]{100}"})
-    monkeypatch.undo()
-    assert len(engine.generate("x", {"regex": "[ab]{100}"})["text"]) == 100  # in another lane
+        (waiting := threading.Thread(target=ask)).start()
+        while not (started := workers() - before):
+            time.sleep(0.001)
+        [worker] = started
+        worker.suspend()
+        assert len(engine.generate("x", free)["output_ids"]) == 5 and not results
+        worker.kill()
+        waiting.join()
+        assert results and samples(engine, 2, regex="again") == ["again"] * 2
+    assert workers() == before
 
 
 @pytest.fixture(scope="module", params=["hermes", "qwen3_coder", "gemma4", "gpt_oss", "markers in plain text"])

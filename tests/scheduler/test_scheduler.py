@@ -3,6 +3,7 @@ from collections import Counter, defaultdict
 from itertools import count
 
 import pytest
+import torch
 
 from plait.cache.manager import CacheManager
 from plait.config.memory import PAGE, plan_memory
@@ -45,7 +46,10 @@ class World:
         self.cache = CacheManager(self.memory, slabs)
         self.runner = SimulatedRunner(self.memory, limits, self.draw, runs_ahead)
         self.scheduler = Scheduler(self.cache, limits, share)
-        self.core, self.keys = Core(self.scheduler, self.runner, count().__next__, Guides(None, None)), count()
+        self.core, self.keys = (
+            Core(self.scheduler, self.runner, count().__next__, Guides(torch.device("cpu"), limits)),
+            count(),
+        )
         self.requests, self.outputs = {}, defaultdict(list)
 
     def text(self, length):

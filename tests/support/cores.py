@@ -1,5 +1,6 @@
 """The engine without its thread, for tests that look inside between steps."""
 
+import weakref
 from itertools import count
 
 import torch
@@ -47,7 +48,10 @@ class OpenEngine:
             config, spec, self.runner.limits, (text and (tokenizer, Chat(tokenizer, config))) or None, count()
         )
         if text:
-            self.core.guides.learn(Vocabulary(tokenizer.backend.to_str(), spec.vocab_size, sorted(self.intake.ends)))
+            self.core.guides.vocabulary = Vocabulary(
+                tokenizer.backend.to_str(), spec.vocab_size, sorted(self.intake.ends)
+            )
+            weakref.finalize(self, self.core.guides.close)
 
     def squeeze(self, pages):
         """From now on, running requests find only so many pages in any group, however many a slab holds."""
@@ -76,11 +80,11 @@ class OpenEngine:
     @torch.inference_mode()  # as in the engine's own loop
     def _finish(self, call):
         replies = {reply.request.key: reply for reply in call.replies}
-        while self.core.scheduler.busy or self.core.guides._compiling:
+        while self.core.scheduler.busy or self.core.guides.compiling:
             for output in self.core.step():
                 if output.key in replies:
                     replies[output.key].update(output)
-        assert self.cache.pool.held_bytes == 0 and not self.core.guides._guides
+        assert self.cache.pool.held_bytes == 0 and not self.core.guides._owners
         return call.results()
 
 

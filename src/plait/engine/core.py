@@ -35,48 +35,59 @@ class Core:
         self._began = 0.0  # when the unseen step was queued, or the one before it ended
 
     def add(self, request: Request) -> None:
-        (self.guides.compile if request.guided else self.scheduler.add)(request)
+        (self.guides.open if request.guided else self.scheduler.add)(request)
 
     def abort(self, keys: list[int]) -> list[Output]:
         """Gives the last output of each request that had not ended."""
-        outputs = [_nothing(key) for key in keys if self.guides.compiles(key)]
+        outputs = [_nothing(key) for key in keys if key in self.guides.compiling]
         return self._ended(outputs + [sequence.report() for sequence in self.scheduler.abort(keys)])
 
     def step(self) -> list[Output]:
-        """Queues a step. While the device works, it reads the step before and builds this one's masks."""
+        """Queues a step. While the device works, it reads the step before, and has this one's masks made."""
         for request in self.guides.compiled():
             self.scheduler.add(request)
         plan = self.scheduler.schedule()
         if plan is None:
-            return self.drain() + self._abort_failures()
+            return self._abort_failures() + self.drain()
         if self._unseen is None:
             self._began = self._clock()
         self.runner.forward(plan)
         self.overlapped_steps += self._unseen is not None
-        outputs = self.drain()
-        masks = self.guides.masks(self.scheduler.sampled, self.runner.nodes()) if plan.guided else None
-        self._unseen = self.runner.sample(masks)
+        result = self._wait()
+        if plan.guided:
+            self.guides.begin(self.scheduler.sampled_keys, self.runner.nodes())
+        outputs = self._record(result)
+        self._unseen = self.runner.sample(self.guides.masks() if plan.guided else None)
         outputs += self._abort_failures()
         return outputs if self.runner.runs_ahead else outputs + self.drain()
 
     def drain(self) -> list[Output]:
         """Waits for the unseen step, if there is one."""
+        return self._record(self._wait())
+
+    def _wait(self) -> StepResult | None:
         pending, self._unseen = self._unseen, None
         if pending is None:
+            return None
+        result = pending.result()
+        self.guides.saw(result.tokens)
+        return result
+
+    def _record(self, result: StepResult | None) -> list[Output]:
+        if result is None:
             return []
-        result, began, self._began = pending.result(), self._began, self._clock()
+        began, self._began = self._began, self._clock()
         return self._ended(self.scheduler.record(result, self._began - began))
 
     def _ended(self, outputs: list[Output]) -> list[Output]:
-        for index, output in enumerate(outputs):
-            if output.finish and (error := self.guides.end(output.key)):
-                outputs[index] = _nothing(output.key, error)
+        for output in outputs:
+            if output.finish:
+                self.guides.end(output.key)
         return outputs
 
     def _abort_failures(self) -> list[Output]:
-        if failures := self.guides.failures():
-            self.abort(list(failures))
-        return [_nothing(key, error) for key, error in failures.items()]
+        failures = self.guides.failures()
+        return [_nothing(output.key, failures[output.key]) for output in self.abort(list(failures))] if failures else []
 
 
 def _nothing(key: int, error: str = "") -> Output:

@@ -35,7 +35,6 @@ class Frontend:
             self.streams = Streams(self.client, self.intake, queue)
             if quota and text and self.spec.task == "generate":
                 self.streams.prepare_for_grammars()
-                self.client.flush_cache()  # which the engine answers once it has
         except BaseException:
             self.client.close()
             raise

@@ -1,156 +1,106 @@
-"""Grammars and thinking budgets in the step loop: a mask for each of a step's samples."""
+"""Grammars and thinking budgets in the step loop. Worker processes do the work, while the loop records a step."""
 
-import time
-from collections.abc import Callable
-from functools import cached_property
-from itertools import accumulate
+import os
 
-import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
-from numpy.typing import NDArray
 
-from plait.engine.guide import Guide, Visit
-from plait.engine.matchers import Matchers
+from plait.engine.workers import Board, Worker
 from plait.ops.types import Masks
+from plait.protocol.limits import Limits
+from plait.protocol.masking import Opening, Order
 from plait.protocol.messages import Vocabulary
 from plait.protocol.request import Request
 from plait.protocol.step import Nodes
-from plait.scheduler.sequence import Sequence
 
-_SLOW_SECONDS = 0.1  # for one mask, which all requests wait for; a usual one takes a thousandth of that
-_FEW_TOKENS, _FEW_MASKS = 48, 4  # below these, waking other threads takes longer than the work
+_MOST_WORKERS = 6
+_SPIN_MS = 10  # longer than most steps on a GPU
 
 
 class Guides:
-    def __init__(self, device: torch.device, wake: Callable[[], None]) -> None:
-        """`wake` is called from another thread when `compiled` has something new."""
-        self._device, self._wake = device, wake
-        self._matchers: Matchers | None = None
-        self._why_not = "the engine has no tokenizer"
-        self._guides: dict[int, Guide] = {}
-        self._compiling: dict[int, Guide] = {}
+    def __init__(self, device: torch.device, limits: Limits) -> None:
+        self.vocabulary: Vocabulary | None = None  # known before the first request
+        self.compiling: dict[int, Request] = {}
+        self._device, self._samples = device, limits.decode_tokens + limits.rows
+        cores = len(os.sched_getaffinity(0)) if device.type == "cuda" else 0  # a CPU's are for the model
+        self._count = max(min(_MOST_WORKERS, (cores - 2) // 2), 1)
+        self._board: Board | None = None
+        self._workers: list[Worker] = []
+        self._asked: list[Worker] = []
+        self._owners: dict[int, Worker] = {}
+        self._compiled: list[int] = []
         self._failures: dict[int, str] = {}
-        self._slow = False
+        self._keys: list[int] = []  # of the unseen step's samples, if it is guided
+        self._seen: list[tuple[list[int], list[list[int]]]] = []
 
-    def learn(self, vocabulary: Vocabulary) -> None:
+    def open(self, request: Request) -> None:
+        """The workers start with the first request, which alone waits for them."""
+        assert self.vocabulary
+        self.compiling[request.key] = request
         try:
-            tokenizer = LLTokenizer(vocabulary.tokenizer, vocabulary.size, vocabulary.ends or None)
-        except ValueError as error:
-            self._why_not = f"llguidance cannot read this model's tokenizer ({str(error)[:200]})"
-        else:
-            self._matchers = Matchers(tokenizer, self._wake)
-
-    def close(self) -> None:
-        if self._matchers:
-            self._matchers.close()
-
-    def compile(self, request: Request) -> None:
-        if self._matchers is None:
-            self._failures[request.key] = self._why_not
+            self._board = self._board or Board(self.vocabulary, self._samples, self._device)
+            while len(self._workers) < self._count:
+                self._workers.append(Worker(self._board, _SPIN_MS * (self._count > 1)))
+        except OSError as error:
+            self._failures[request.key] = f"no process could be started for its masks ({error.strerror})"
             return
-        lane = self._matchers.enter(request.grammar) if request.grammar else None
-        self._guides[request.key] = self._compiling[request.key] = Guide(request, lane, self._matchers.tokenizer)
+        worker = self._owners[request.key] = min(self._workers, key=lambda worker: len(worker.keys))
+        worker.keys.add(request.key)
+        worker.opened.append(Opening(request.key, request.grammar, request.budget, request.stop_ids))
+
+    def end(self, key: int) -> None:
+        self.compiling.pop(key, None)
+        if worker := self._owners.pop(key, None):
+            worker.keys.remove(key)
+            worker.closed.append(key)
 
     def compiled(self) -> list[Request]:
         """The requests that can now be scheduled."""
-        return [self._compiling.pop(key).request for key, guide in list(self._compiling.items()) if guide.begin()]
+        if self.compiling and not self._keys:  # else they are asked with the next masks anyway
+            self._ask([], None)
+            self._hear()
+        keys, self._compiled = self._compiled, []
+        return [self.compiling.pop(key) for key in keys if key in self.compiling]
 
-    def compiles(self, key: int) -> bool:
-        return key in self._compiling
+    def saw(self, tokens: list[list[int]]) -> None:
+        """Of the step that has just returned."""
+        if self._keys:
+            self._seen.append((self._keys, tokens))
+            self._keys = []
+
+    def begin(self, keys: list[int], nodes: Nodes | None) -> None:
+        """The masks of a step that samples these requests, once the step before it has returned."""
+        assert self._board
+        self._board.numbers[:], self._keys = 0, keys
+        self._ask(keys, nodes)
+
+    def masks(self) -> Masks | None:
+        assert self._board
+        self._hear()
+        return self._board.publish()
 
     def failures(self) -> dict[int, str]:
         """The requests that must not go on, and why."""
         failures, self._failures = self._failures, {}
         return failures
 
-    def end(self, key: int) -> str:
-        """Forgets a request. Gives why its grammar made it stop, if that was by a fault."""
-        self._compiling.pop(key, None)
-        return guide.end() if (guide := self._guides.pop(key, None)) else ""
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        if self._board:
+            self._board.close()
 
-    def masks(self, sequences: list[Sequence], nodes: Nodes | None) -> Masks | None:
-        """For a step's samples, once the step before it has been recorded."""
-        counts = nodes.counts if nodes else []
-        *firsts, samples = accumulate(counts + [1] * (len(sequences) - len(counts)), initial=0)
-        found = self._guides.get
-        guided = [(guide, index) for index, own in enumerate(sequences) if (guide := found(own.request.key))]
-        if not guided or not self._matchers:
-            return None
-        guided.sort(key=lambda entry: id(entry[0].lane))  # each thread takes a run of them
-        self._catch_up([(guide, sequences[index].tokens) for guide, index in guided])
-        walks = [
-            guide.walk(firsts[index], *nodes.of(index)) for guide, index in guided if nodes and index < len(counts)
-        ]
+    def _ask(self, keys: list[int], nodes: Nodes | None) -> None:
+        order, self._seen = Order(seen=self._seen, keys=keys, nodes=nodes), []
+        self._asked = [worker for worker in self._workers if worker.keys and worker.ready]
+        for worker in self._asked:
+            worker.send(order)
 
-        # One buffer, for one copy: each sample's row, and then the rows. Row 0 allows everything.
-        words, first = -(-self._matchers.tokenizer.vocab_size // 32), -(-samples // 4) * 4
-        most = 1 + len(guided) + samples - len(sequences)
-        cells = torch.empty(first + most * words, dtype=torch.int32, pin_memory=self._device.type == "cuda")
-        bits, rows, used = cells.numpy()[first:].reshape(most, words), [0] * samples, 1
-        bits[0] = -1
-        visits: list[Visit] = [(guide, firsts[index], guide.thinking) for guide, index in guided]
-        while visits:  # every guide moves on by a node, so that all their masks are computed together
-            used = self._fill(visits, bits, rows, used)
-            visits = [visit for walk in walks if (visit := next(walk, None))]
-        if used == 1:
-            return None
-        cells.numpy()[:samples] = rows
-        cells = cells[: first + used * words].to(self._device, non_blocking=True)
-        return Masks(cells[first:].view(used, words), cells[:samples])
-
-    def _catch_up(self, guides: list[tuple[Guide, list[int]]]) -> None:
-        """The matchers take one token each at a time, together."""
-        while guides := [(guide, tokens) for guide, tokens in guides if guide.seen < len(tokens)]:
-            taken = []
-            for guide, tokens in guides:
-                token = tokens[guide.seen]
-                guide.seen += 1
-                if guide.thinking:
-                    guide.thinking = guide.thinking.after(token)
-                if guide.matcher:
-                    taken.append((guide.matcher, token))
-            if len(taken) >= _FEW_TOKENS:
-                self._executor.consume_token_par(taken)
-            else:
-                for matcher, token in taken:
-                    matcher.consume_token(token)
-
-    def _fill(self, visits: list[Visit], bits: NDArray[np.int32], rows: list[int], used: int) -> int:
-        """Takes further rows of `bits`, and gives how many are in use."""
-        matched, amended = [], []
-        for guide, sample, thinking in visits:
-            if guide.matcher:
-                matched.append((guide.matcher, used))
-            elif thinking and thinking.forced is not None:
-                bits[used] = -1
-            else:
-                continue
-            if not guide.plain:
-                amended.append((guide, used, thinking))
-            rows[sample] = used
-            used += 1
-        for matcher in self._match(matched, bits):
-            key = next(guide.request.key for guide, _, _ in visits if guide.matcher is matcher)
-            self._failures[key] = f"it takes more than {_SLOW_SECONDS} seconds for one token"
-        for guide, row, thinking in amended:
-            guide.amend(bits[row].view(np.uint8), thinking)
-        return used
-
-    def _match(self, matched: list[tuple[LLMatcher, int]], bits: NDArray[np.int32]) -> list[LLMatcher]:
-        """After a slow round the next is timed mask by mask. Gives the matchers that then hold the others up."""
-        started, slow = time.perf_counter(), []
-        if self._slow or len(matched) < _FEW_MASKS:
-            for matcher, row in matched:
-                began = time.thread_time()
-                matcher.unsafe_compute_mask_ptr(bits[row].ctypes.data, bits[row].nbytes)
-                slow += [matcher] * (self._slow and time.thread_time() - began > _SLOW_SECONDS)
-        else:
-            fill_next_token_bitmask_par(self._executor, matched, bits)
-        self._slow = not self._slow and time.perf_counter() - started > _SLOW_SECONDS
-        return slow
-
-    @cached_property
-    def _executor(self) -> LLExecutor:
-        return LLExecutor()
+    def _hear(self) -> None:
+        for worker in self._asked:
+            report = worker.report()
+            self._compiled += report.compiled
+            self._failures |= report.failures
+        for worker in [worker for worker in self._workers if worker.failure]:
+            self._failures |= dict.fromkeys(worker.keys, worker.failure)
+            self._workers.remove(worker)
+            worker.close()

@@ -21,13 +21,13 @@ from plait.runner.runner import Runner
 from plait.runner.threads import release_team
 from plait.scheduler.scheduler import Scheduler
 
-_IDLE_SECONDS = 0.25
+_IDLE_SECONDS, _COMPILING_SECONDS = 0.25, 0.002
 
 
 def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
     try:
         runner = load_runner(blueprint)
-        core = core_for(runner, not blueprint.config.disable_radix_cache, wake=lambda: inbox.put(messages.Wake()))
+        core = core_for(runner, not blueprint.config.disable_radix_cache)
         send(Ready(runner.limits, str(runner.device)))
         with torch.inference_mode(), closing(core.guides):
             _serve(core, inbox, send)
@@ -38,26 +38,24 @@ def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable
         send(Failed(f"The engine failed with {type(error).__name__}: {error}"))
 
 
-def core_for(
-    runner: Runner,
-    share_prefixes: bool = True,
-    clock: Callable[[], float] = time.perf_counter,
-    wake: Callable[[], None] = lambda: None,
-) -> Core:
+def core_for(runner: Runner, share_prefixes: bool = True, clock: Callable[[], float] = time.perf_counter) -> Core:
     cache = CacheManager(runner.arena.plan, runner.limits.slabs)
-    return Core(Scheduler(cache, runner.limits, share_prefixes), runner, clock, Guides(runner.device, wake))
+    return Core(Scheduler(cache, runner.limits, share_prefixes), runner, clock, Guides(runner.device, runner.limits))
 
 
 def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
     scheduler = core.scheduler
 
     def report(outputs: list[Output]) -> None:
-        send(Progress(outputs, Load(len(scheduler.running), len(scheduler.waiting), scheduler.cache.pool.held_bytes)))
+        waiting = len(scheduler.waiting) + len(core.guides.compiling)
+        send(Progress(outputs, Load(len(scheduler.running), waiting, scheduler.cache.pool.held_bytes)))
 
     while True:
         if not scheduler.busy:
             release_team()
-        for command in _commands(inbox, wait=not scheduler.busy):
+        for command in _commands(
+            inbox, 0 if scheduler.busy else _COMPILING_SECONDS if core.guides.compiling else _IDLE_SECONDS
+        ):
             match command:
                 case messages.Submit(requests):
                     for request in requests:
@@ -66,7 +64,7 @@ def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None
                     if (outputs := core.abort(keys)) and reported:
                         report(outputs)
                 case messages.Vocabulary():
-                    core.guides.learn(command)
+                    core.guides.vocabulary = command
                 case messages.Flush(key):
                     report(core.drain())
                     if not scheduler.busy:
@@ -78,9 +76,9 @@ def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None
         report(core.step())
 
 
-def _commands(inbox: SimpleQueue[Command], wait: bool) -> Iterator[Command]:
+def _commands(inbox: SimpleQueue[Command], seconds: float) -> Iterator[Command]:
     try:
-        yield inbox.get(block=wait, timeout=_IDLE_SECONDS)
+        yield inbox.get(block=seconds > 0, timeout=seconds)
         while True:
             yield inbox.get_nowait()
     except Empty:

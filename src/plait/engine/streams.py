@@ -35,7 +35,7 @@ class Streams:
         self._preparing = threading.Lock()
 
     def prepare_for_grammars(self) -> Trials:
-        """Indexing the vocabulary holds the engine up for about a second, so a server does it as it starts."""
+        """Writing out the vocabulary holds the interpreter for a moment, so a server does it as it starts."""
         with self._preparing:
             if self._trials is None:
                 tokenizer, ends = self._intake.tokenizer, sorted(self._intake.ends)

@@ -106,7 +106,7 @@ class Batch:
 @dataclass(frozen=True, eq=False)
 class Masks:
     allowed: Tensor  # [masks, at least vocabulary / 32]: bit t % 32 of word t // 32 admits token t
-    rows: Tensor  # [samples]; the mask of each
+    rows: Tensor  # [at least samples]; the mask of each
 
 
 @dataclass(frozen=True, eq=False)

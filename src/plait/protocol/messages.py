@@ -26,9 +26,10 @@ class Vocabulary(_Message, frozen=True):
     size: int
     ends: list[int]
 
-
-class Wake(_Message, frozen=True):
-    """From the engine to itself: a grammar has been compiled."""
+    @property
+    def words(self) -> int:
+        """In a mask."""
+        return -(-self.size // 32)
 
 
 class Flush(_Message, frozen=True):
@@ -69,5 +70,5 @@ class Failed(_Message, frozen=True):
     refused: bool = False  # it would not start with this model or these options
 
 
-Command = Submit | Abort | Vocabulary | Wake | Flush | Stop
+Command = Submit | Abort | Vocabulary | Flush | Stop
 Event = Ready | Progress | Flushed | Failed

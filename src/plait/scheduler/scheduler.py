@@ -50,10 +50,10 @@ class Scheduler:
         return ended
 
     @property
-    def sampled(self) -> list[Sequence]:
-        """Those that gain a token in the newest plan."""
+    def sampled_keys(self) -> list[int]:
+        """Of the requests that gain a token in the newest plan."""
         plan, runs = self._unseen[-1]
-        return [runs[index].sequence for index in plan.samples]
+        return [runs[index].sequence.request.key for index in plan.samples]
 
     def schedule(self) -> StepPlan | None:
         """The next step; None if nothing can run until the last one has been recorded."""

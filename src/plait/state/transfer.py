@@ -3,7 +3,7 @@
 import mmap
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -25,20 +25,34 @@ def download(tensor: Tensor) -> Tensor:
 
 def pinned(size: int) -> Tensor:
     """Bytes that kernels can read in place. Torch's own allocator would round their number up to a power of two."""
-    refusal = ConfigError(f"{size / 2**30:.1f} GiB more of host memory could not be pinned; free some.")
     try:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError:
-        raise refusal from None
+        raise _refusal(size) from None
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+    return _pinned(memory)
+
+
+def shared(file: IO[bytes], size: int, pin: bool) -> Tensor:
+    """Bytes that other processes can map too."""
+    file.truncate(size)
+    memory = mmap.mmap(file.fileno(), size)
+    return _pinned(memory) if pin else torch.from_numpy(np.frombuffer(memory, np.uint8))
+
+
+def _pinned(memory: mmap.mmap) -> Tensor:
     owner = np.frombuffer(memory, np.uint8)
     block, runtime = torch.from_numpy(owner), torch.cuda.cudart()
     block[:: mmap.PAGESIZE] = 0  # on all cores, where the driver would fault the pages in one by one
-    if runtime.cudaHostRegister(block.data_ptr(), size, 0) != runtime.cudaError.success:
-        raise refusal
+    if runtime.cudaHostRegister(block.data_ptr(), len(block), 0) != runtime.cudaError.success:
+        raise _refusal(len(block))
     weakref.finalize(owner, _unpin, block.data_ptr(), memory).atexit = False
     return block
+
+
+def _refusal(size: int) -> ConfigError:
+    return ConfigError(f"{size / 2**30:.1f} GiB more of host memory could not be pinned; free some.")
 
 
 def _unpin(address: int, memory: mmap.mmap) -> None:

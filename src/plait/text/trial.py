@@ -63,7 +63,7 @@ def _ask(worker: _Worker, line: bytes, seconds: float) -> bytes:
         worker.stdin.write(line + b"\n")
         worker.stdin.flush()
     answered = select.poll()  # `select.select` fails in a server with many connections
-    answered.register(worker.stdout)
+    answered.register(worker.stdout, select.POLLIN)
     return worker.stdout.readline() if answered.poll(1000 * seconds) else b""
 
 

@@ -44,7 +44,10 @@ def bias(scores: Tensor, places: Tensor, table: Table, biases: Biases) -> Tensor
 
 
 def mask(scores: Tensor, masks: Masks) -> Tensor:
-    bits = masks.allowed[masks.rows, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device) & 1
+    bits = (
+        masks.allowed[masks.rows[: len(scores)], :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)
+        & 1
+    )
     return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
 

@@ -1,0 +1,108 @@
+"""The step loop's end of a mask worker, and the memory that it shares with all of them."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import torch
+
+import plait
+from plait.ops.types import Masks
+from plait.protocol.masking import Opening, Order, Report, mask_views
+from plait.protocol.messages import Vocabulary
+from plait.state.transfer import shared
+from plait.text.masker import readable
+
+_ANSWER_SECONDS = 30
+_REPORTS = msgspec.msgpack.Decoder(Report)
+
+
+class Board:
+    """One buffer is enough on each side, since a step's masks wait for the tokens of the step before."""
+
+    def __init__(self, vocabulary: Vocabulary, samples: int, device: torch.device) -> None:
+        self.samples, self._words = -(-samples // 4) * 4, vocabulary.words
+        self.vocabulary_file, self.file = _memory_file(), _memory_file()
+        self.vocabulary_file.write(msgspec.msgpack.encode(vocabulary))
+        self.vocabulary_file.flush()
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # to copy while the model runs
+        size = 4 * (self.samples + (1 + self.samples) * self._words)
+        self._host = shared(self.file, size, pin=self._stream is not None).view(torch.int32)
+        self._cells = self._host.to(device)
+        self.numbers, masks = mask_views(self._host.numpy(), self.samples, self._words)
+        masks[0] = -1
+        self._masks = Masks(self._cells[self.samples :].view(-1, self._words), self._cells[: self.samples])
+
+    def publish(self) -> Masks | None:
+        """What the workers have written, on the device."""
+        if not (last := int(self.numbers.max())):
+            return None
+        if self._stream:
+            used, running = self.samples + (1 + last) * self._words, torch.cuda.current_stream()
+            with torch.cuda.stream(self._stream):
+                self._cells[:used].copy_(self._host[:used], non_blocking=True)
+            running.wait_stream(self._stream)
+        return self._masks
+
+    def close(self) -> None:
+        self.vocabulary_file.close()
+        self.file.close()
+
+
+class Worker:
+    def __init__(self, board: Board, spin_ms: int) -> None:
+        self.keys: set[int] = set()
+        self.opened: list[Opening] = []  # since its last order, as are those closed
+        self.closed: list[int] = []
+        self.failure = ""
+        self._started, self._spin = False, spin_ms / 1000
+        self._connection, theirs = Pipe()
+        files = [theirs.fileno(), board.vocabulary_file.fileno(), board.file.fileno()]
+        command = [sys.executable, "-P", "-m", "plait.text.masker", *map(str, [*files, board.samples, spin_ms])]
+        paths = [os.environ.get("PYTHONPATH"), str(Path(plait.__file__).parents[1])]  # which a script may have added
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), "OPENBLAS_NUM_THREADS": "1"}
+        with theirs:
+            self._process = subprocess.Popen(command, pass_fds=files, env=variables, start_new_session=True)
+
+    @property
+    def ready(self) -> bool:
+        if not self._started and readable(self._connection, 0, 0):
+            self._started = True
+            if why_not := self._receive():
+                self.failure = why_not.decode()
+        return self._started and not self.failure
+
+    def send(self, order: Order) -> None:
+        order = msgspec.structs.replace(order, opened=self.opened, closed=self.closed)
+        self.opened, self.closed = [], []
+        try:
+            self._connection.send_bytes(msgspec.msgpack.encode(order))
+        except OSError:
+            self._process.kill()  # `report` then finds that it has ended
+
+    def report(self) -> Report:
+        return _REPORTS.decode(data) if (data := self._receive()) else Report()
+
+    def close(self) -> None:
+        self._connection.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _receive(self) -> bytes:
+        try:
+            if readable(self._connection, self._spin, _ANSWER_SECONDS):
+                return self._connection.recv_bytes()
+        except (EOFError, OSError):
+            pass
+        self.failure = "the process that computes its masks has ended or is stuck"
+        return b""
+
+
+def _memory_file() -> IO[bytes]:
+    """CUDA pins no file on a disk."""
+    return open(os.memfd_create("plait"), "w+b") if sys.platform == "linux" else tempfile.TemporaryFile()

@@ -1,0 +1,104 @@
+"""A mask worker: a process that compiles grammars, follows its share of the requests and writes their masks."""
+
+import mmap
+import os
+import select
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
+from multiprocessing.connection import Connection
+
+import msgspec
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from plait.protocol.masking import Opening, Order, Report, mask_views
+from plait.protocol.messages import Vocabulary
+from plait.text.guide import Guide
+
+_COMPILERS = 4
+_REMEMBERED = 64
+_USES = 1024  # until all are compiled anew: a matcher's copies share a lexer, which only grows, and fails for all
+
+
+class Masker:
+    def __init__(self, tokenizer: LLTokenizer, numbers: NDArray[np.int32], masks: NDArray[np.int32]) -> None:
+        self._tokenizer, self._numbers, self._masks = tokenizer, numbers, masks
+        self._pool = ThreadPoolExecutor(_COMPILERS)
+        self._matcher_for = lru_cache(_REMEMBERED)(self._compile)
+        self._compiling: dict[int, tuple[Opening, Future[LLMatcher] | None]] = {}
+        self._guides: dict[int, Guide] = {}
+
+    def obey(self, order: Order) -> Report:
+        for keys, tokens in order.seen:
+            for key, own in zip(keys, tokens, strict=True):
+                if guide := self._guides.get(key):
+                    guide.take(own)
+        for opening in order.opened:
+            self._compiling[opening.key] = opening, self._matcher_for(opening.grammar) if opening.grammar else None
+        for key in order.closed:
+            self._compiling.pop(key, None)
+            self._guides.pop(key, None)
+        report = Report(self._compiled(), self._fill(order))
+        if report.failures or self._matcher_for.cache_info().hits > _USES:
+            self._matcher_for.cache_clear()
+        return report
+
+    def _compile(self, grammar: str) -> Future[LLMatcher]:
+        return self._pool.submit(LLMatcher, self._tokenizer, grammar, log_level=0)  # which frees the GIL
+
+    def _compiled(self) -> list[int]:
+        keys = [key for key, (_, future) in self._compiling.items() if future is None or future.done()]
+        for key in keys:
+            opening, future = self._compiling.pop(key)
+            self._guides[key] = Guide(opening, future.result().deep_copy() if future else None, self._tokenizer)
+        return keys
+
+    def _fill(self, order: Order) -> dict[int, str]:
+        nodes, failures = order.nodes, {}
+        counts = nodes.counts if nodes else []
+        firsts = accumulate(counts + [1] * (len(order.keys) - len(counts)), initial=0)
+        for index, (key, first) in enumerate(zip(order.keys, firsts, strict=False)):
+            if guide := self._guides.get(key):
+                drafts = nodes.of(index) if nodes and index < len(counts) else ([], [])
+                for node in guide.fill(self._masks[1 + first :], *drafts):
+                    self._numbers[first + node] = 1 + first + node
+                if error := guide.error:
+                    failures[key] = error
+        return failures
+
+
+def readable(connection: Connection, spin: float, seconds: float | None) -> bool:
+    """Waking from sleep can take longer than a step's masks, so it first looks without pause for `spin` seconds."""
+    waiting, deadline = select.poll(), time.perf_counter() + spin
+    waiting.register(connection, select.POLLIN)
+    while time.perf_counter() < deadline:
+        if waiting.poll(0):
+            return True
+    return bool(waiting.poll(None if seconds is None else 1000 * seconds))
+
+
+def main(socket: int, vocabulary_file: int, shared_file: int, samples: int, spin_ms: int) -> None:
+    """Its first message is empty, or says why it cannot work. It exits when the socket closes."""
+    connection, vocabulary = Connection(socket), msgspec.msgpack.decode(mmap.mmap(vocabulary_file, 0), type=Vocabulary)
+    try:
+        tokenizer = LLTokenizer(vocabulary.tokenizer, vocabulary.size, vocabulary.ends or None)
+    except ValueError as error:
+        connection.send_bytes(f"llguidance cannot read this model's tokenizer ({str(error)[:200]})".encode())
+        return
+    cells = np.frombuffer(mmap.mmap(shared_file, 0), np.int32)
+    masker, orders = Masker(tokenizer, *mask_views(cells, samples, vocabulary.words)), msgspec.msgpack.Decoder(Order)
+    del vocabulary
+    connection.send_bytes(b"")
+    while readable(connection, spin_ms / 1000, None):
+        connection.send_bytes(msgspec.msgpack.encode(masker.obey(orders.decode(connection.recv_bytes()))))
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        main(*map(int, sys.argv[1:]))
+    os._exit(0)  # without waiting for a grammar that is still compiling
