@@ -86,3 +86,13 @@ def test_a_preempted_request_keeps_its_place_in_the_grammar(tiny):
     squeezed = answers(folder, pages=8, **LOOKUP, **CHAIN)
     assert [result["output_ids"] for result in squeezed] == [result["output_ids"] for result in answers(folder)]
     assert sum(meta(squeezed[:2] + squeezed[3:], "num_retractions"))
+
+
+def test_a_step_that_was_planned_beside_the_masks_is_drained_too(tiny):
+    engine = OpenEngine(speaking(tiny(), TOKENIZER, "hermes"), text=True)
+    [reply] = engine.submit([[1]], {"regex": "a+", "logit_bias": NARROW}, stream=True).replies
+    while not engine.core.step():
+        pass
+    assert engine.core._planned
+    engine.core.abort([reply.request.key])
+    assert not engine.core.drain() and not engine.core.scheduler.busy and engine.cache.pool.held_bytes == 0

@@ -17,7 +17,7 @@ A, B = TOKENIZER.encode("ab", add_special_tokens=False)
 @pytest.fixture
 def worker():
     numbers, masks = np.zeros(4, np.int32), np.zeros((5, 10), np.int32)
-    return masker.Masker(LLTokenizer(TOKENIZER.backend_tokenizer.to_str(), 300, EOS), numbers, masks)
+    return masker.Masker(LLTokenizer(TOKENIZER.backend_tokenizer.to_str(), 300, EOS), guide.Sheet(numbers, masks))
 
 
 def opened(worker, key, pattern):
@@ -27,7 +27,7 @@ def opened(worker, key, pattern):
 
 
 def allowed(worker, sample):
-    bits = np.unpackbits(worker._masks[worker._numbers[sample]].view(np.uint8), bitorder="little")
+    bits = np.unpackbits(worker._sheet.bytes[worker._sheet.numbers[sample]], bitorder="little")
     return bits.nonzero()[0].tolist()
 
 
@@ -36,7 +36,7 @@ def test_other_requests_get_masks_while_a_grammar_compiles(worker, monkeypatch):
     opened(worker, 1, "ab")
     monkeypatch.setattr(masker, "LLMatcher", lambda *given, **more: go_on.wait() and LLMatcher(*given, **more))
     assert not worker.obey(Order([Opening(2, 'start: "b"', None, frozenset())], keys=[7, 1])).compiled
-    assert worker._numbers[0] == 0 and allowed(worker, 1) == [A]
+    assert worker._sheet.numbers[0] == 0 and allowed(worker, 1) == [A]
     assert not worker.obey(Order(seen=[([7, 1], [[B], [A]])], keys=[1])).compiled and allowed(worker, 0) == [B]
     go_on.set()
     while not worker.obey(Order()).compiled:
@@ -45,7 +45,7 @@ def test_other_requests_get_masks_while_a_grammar_compiles(worker, monkeypatch):
 
 def test_a_grammar_with_slow_masks_fails(worker, monkeypatch):
     opened(worker, 1, "a+")
-    monkeypatch.setattr(guide, "SLOW_SECONDS", -1)
+    monkeypatch.setattr(masker, "SLOW_SECONDS", -1)
     assert not worker.obey(Order(keys=[1])).failures
     assert "for one token" in worker.obey(Order(seen=[([1], [[A]])], keys=[1])).failures[1]
 

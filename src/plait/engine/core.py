@@ -31,6 +31,7 @@ class Core:
         self.guides = guides
         self.overlapped_steps = 0
         self._unseen: Pending | None = None
+        self._planned: StepPlan | None = None
         self._clock = clock
         self._began = 0.0  # when the unseen step was queued, or the one before it ended
 
@@ -43,12 +44,20 @@ class Core:
         return self._ended(outputs + [sequence.report() for sequence in self.scheduler.abort(keys)])
 
     def step(self) -> list[Output]:
-        """Queues a step. While the device works, it reads the step before, and has this one's masks made."""
+        """Queues a step, and reads the one before it while the device works."""
         for request in self.guides.compiled():
             self.scheduler.add(request)
-        plan = self.scheduler.schedule()
-        if plan is None:
-            return self._abort_failures() + self.drain()
+        if plan := self._planned or self.scheduler.schedule():
+            return self._run(plan, plans_on=self.runner.runs_ahead)
+        return self._abort_failures() + self.drain()
+
+    def drain(self) -> list[Output]:
+        """Waits for every step that has been planned."""
+        outputs = self._run(self._planned, plans_on=False) if self._planned else []
+        return outputs + self._record(self._wait())
+
+    def _run(self, plan: StepPlan, plans_on: bool) -> list[Output]:
+        """While the masks are being made, it records the step before and, if it `plans_on`, plans the next."""
         if self._unseen is None:
             self._began = self._clock()
         self.runner.forward(plan)
@@ -57,13 +66,10 @@ class Core:
         if plan.guided:
             self.guides.begin(self.scheduler.sampled_keys, self.runner.nodes())
         outputs = self._record(result)
+        self._planned = self.scheduler.schedule() if plan.guided and plans_on else None
         self._unseen = self.runner.sample(self.guides.masks() if plan.guided else None)
         outputs += self._abort_failures()
         return outputs if self.runner.runs_ahead else outputs + self.drain()
-
-    def drain(self) -> list[Output]:
-        """Waits for the unseen step, if there is one."""
-        return self._record(self._wait())
 
     def _wait(self) -> StepResult | None:
         pending, self._unseen = self._unseen, None

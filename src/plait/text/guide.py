@@ -1,6 +1,5 @@
 """Where one request stands in its grammar and in its thinking budget, and so which tokens it may take next."""
 
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +10,13 @@ from numpy.typing import NDArray
 from plait.protocol.masking import Opening
 from plait.protocol.request import Budget
 
-SLOW_SECONDS = 0.1  # for one mask, which all requests wait for; a usual one takes a thousandth of that
+
+class Sheet:
+    """The masks of a step: the one for sample i is row 1 + i."""
+
+    def __init__(self, numbers: NDArray[np.int32], masks: NDArray[np.int32]) -> None:
+        self.numbers, self.bytes = numbers.data, masks.view(np.uint8)
+        self.address, self.row_bytes = masks.ctypes.data, masks[0].nbytes
 
 
 class _Thinking(NamedTuple):
@@ -45,12 +50,9 @@ class Guide:
         self._thinking = _Thinking(budget, tokenizer.decode_bytes, budget.inside) if budget else None
         self._text_stops = [token for token in self._stop_ids if not tokenizer.is_special_token(token)]
         self._ended = False
-        self._slow_masks = 0
 
     @property
     def error(self) -> str:
-        if self._slow_masks > 1:  # the first of a grammar also builds its lexer
-            return f"it takes more than {SLOW_SECONDS} seconds for one token"
         return self._matcher.get_error() if self._matcher else ""
 
     def take(self, tokens: list[int]) -> None:
@@ -61,42 +63,44 @@ class Guide:
             if self._thinking:
                 self._thinking = self._thinking.after(token)
 
-    def fill(self, masks: NDArray[np.int32], tokens: list[int], parents: list[int]) -> list[int]:
-        """Writes the masks of a row's root and drafts, and gives the nodes that have one.
-
-        A draft that the grammar bars will never be sampled, so nothing below it needs a mask.
-        """
-        matcher, filled = self._matcher, []
-
-        def visit(parent: int, thinking: _Thinking | None) -> None:
-            if self._write(masks[parent], thinking.forced if thinking else None):
-                filled.append(parent)
-            for node in range(parent + 1, len(tokens)):
-                if parents[node] != parent or tokens[node] in self._stop_ids or self._slow_masks > 1:
-                    continue
-                if matcher is None or matcher.try_consume_tokens([tokens[node]]):
-                    visit(node, thinking.after(tokens[node]) if thinking else None)
-                    if matcher:
-                        matcher.rollback(1)
-
+    def fill(self, sheet: Sheet, first: int, drafts: tuple[list[int], list[int]] | None) -> None:
+        """Writes the masks of a row's root and of its `drafts`: the nodes' tokens and parents."""
         if not self._ended:
-            visit(0, self._thinking)
-        return filled
+            self._write(sheet, first, self._thinking)
+            if drafts:
+                self._below(sheet, first, *drafts, 0, self._thinking)
 
-    def _write(self, words: NDArray[np.int32], forced: int | None) -> bool:
-        """The grammar's mask is narrowed, but never to nothing: a character may have to end before a closer."""
-        if matcher := self._matcher:
-            began = time.thread_time()
-            matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
-            self._slow_masks += time.thread_time() - began > SLOW_SECONDS
+    def _below(
+        self, sheet: Sheet, first: int, tokens: list[int], parents: list[int], parent: int, thinking: _Thinking | None
+    ) -> None:
+        """A draft that the grammar bars will never be sampled, so neither it nor its children need a mask."""
+        matcher = self._matcher
+        for node in range(parent + 1, len(tokens)):
+            follows = parents[node] == parent and tokens[node] not in self._stop_ids
+            if follows and (matcher is None or matcher.try_consume_tokens([tokens[node]])):
+                after = thinking.after(tokens[node]) if thinking else None
+                self._write(sheet, first + node, after)
+                self._below(sheet, first, tokens, parents, node, after)
+                if matcher:
+                    matcher.rollback(1)
+
+    def _write(self, sheet: Sheet, sample: int, thinking: _Thinking | None) -> None:
+        matcher, forced, row = self._matcher, thinking.forced if thinking else None, 1 + sample
+        if matcher:
+            matcher.unsafe_compute_mask_ptr(sheet.address + row * sheet.row_bytes, sheet.row_bytes)
         elif forced is None:
-            return False
-        mask = words.view(np.uint8)
+            return
+        sheet.numbers[sample] = row
+        if forced is not None or self._text_stops:
+            self._narrow(sheet.bytes[row], forced)
+
+    def _narrow(self, mask: NDArray[np.uint8], forced: int | None) -> None:
+        """But never to nothing: a character may have to end before a closer can follow."""
+        matcher = self._matcher
         if forced is not None and (not matcher or mask[forced // 8] >> forced % 8 & 1):
             mask[:], mask[forced // 8] = 0, 1 << forced % 8
-        elif matcher and self._text_stops and not matcher.is_accepting():  # llguidance takes them for text
+        elif matcher and not matcher.is_accepting():  # llguidance takes these stops for text
             without = mask.copy()
             for token in self._text_stops:
                 without[token // 8] &= 255 ^ 1 << token % 8
             mask[:] = without if without.any() else mask
-        return True

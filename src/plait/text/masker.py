@@ -14,20 +14,20 @@ from multiprocessing.connection import Connection
 import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
 
 from plait.protocol.masking import Opening, Order, Report, mask_views
 from plait.protocol.messages import Vocabulary
-from plait.text.guide import Guide
+from plait.text.guide import Guide, Sheet
 
+SLOW_SECONDS = 0.1  # for one mask, which all wait for; a usual one takes a thousandth of that
 _COMPILERS = 4
 _REMEMBERED = 64
 _USES = 1024  # until all are compiled anew: a matcher's copies share a lexer, which only grows, and fails for all
 
 
 class Masker:
-    def __init__(self, tokenizer: LLTokenizer, numbers: NDArray[np.int32], masks: NDArray[np.int32]) -> None:
-        self._tokenizer, self._numbers, self._masks = tokenizer, numbers, masks
+    def __init__(self, tokenizer: LLTokenizer, sheet: Sheet) -> None:
+        self._tokenizer, self._sheet, self._was_slow = tokenizer, sheet, False
         self._pool = ThreadPoolExecutor(_COMPILERS)
         self._matcher_for = lru_cache(_REMEMBERED)(self._compile)
         self._compiling: dict[int, tuple[Opening, Future[LLMatcher] | None]] = {}
@@ -59,16 +59,18 @@ class Masker:
         return keys
 
     def _fill(self, order: Order) -> dict[int, str]:
-        nodes, failures = order.nodes, {}
+        """After a slow step the next is timed request by request, to find a grammar that holds the others up."""
+        nodes, failures, timed, started = order.nodes, {}, self._was_slow, time.perf_counter()
         counts = nodes.counts if nodes else []
-        firsts = accumulate(counts + [1] * (len(order.keys) - len(counts)), initial=0)
-        for index, (key, first) in enumerate(zip(order.keys, firsts, strict=False)):
-            if guide := self._guides.get(key):
-                drafts = nodes.of(index) if nodes and index < len(counts) else ([], [])
-                for node in guide.fill(self._masks[1 + first :], *drafts):
-                    self._numbers[first + node] = 1 + first + node
-                if error := guide.error:
-                    failures[key] = error
+        firsts = list(accumulate(counts + [1] * (len(order.keys) - len(counts)), initial=0))
+        for index in [index for index, key in enumerate(order.keys) if key in self._guides]:
+            guide, began = self._guides[key := order.keys[index]], time.thread_time() if timed else 0
+            guide.fill(self._sheet, firsts[index], nodes.of(index) if nodes and index < len(counts) else None)
+            if error := guide.error:
+                failures[key] = error
+            elif timed and time.thread_time() - began > SLOW_SECONDS * (firsts[index + 1] - firsts[index]):
+                failures[key] = f"it takes more than {SLOW_SECONDS} seconds for one token"
+        self._was_slow = time.perf_counter() - started > SLOW_SECONDS
         return failures
 
 
@@ -91,7 +93,10 @@ def main(socket: int, vocabulary_file: int, shared_file: int, samples: int, spin
         connection.send_bytes(f"llguidance cannot read this model's tokenizer ({str(error)[:200]})".encode())
         return
     cells = np.frombuffer(mmap.mmap(shared_file, 0), np.int32)
-    masker, orders = Masker(tokenizer, *mask_views(cells, samples, vocabulary.words)), msgspec.msgpack.Decoder(Order)
+    masker, orders = (
+        Masker(tokenizer, Sheet(*mask_views(cells, samples, vocabulary.words))),
+        msgspec.msgpack.Decoder(Order),
+    )
     del vocabulary
     connection.send_bytes(b"")
     while readable(connection, spin_ms / 1000, None):
