@@ -153,6 +153,8 @@ def test_a_vllm_line(launch, caplog):
         ("m --port 1 --max-model-len 5 --context-length 6 --port 2", {"port": 2, "context_length": 6}),
         ("m --enforce-eager --no-enforce-eager --enable-prefix-caching --no-enable-lora", {}),
         ("m --enable-log-requests --allowed-origins a b", {"log_requests": True, "allowed_origins": ("a", "b")}),
+        ("m --mm-encoder-tp-mode data --no-enable-flashinfer-autotune --attention_config.use_trtllm_attention=0", {}),
+        ("m --expert-parallel-size 1 --enable-dp-attention --chat-template-content-format string", {}),
         ("m --api-key=-k=1", {"api_keys": ("-k=1",)}),
     ],
 )
@@ -176,6 +178,8 @@ def test_spellings(launch, line, changed):
         ("--disaggregation-mode prefill", 1, "both prefill and decode"),
         ("--cpu-offload-gb 10", 1, "stay on the device"),
         ("--enable-deterministic-inference", 1, "rounding depends on the batch"),
+        ("--config_format mistral", 1, "config.json; give auto"),
+        ("--reasoning-parser-plugin a.py", 1, "no plugins"),
         ("--runner draft", 1, "Unknown --runner 'draft'"),
         ("--max-model-len 32q", 1, "--max-model-len cannot be '32q'"),
         ("--base-gpu-id 1 --device cpu", 1, "disagree"),

@@ -10,6 +10,7 @@ import typer
 from plait.cli.bench_url import LOAD_FLAGS, bench_url
 from plait.cli.options import ENGINE_FLAGS, with_flags
 from plait.config.families import all_families
+from plait.config.flags import as_flag
 from plait.protocol.errors import ConfigError
 
 _PRESETS = ", ".join(preset for family in all_families().values() for preset in family.presets)
@@ -43,7 +44,7 @@ def bench(
 def _refuse(flags: dict[str, Any], reason: str) -> None:
     for name, value in flags.items():
         if value is not None:
-            raise ConfigError(f"--{name.replace('_', '-')} {reason}")
+            raise ConfigError(f"{as_flag(name)} {reason}")
 
 
 def _bench_engine(

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from plait.config.flags import as_flag
 from plait.protocol.errors import ConfigError
 
 Flags = Mapping[str, tuple[Any, str, *tuple[str, ...]]]  # name -> its type, its help, other spellings
@@ -126,6 +127,6 @@ def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[...,
 
 
 def _parameter(name: str, group: str, kind: Any, help_text: str, *spellings: str) -> inspect.Parameter:
-    option = typer.Option("--" + name.replace("_", "-"), *spellings, help=help_text, rich_help_panel=group.title())
+    option = typer.Option(as_flag(name), *spellings, help=help_text, rich_help_panel=group.title())
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -69,6 +69,7 @@ TREATMENTS: Mapping[str, Treatment] = {
     "seed": Same("random_seed"),
     "tensor_parallel_size": Same("tp_size"),
     "data_parallel_size": Same("dp_size"),
+    "expert_parallel_size": Same("ep_size"),
     "pipeline_parallel_size": Same("pp_size"),
     "enable_log_requests": Same("log_requests"),
     "disable_log_requests": Same("log_requests", opposite=True),
@@ -88,14 +89,17 @@ TREATMENTS: Mapping[str, Treatment] = {
         page_size block_size schedule_policy schedule_conservativeness max_prefill_tokens torch_compile_max_bs
         compilation_config optimization_level max_seq_len_to_capture max_cudagraph_capture_size cuda_graph_max_bs
         swa_full_tokens_ratio mamba_* max_mamba_cache_size hicache_* ep_size tokenizer_worker_num swap_space
-        limit_mm_* uvicorn_log_level""",
+        limit_mm_* uvicorn_log_level attention_config kernel_config model_loader_extra_config scheduler_recv_interval
+        dist_init_addr mm_* allowed_local_media_path""",
         Ignored(),
     ),
     **_each("cuda_graph_* cudagraph_capture_sizes", Ignored(values="*")),
     **_each(
         """enable_torch_compile disable_overlap_schedule disable_custom_all_reduce disable_hybrid_swa_memory
         disable_hybrid_kv_cache_manager enable_unified_memory enable_linear_replayssm* enable_hierarchical_cache
-        enable_expert_parallel skip_server_warmup""",
+        enable_expert_parallel skip_server_warmup disable_cuda_graph_padding disable_cascade_attn enable_symm_mem
+        enable_flashinfer_autotune enable_flashinfer_allreduce_fusion enable_dp_attention enable_dp_lm_head
+        skip_mm_profiling""",
         Ignored(values=0),
     ),
     **_each("tp_size pp_size nnodes", Refused(_ONE_DEVICE, ("1",))),
@@ -106,6 +110,11 @@ TREATMENTS: Mapping[str, Treatment] = {
     "kv_cache_dtype": Refused("the cache always has the model's dtype", ("auto",)),
     "tokenizer_mode": Refused("plait uses the checkpoint's Hugging Face tokenizer", ("auto", "hf")),
     "disaggregation_mode": Refused("one engine does both prefill and decode", ("null",)),
+    "kv_transfer_config": Refused("one engine does both prefill and decode"),
+    "config_format": Refused("plait reads the checkpoint's config.json", ("auto", "hf")),
+    "chat_template_content_format": Refused("templates get each message's content as one text", ("auto", "string")),
+    "enable_multimodal": Refused("plait serves text only", values=0),
+    **_each("tool_parser_plugin reasoning_parser_plugin logits_processors", Refused("plait loads no plugins")),
     "cpu_offload_gb": Refused("all weights stay on the device", ("0", "0.0")),
     "enable_deterministic_inference": Refused(
         "rounding depends on the batch, so a seed repeats its tokens only up to near ties", values=0

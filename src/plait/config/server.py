@@ -28,7 +28,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     ssl_certfile: str | None = None
     allowed_origins: tuple[str, ...] = ("*",)
     metrics_names: Literal["sglang", "vllm"] = "sglang"
-    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
+    log_level: str = "info"
     log_requests: bool = False  # with their bodies
     watchdog_timeout: Annotated[float, Meta(ge=1)] = 300
     drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 30  # for running requests, once the server is told to stop
