@@ -123,6 +123,39 @@ def test_a_template_that_needs_descriptions_gets_empty_ones():
     assert rendered(template, HELLO, tools=[{"function": {"name": "f", "description": None}}]).startswith("[]<s>")
 
 
+@pytest.mark.parametrize(
+    ("schema", "shown", "meant"),
+    [
+        ({"enum": [1, 2], "default": 1}, "'=' + own.default", "=1"),
+        (
+            {"type": ["string", "null"]},
+            "own.get('type', '') + own.anyOf | map(attribute='type') | join('|')",
+            "string|null",
+        ),
+    ],
+)
+def test_a_schema_that_the_template_fails_on_is_put_more_plainly(schema, shown, meant):
+    template = "{% for tool in tools or [] %}{% for own in tool.function.parameters.properties.values() %}"
+    template += "{{ " + shown + " }}{% endfor %}{% endfor %}" + HERMES
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"k": schema}}}}]
+    assert rendered(template, HELLO, tools=tools).startswith(meant + "<s>")
+    assert json.dumps(schema) in rendered(HERMES, HELLO, tools=tools)
+
+
+def test_a_users_text_joins_the_message_before_only_if_the_template_insists():
+    messages = [say("user", "Notes"), *LOOP, say("user", "Stop"), say("user", "Now")]
+    strict = refusing(HERMES, "message.role == 'user' and not loop.first and loop.previtem.role != 'assistant'")
+    first, _, _, last = turns(strict, messages)
+    assert (first, last) == (("user", "Notes\n\nHello"), ("tool", "noon\n\nStop\n\nNow"))
+    assert len(turns(HERMES, messages)) == len(messages)
+
+
+def test_a_message_that_a_refusal_quotes_is_escaped_and_cut():
+    with pytest.raises(RequestError) as refusal:
+        rendered("{{ raise_exception(messages[0].content) }}", [say("user", "a\n\x1b\ud800" + "b" * 9000)])
+    assert str(refusal.value).isprintable() and len(str(refusal.value)) < 600
+
+
 def test_a_model_without_a_format_is_told_of_tools_calls_and_results():
     system, user, assistant, results = turns(PLAIN, [say("system", "Be brief."), *LOOP], tools=TOOLS)
     assert system[1].startswith("Be brief.") and json.dumps(TOOLS[0]["function"]) in system[1]

@@ -171,6 +171,32 @@ def test_a_broken_schema_is_refused_by_its_tools_name(family, parameters):
         frame.grammar(None)
 
 
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "gemma4"])
+def test_keywords_that_no_grammar_enforces_do_not_bar_a_tool(family):
+    fields = {
+        "city": {"type": "string", "format": "path", "not": {"const": ""}},
+        "days": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+        "not": {"type": "array", "uniqueItems": True},
+        "format": {"type": "object", "propertyNames": {"type": "string"}, "required": None},
+    }
+    tools = [{"function": {"name": "weather", "parameters": {"properties": fields, "required": None}}}, TOOLS[1]]
+    sample, lark = SAMPLES[family], frame_of(family, tools=tools, tool_choice="required").grammar(None)
+    assert accepts(tokenizer_of(family), lark, sample.thought + sample.calls)
+    assert not accepts(tokenizer_of(family), lark, sample.thought + sample.calls.replace("12", "true"))
+    assert "not" in lark and "format" in lark
+
+
+def test_gemma_writes_objects_with_free_keys_in_its_own_way():
+    fields = {"any": {"title": "Any"}, "env": {"type": "object", "additionalProperties": {"type": "string"}}}
+    frame = frame_of(
+        "gemma4", tools=[{"function": {"name": "f", "parameters": {"properties": fields}}}], tool_choice="required"
+    )
+    call = '<|tool_call>call:f{any:[{a b:1.5},null],env:{HOME:<|"|>/<|"|>}}<tool_call|>'
+    assert accepts(tokenizer_of("gemma4"), frame.grammar(None), call)
+    assert json.loads(read(frame, call)[1].text) == {"any": [{"a b": 1.5}, None], "env": {"HOME": "/"}}
+    assert not accepts(tokenizer_of("gemma4"), frame.grammar(None), call.replace('<|"|>/<|"|>', "1"))
+
+
 def test_descriptions_stay_out_of_the_grammar():
     fields = {"description": {"const": {"description": "kept"}, "description": "long " * 1000}}
     tools = [{"function": {"name": "f", "parameters": {"properties": fields, "required": ["description"]}}}]

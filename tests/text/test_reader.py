@@ -126,6 +126,7 @@ def test_the_first_state_comes_from_the_prompt():
         ("hermes", '<tool_call>{"arguments": {"a":1}}</tool_call>'),
         ("hermes", '  Use <think> and </think>. <tool_call>{"name": "no'),
         ("qwen3_coder", "<tool_call>\n<function=two words>\n</function>"),
+        ("qwen3_coder", "Write\n\n<function=other>\n</function>"),
         ("gpt_oss", " to=be or not"),
     ],
 )
@@ -155,6 +156,9 @@ def test_a_bound_answer_may_spell_any_marker(family):
         ("hermes", '<tool_call>\n{"arguments": {}, "name": "now"}\n</tool_call>'),
         ("hermes", '<tool_call>{"name": "now", "arguments": null}}\n</tool_call>\n'),
         ("hermes", '<tool_call>{"name": "now", "arguments": {}'),
+        ("hermes", "<tool_call>\n{'arguments': {}, 'name': 'now'}\n</tool_call>"),
+        ("hermes", '<tool_call>\n{{"name": "now", "arguments": {}}}\n</tool_call>'),
+        ("qwen3_coder", "</think>\n\n<function=now>\n</function>\n</tool_call>"),
         ("mistral_list", '[TOOL_CALLS][{"name": "now", "arguments": {}, "id": "a1b2c3d4e"}]'),
         ("longcat", "</longcat_think><longcat_tool_call>now</longcat_tool_call>"),
         ("gpt_oss", " to=functions.now<|channel|>commentary json<|message|>{}"),
@@ -180,6 +184,25 @@ def test_slips_in_json_are_repaired(written, meant):
     assert call.text == "f" and json.loads(arguments.text) == (meant or json.loads(written))
 
 
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "gemma4", "mistral", "longcat"])
+def test_a_call_inside_a_thought_counts_only_if_the_reply_ends_there(family):
+    frame, sample = frame_of(family), SAMPLES[family]
+    begun, rest = sample.thought.split("?")
+    text = f"{begun}?{sample.calls}"
+    assert read(frame, list(text)) == read(frame, text) == [THOUGHT, *CALLS]
+    [cut], (draft, answer) = read(frame, list(text), complete=False), read(frame, list(f"{text}{rest}Yes"))
+    assert cut.kind == draft.kind == "thought" and "Zürich" in cut.text and "Zürich" in draft.text
+    assert answer == ("text", "Yes")
+
+
+def test_a_value_ends_without_its_tag_unless_a_grammar_held_it():
+    sample = SAMPLES["qwen3_coder"]
+    assert read(frame_of("qwen3_coder"), list(sample.output.replace("\n</parameter>", ""))) == sample.parts
+    text = sample.thought + sample.calls.replace("Zürich", "a\n<parameter=b>")
+    arguments = read(frame_of("qwen3_coder", tool_choice="required"), text)[2]
+    assert json.loads(arguments.text) == {"city": "a\n<parameter=b>", "days": 12}
+
+
 def test_gemmas_strings_are_raw_and_its_values_nest():
     text = '<|tool_call>call:a:b{s:<|"|>"x", {y}\n\\n<|"|>,o:{k:[1,<|"|><|"|>,false]},<|"|>q k<|"|>:-2.5}<tool_call|>'
     call, arguments = read(frame_of("gemma4"), list(text))
@@ -197,6 +220,9 @@ def test_gemmas_strings_are_raw_and_its_values_nest():
         ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "7", 7),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"type": ["string", "null"]}, "123", "123"),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"type": "array"}, "[{'a': True, 'b': None}, 'é']", [{"a": True, "b": None}, "é"]),
+        ({"type": "object"}, "{1, 2}", "{1, 2}"),
         ({"type": "integer"}, "2024-05-01", "2024-05-01"),
         ({"type": "integer"}, "true", "true"),
         ({"type": "number"}, "3", 3),

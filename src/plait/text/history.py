@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plait.protocol.errors import RequestError, shown
+from plait.protocol.errors import RequestError, shown, unwrapped
 from plait.text.dialects.formats import CallFormat, ThoughtFormat
 from plait.text.template import Message, Template
 
@@ -66,7 +66,7 @@ def _plain(message: Any) -> Message:
         content = "\n".join(map(_text_of, content))
     elif not isinstance(content, str | None):
         raise RequestError(f"A message's content must be text or a list of text parts, not {shown(content)}.")
-    given = {key: value for key, value in message.items() if value or isinstance(value, int | float)}
+    given = {key: value for key, own in message.items() if (value := unwrapped(own)) or isinstance(value, int | float)}
     if thought := next((given[key] for key in _REASONING if key in given), None):
         if not isinstance(thought, str):
             raise RequestError(f"A message's reasoning must be text, not {shown(thought)}.")
@@ -158,14 +158,18 @@ def _with_systems_placed(messages: list[Message], template: Template) -> list[Me
     for message in messages:
         if message["role"] == "system" and not (template.takes_later_system if runs else may_lead):
             message = {"role": "user", "content": message["content"], "joins": True}
-        # Text that was made a user's joins its neighbours, for templates that want roles to alternate.
-        last = runs[-1][-1] if runs else {"role": None}
-        joins = message["role"] == "user" and ("joins" in message or "joins" in last)
-        if joins and (last["role"] == "user" or (last["role"] == "tool" and not template.takes_user_after_result)):
+        if runs and message["role"] == "user" and _joins(runs[-1], message, template):
             runs[-1].append(message)
         else:
             runs.append([message])
     return list(map(_joined, runs))
+
+
+def _joins(run: list[Message], user: Message, template: Template) -> bool:
+    """Agents send a user's text after a result, or twice in a row, which some templates refuse."""
+    if run[0]["role"] == "tool":
+        return not template.takes_user_after_result
+    return run[0]["role"] == "user" and ("joins" in user or "joins" in run[-1] or not template.takes_user_twice)
 
 
 def _leading_systems(messages: list[Message]) -> int:

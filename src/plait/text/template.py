@@ -4,11 +4,13 @@ import inspect
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
+from plait.text.dialects.schemas import properties
 from plait.text.encoding import encoding_of
 from plait.text.tokenizer import Tokenizer
 
@@ -31,12 +33,14 @@ class Template:
             self._check_syntax()
 
     def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
-        if tools and not self._takes_bare_tools:
-            tools = [tool | {"function": _FUNCTION_DEFAULTS | tool["function"]} for tool in tools]
+        if tools:
+            with suppress(Exception):
+                return self._render(messages, tools, **variables)
         try:
-            return self._render(messages, tools, **variables)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(f"The model's chat template refused these messages: {str(error)[:500]}") from None
+            return self._render(messages, list(map(_plainer, tools)), **variables)
+        except Exception as error:  # a template is a program, and may raise anything, or quote any message
+            cause = repr(str(error)[:500])[1:-1]
+            raise RequestError(f"The model's chat template refused these messages: {cause}") from None
 
     def arguments(self, values: Mapping[str, Any]) -> Any:
         """In the form that the template wants."""
@@ -83,8 +87,8 @@ class Template:
         return bool(self._tried([*self._loop(), _USER]))
 
     @cached_property
-    def _takes_bare_tools(self) -> bool:
-        return bool(self._tried([_USER], {}))
+    def takes_user_twice(self) -> bool:
+        return bool(self._tried([_USER, _USER])) or not self._tried([_USER])
 
     @cached_property
     def _takes_mappings(self) -> bool:
@@ -124,6 +128,20 @@ class Template:
             raise ConfigError(f"chat_template is not valid Jinja; fix line {error.lineno}: {error.message}") from None
         except Exception:  # it may want other messages than this one
             return
+
+
+def _plainer(tool: dict[str, Any]) -> dict[str, Any]:
+    """The same tool, without what some templates fail on: missing fields, lists of types, defaults that are no text."""
+    function: dict[str, Any] = _FUNCTION_DEFAULTS | tool["function"]
+    listed = {
+        key: dict(own) if isinstance(own, Mapping) else {} for key, own in properties(function["parameters"]).items()
+    }
+    for own in listed.values():
+        if isinstance(own.get("type"), list):
+            own["anyOf"] = [{"type": kind} for kind in own.pop("type")]
+        if own.keys() & {"enum", "oneOf"} and not isinstance(own.get("default", ""), str):
+            own["default"] = json.dumps(own["default"])
+    return tool | {"function": function | {"parameters": {**function["parameters"], "properties": listed}}}
 
 
 def _read(given: str) -> str:

@@ -83,7 +83,7 @@ def _chosen(choice: str | Mapping[str, Any] | None, names: list[str]) -> tuple[s
 def _schema(function: Mapping[str, Any]) -> Schema:
     """A function that lists its parameters takes no others, unless it says so."""
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-    required = schema.get("required", [])
+    required = schema.get("required") or []
     all_listed = isinstance(required, list) and all(str(key) in properties(schema) for key in required)
     if "properties" in schema and all_listed and not schema.keys() & _COMBINED:
         return {"additionalProperties": False, **schema}

@@ -1,5 +1,7 @@
 """A call's arguments, rewritten as JSON while they arrive. What was sent cannot be revised, so slips are repaired."""
 
+import ast
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,9 +32,11 @@ def read_object(scanner: Scanner, quote: str, emit: Emit) -> Steps[None]:
     emit(converted if converted.startswith("{") else "{}")
 
 
-def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emit) -> Steps[None]:
+def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emit, held: bool) -> Steps[None]:
+    """If a grammar `held` the call, no tag is missing, and a value may spell the others."""
     text, other = (loosely(own, key=r'(?P<key>[^<>"\n]{1,256})') for own in (tags.before_text, tags.before_json))
-    end = stops(tags.after.strip(), newlines=int(tags.after.startswith("\n")))
+    closer = tags.after.strip()
+    end = stops(closer, *(() if held else tags.next_marks), newlines=int(tags.after.startswith("\n")))
     separator = ""
     emit("{")
     while opening := (yield from scanner.take(f"{SPACE}(?:(?P<text>{text})|{other})")):
@@ -48,7 +52,7 @@ def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emi
         else:
             value = yield from scanner.collect(end)
             emit(_quoted(value) if any(own.get("const") == value for own in options) else _converted(value, types))
-            scanner.consume(len((yield from scanner.until(end))))
+        yield from scanner.take(SPACE + re.escape(closer))
     emit("}")
 
 
@@ -83,6 +87,7 @@ def _items(scanner: Scanner, quote: str, bracket: str, emit: Emit, depth: int) -
 def _string(scanner: Scanner, quote: str, emit: Emit) -> Steps[bool]:
     if quote and (yield from scanner.take(re.escape(quote))):
         yield from _raw_string(scanner, stops(quote), emit)
+        yield from scanner.take(re.escape(quote))
         return True
     if not (mark := (yield from scanner.take("[\"']"))):
         return False
@@ -99,19 +104,29 @@ def _string(scanner: Scanner, quote: str, emit: Emit) -> Steps[bool]:
 
 def _raw_string(scanner: Scanner, end: re.Pattern[str], emit: Emit) -> Steps[None]:
     emit('"')
-    scanner.consume(len((yield from scanner.until(end, lambda text: emit(_escaped(text))))))
+    yield from scanner.until(end, lambda text: emit(_escaped(text)))
     emit('"')
 
 
 def _converted(text: str, types: set[str]) -> str:
     """As JSON of one of these types, or of any if none is named. What will not convert stays text."""
-    word = _WORDS.get(text.strip().lower(), text.strip())
+    word = text.strip()
+    if word != "none" or "string" not in types:  # where text is wanted, that is an ordinary word
+        word = _WORDS.get(word.lower(), word)
     try:
         kind = type_of(msgspec.json.decode(word))
     except (msgspec.MsgspecError, RecursionError):
-        return _quoted(text)
+        return _from_python(word, types) or _quoted(text)
     fits = kind in types or (kind == "integer" and "number" in types) or (kind == "null" and "string" not in types)
     return word if kind != "string" and (fits or not types) else _quoted(text)
+
+
+def _from_python(text: str, types: set[str]) -> str:
+    """Some templates print earlier lists and objects as Python does, and their models follow."""
+    if {"[": "array", "{": "object"}.get(text[:1]) in types:
+        with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            return json.dumps(ast.literal_eval(text), allow_nan=False)
+    return ""
 
 
 def _quoted(text: str) -> str:

@@ -40,6 +40,7 @@ class Tags:
     before_text: str
     before_json: str
     after: str
+    next_marks: tuple[str, ...] = ()  # which end a value too, since models forget `after`
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class CallFormat:
     names: tuple[str, ...]
     sign: str
     spellings: tuple[str, ...]  # of one call; the first is the usual one
+    slip: str = ""  # another way to open one, which counts only if it names a tool
     lead: str = ""  # before the first call
     separator: str | None = ""  # None if a call ends the reply
     end: str = ""  # after the last call
@@ -93,12 +95,13 @@ THOUGHT_FORMATS = (
     ThoughtFormat(("longcat",), "longcat_think>", "<longcat_think>", "</longcat_think>"),
     ThoughtFormat(("mistral",), r"\[THINK\]", "[THINK]", "[/THINK]", inline=True),
     ThoughtFormat(("deepseek-r1", "deepseek-v3"), "(?s)^(?=.*<｜Assistant｜>).*</?think>", "<think>", "</think>"),
-    ThoughtFormat(("qwen3", "qwen3-thinking"), "</?think>", "<think>", "</think>"),
+    ThoughtFormat(("qwen3", "qwen3-thinking", "nemotron_3", "nemotron_v3"), "</?think>", "<think>", "</think>"),
 )
 
 ENVELOPE = '{"name": "$name", "arguments": $arguments}'
 _HERMES = f"<tool_call>\n{ENVELOPE}\n</tool_call>"
 _LONGCAT_KEY = "<longcat_arg_key>$key</longcat_arg_key>\n<longcat_arg_value>"
+_QWEN_KEY = "<parameter=$key>\n"
 _DSML_KEY = '<｜DSML｜parameter name="$key" string='
 PLAIN = CallFormat(("plain",), "(?!)", (_HERMES,), separator="\n")  # taught in the prompt, to a model with no format
 CALL_FORMATS = (
@@ -169,9 +172,10 @@ CALL_FORMATS = (
         ("qwen3_coder", "qwen3_xml"),
         "(?s)^(?=.*<tool_call>).*<parameter=",
         ("<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",),
+        slip="<function=$name>",
         separator="\n",
         end="\n",
-        tags=Tags("<parameter=$key>\n", "<parameter=$key>\n", "\n</parameter>\n"),
+        tags=Tags(_QWEN_KEY, _QWEN_KEY, "\n</parameter>\n", ("\n<parameter=", "\n</function>\n</tool_call>")),
     ),
     CallFormat(("hermes", "qwen", "qwen25"), r'(?s)^(?=.*<tool_call>).*"arguments\\?":', (_HERMES,), separator="\n"),
     CallFormat(

@@ -15,8 +15,9 @@ Start = Literal["thought", "open", "answer"]  # where a prompt ends: inside a th
 
 _NOT_NEWLINE = re.compile(r"([^\n])")
 _NAMED = rf"(?P<name>{NAME})(?=[^\w.:/-])"
-_NAME_MEMBER = f'{SPACE}"name"{SPACE}:{SPACE}"{_NAMED}"{SPACE}'
-_ARGUMENTS_KEY = f'{SPACE}"(?:arguments|parameters)"{SPACE}:'
+_QUOTE = "[\"']"  # Hermes 2 writes Python's
+_NAME_MEMBER = f"{SPACE}{_QUOTE}name{_QUOTE}{SPACE}:{SPACE}{_QUOTE}{_NAMED}{_QUOTE}{SPACE}"
+_ARGUMENTS_KEY = f"{SPACE}{_QUOTE}(?:arguments|parameters){_QUOTE}{SPACE}:"
 _OTHER_MEMBER = rf'{SPACE}"(?:type|id)"{SPACE}:{SPACE}"[\w-]{{0,64}}"{SPACE}'
 
 
@@ -37,9 +38,10 @@ class Reader:
         self.thinking = bool(dialect.thoughts) and dialect.start == "thought"
         self.may_think = bool(dialect.thoughts) and dialect.start != "answer"
         self._dialect, self._bound = dialect, bound and not dialect.tools.required
+        self._triggers = _patterns(dialect.calls).triggers if dialect.calls and not dialect.calls.needs else ()
         self._scanner = Scanner()
         self._parts: list[Part] = []
-        self._called = False
+        self._called = self._complete = False
         self._framing = False  # whether all that is held is a piece of a call or of a header
         self._steps = self._read()
         next(self._steps)
@@ -54,7 +56,7 @@ class Reader:
         """Releases what was held. The arguments of a call that was cut stay open, so that nobody can run it."""
         if self._framing and not complete:
             return []
-        self._scanner.ended = True
+        self._scanner.ended, self._complete = True, complete
         next(self._steps, None)
         return self.push("")
 
@@ -100,9 +102,17 @@ class Reader:
             yield from scanner.until(_NOT_NEWLINE)
         else:
             emit("<think>" if special and opening else opening)
-        ends = stops(thoughts.closer, *hidden, newlines=2 * separate)
+        calls, ends = self._dialect.calls, stops(thoughts.closer, *hidden, *self._triggers, newlines=2 * separate)
         while (stop := (yield from scanner.until(ends, emit))) and not stop.endswith(thoughts.closer):
-            emit(self._visible(scanner.consume(len(stop))))
+            if calls and stop.lstrip() in self._triggers and (yield from scanner.peek(_patterns(calls).header)):
+                # Only a draft if the thought closes. But a model may forget to close it before a call that it means.
+                held, stop = (yield from scanner.collect(stops(thoughts.closer, newlines=2 * separate))), ""
+                if scanner.exhausted and self._complete:
+                    scanner.feed(held)
+                    break
+                emit(self._visible(held))
+            else:
+                emit(self._visible(scanner.consume(len(stop))))
         scanner.consume(len(stop))
         self.thinking, self.may_think = False, bool(thoughts.channels)
         if separate:
@@ -116,10 +126,9 @@ class Reader:
             yield from self._calls(calls)
         if self._bound and not self._called:  # its grammar bars the markers' tokens, so their text is only text
             yield from scanner.until(stops(), emit)
-        trigger = [_patterns(calls).trigger] if calls and not calls.needs else []
-        markers = stops(*trigger, *ends, *self._dialect.hidden, newlines=2 * len(trigger))
+        markers = stops(*self._triggers, *ends, *self._dialect.hidden, newlines=2 * bool(self._triggers))
         while stop := (yield from scanner.until(markers, emit)):
-            if not (calls and stop.lstrip() in trigger and (yield from self._calls(calls))):
+            if not (calls and stop.lstrip() in self._triggers and (yield from self._calls(calls))):
                 text = scanner.consume(len(stop))
                 if stop.lstrip() in ends:
                     return
@@ -131,8 +140,9 @@ class Reader:
         while header := (yield from scanner.peek(patterns.header)):
             found = header.groupdict()
             unmarked = calls.lead and not found["lead"] and not self._called
-            if unmarked and (self._bound or not found["key"] or found["name"] not in self._dialect.tools.schemas):
-                break  # it is an answer in JSON
+            doubtful = self._bound or found["name"] not in self._dialect.tools.schemas
+            if (unmarked and (doubtful or not found["key"])) or (found.get("slip") and doubtful):
+                break  # it is an answer, in JSON or in XML
             scanner.consume(len(header[0]))
             consumed = True
             if found["name"] is None:
@@ -168,7 +178,10 @@ class Reader:
 
     def _arguments(self, calls: CallFormat, emit: Emit, name: str) -> Steps[None]:
         if calls.tags:
-            return read_tags(self._scanner, calls.tags, self._dialect.tools.schemas.get(name, {}), emit)
+            tools = self._dialect.tools
+            return read_tags(
+                self._scanner, calls.tags, tools.schemas.get(name, {}), emit, self._bound or tools.required
+            )
         return read_object(self._scanner, calls.quote, emit)
 
     def _visible(self, text: str) -> str:
@@ -179,7 +192,7 @@ class Reader:
 
 @dataclass(frozen=True)
 class _Patterns:
-    trigger: str  # the marker at which to look for a header
+    triggers: tuple[str, ...]  # the markers at which to look for a header
     header: str  # all of a call that comes before its arguments
     ending: str  # any one of the marks after them; models drop some, and repeat others
 
@@ -191,10 +204,12 @@ def _patterns(calls: CallFormat) -> _Patterns:
     marks = f"{tails[0]} {calls.separator or ''} {calls.end} }}".split()
     if envelope:
         named = f"{_NAME_MEMBER}(?:(?P<empty>}})|,(?P<key>{_ARGUMENTS_KEY}))"
-        head = rf"{loosely(opener)}{SPACE}\{{(?:{_OTHER_MEMBER},){{0,2}}(?:{named}|{_ARGUMENTS_KEY})"
+        # The first Qwen2.5 templates showed the opening brace twice, and their models copy that.
+        head = rf"{loosely(opener)}{SPACE}\{{\{{?(?:{_OTHER_MEMBER},){{0,2}}(?:{named}|{_ARGUMENTS_KEY})"
         ending = "|".join([",", _OTHER_MEMBER.removesuffix(SPACE), *map(re.escape, marks)])
     else:
         head = "|".join(loosely(own, name=SPACE + _NAMED, id=r"\w{1,64}") for own in heads)
+        head += f"|(?P<slip>{loosely(calls.slip, name=_NAMED)})" * bool(calls.slip)
         ending = "|".join(map(re.escape, marks))
-    trigger = re.split(r"(?<=[>\]])", calls.lead or opener)[0]
-    return _Patterns(trigger, f"{SPACE}(?P<lead>{loosely(calls.lead)}{SPACE})?(?:{head})", ending)
+    triggers = tuple(re.split(r"(?<=[>\]=])", own)[0] for own in (calls.lead or opener, calls.slip) if own)
+    return _Patterns(triggers, f"{SPACE}(?P<lead>{loosely(calls.lead)}{SPACE})?(?:{head})", ending)

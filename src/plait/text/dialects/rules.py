@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from plait.protocol.errors import RequestError, shown
 from plait.text.dialects.formats import CallFormat, Tags
-from plait.text.dialects.schemas import Schema, properties, undescribed, variants
+from plait.text.dialects.schemas import Schema, enforceable, properties, variants
 from plait.text.grammar import MAX_GRAMMAR_CHARACTERS, json_rule
 from plait.text.tools import Tools
 
@@ -18,6 +18,8 @@ _ANY = "(?s:.*)"
 _PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}  # as some templates write them
 # What only JSON's own grammar enforces. A format with a `quote` falls back to JSON, which its reader takes too.
 _JSON_ONLY = {"prefixItems", "patternProperties", "minProperties", "maxProperties"}
+_ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+_BARE_KEY = r"""/[^\s:,{}\[\]<"'][^:,{}\[\]<"\n]{0,63}:/"""
 
 
 class Rules:
@@ -48,7 +50,7 @@ class Rules:
         options = []
         for name, schema in tools.schemas.items():
             try:
-                arguments = self._named(self._arguments(form, undescribed(schema)))
+                arguments = self._named(self._arguments(form, enforceable(schema)))
             except RequestError:
                 raise
             except (TypeError, ValueError, AttributeError, RecursionError):
@@ -117,13 +119,14 @@ class Rules:
         if kind == "object" and (properties(schema) or schema.get("additionalProperties") is False):
             members = self._members(schema, member, '","', ordered=lambda keys: sorted(keys, key=str.lower))
             return f'"{{" {members} "}}"'
+        if kind == "object" and not schema.get("required"):
+            pair = f"{_BARE_KEY} {self._quoted(quote, schema.get('additionalProperties', {}), root)}"
+            return f'"{{" ({pair} ("," {pair})*)? "}}"'
         if kind == "array" and (most := schema.get("maxItems")) != 0:
             item, least = self._quoted(quote, schema.get("items", {}), root), schema.get("minItems", 0)
             more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0):d},{most - 1 if most else ""}}}'
             return f'"[" ({item} {more}){"" if least else "?"} "]"'
-        if not schema.keys() - {"description", "title", "default"}:
-            return f"{self.literal(quote)} {self.text_until(quote)} | {json_rule({})}"
-        return self._json(schema, root)
+        return self._json(schema, root) if schema else self._quoted(quote, _ANY_VALUE, root)
 
     def _members(
         self, schema: Schema, member: Callable[[str, Any], str], comma: str, ordered: Callable[[Any], list[str]]

@@ -9,6 +9,13 @@ Schema = Mapping[str, Any]
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _CHOICES = {"anyOf": "", "oneOf": "", "enum": "const", "type": "type"}  # each list, and the keyword that its items are
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # whose keys are not keywords
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_LEFT_OUT = {
+    *("description", "title", "default", "examples"),
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if", "then", "else"),
+    *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+}
 _MOST_STEPS = 10_000  # nested choices multiply
 
 
@@ -54,17 +61,21 @@ def parameter(schema: Schema, key: str) -> list[Schema]:
     return found if all(own.get("type") in ("null", *_TYPES.values()) for own in found) else []
 
 
-def undescribed(schema: Any) -> Any:
-    """Without its descriptions, which are most of an agent's tools and nothing to a grammar."""
+def enforceable(schema: Any) -> Any:
+    """Without what llguidance would refuse, since a client can seldom change its tools, and without their prose."""
     if isinstance(schema, list):
-        return list(map(undescribed, schema))
+        return list(map(enforceable, schema))
     if not isinstance(schema, Mapping):
         return schema
-    return {
-        key: value if key in ("const", "enum") else undescribed(value)
-        for key, value in schema.items()
-        if key != "description" or not isinstance(value, str)
-    }
+    kept: dict[str, Any] = {}
+    for key, value in schema.items():
+        if key in ("const", "enum"):
+            kept[key] = value
+        elif key in _BY_NAME and isinstance(value, Mapping):
+            kept[key] = {name: enforceable(own) for name, own in value.items()}
+        elif value is not None and key not in _LEFT_OUT and (key != "format" or value in _FORMATS):
+            kept["anyOf" if key == "oneOf" and "anyOf" not in schema else key] = enforceable(value)
+    return kept
 
 
 def _merged(outer: Schema, inner: Any) -> dict[str, Any]:
