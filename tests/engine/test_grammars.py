@@ -38,6 +38,7 @@ BAD = [
     ({"json_schema": {"const": float("nan")}}, "not plain JSON"),
     ({"json_schema": {"const": "x" * 300_000}}, "262,144 characters"),
     ({"regex": "("}, "regex"),
+    ({"json_schema": {"pattern": "(?=a)"}}, "look-around"),
     ({"regex": "\ud83d"}, "surrogate"),
     ({"ebnf": "nonsense"}, "neither GBNF"),
     ({"ebnf": "start: missing"}, "missing"),
@@ -60,9 +61,9 @@ def samples(engine, count=6, **params):
     return [result["text"] for result in results]
 
 
-def workers():
+def workers(kind="masker|trial"):
     children = psutil.Process().children()
-    return {child for child in children if "plait.text.masker" in child.as_dict(["cmdline"], ad_value=[])["cmdline"]}
+    return {child for child in children if re.search(kind, str(child.as_dict(["cmdline"])["cmdline"]))}
 
 
 def token(tiny, text):
@@ -165,10 +166,24 @@ def test_a_bad_grammar_is_refused_before_any_stream(engine, params, words):
     assert samples(engine, 2, regex="ok") == ["ok", "ok"]
 
 
+def test_a_schema_may_ask_to_be_read_leniently(engine):
+    schema = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
+    assert json.loads(samples(engine, 2, json_schema=schema | {"x-guidance": {"lenient": True}})[0]) in ([], [1])
+
+
+def test_a_batch_stops_trying_grammars_at_its_first_refusal(engine):
+    trials = engine._streams.prepare_for_grammars()
+    before = trials.begin.cache_info().misses
+    with pytest.raises(plait.RequestError):
+        engine.generate(["x"] * 9, [{"regex": f"({number}"} for number in range(9)])
+    assert trials.begin.cache_info().misses == before + 1
+
+
 def test_a_grammar_that_takes_too_long_to_compile_is_refused(engine, monkeypatch):
     monkeypatch.setattr(trial, "MAX_SECONDS", 0.2)
     with pytest.raises(plait.RequestError, match="seconds to compile"):
         engine.generate("x", {"regex": "(a|b)?" * 40_000})
+    assert engine._streams.prepare_for_grammars().begin.cache_info().currsize == 0  # it may be tried again
 
 
 def test_other_requests_run_while_a_grammar_compiles_and_only_its_own_fail_with_its_worker(tiny):
@@ -177,12 +192,12 @@ def test_other_requests_run_while_a_grammar_compiles_and_only_its_own_fail_with_
     with plait.Engine(model_path=tiny().folder, dtype="float32", device="cpu", max_total_tokens=1024) as engine:
 
         def ask():
-            with pytest.raises(plait.RequestError, match="has ended") as caught:
+            with pytest.raises(plait.EngineError, match="has ended") as caught:
                 engine.generate("x", {"regex": "slow"})
             results.append(caught)
 
         (waiting := threading.Thread(target=ask)).start()
-        while not (started := workers() - before):
+        while not (started := workers("masker") - before):
             time.sleep(0.001)
         [worker] = started
         worker.suspend()
@@ -190,6 +205,11 @@ def test_other_requests_run_while_a_grammar_compiles_and_only_its_own_fail_with_
         worker.kill()
         waiting.join()
         assert results and samples(engine, 2, regex="again") == ["again"] * 2
+        for idle in workers() - before:
+            idle.kill()
+            while idle.status() != psutil.STATUS_ZOMBIE or idle.num_threads() > 1:
+                time.sleep(0.001)
+        assert samples(engine, 2, regex="anew") == ["anew"] * 2
     assert workers() == before
 
 

@@ -28,6 +28,9 @@ def test_preferred_parameters_are_defaults(tiny):
     with start(tiny().folder, preferred_sampling_params='{"max_tokens": 3, "ignore_eos": true}') as engine:
         assert len(engine.generate("a")["output_ids"]) == len(engine.chat(USER)["output_ids"]) == 3
         assert len(engine.generate("a", {"max_new_tokens": 5})["output_ids"]) == 5
+    with start(tiny().folder, preferred_sampling_params={"n": 2, "min_new_tokens": 4}) as engine:
+        assert len(engine.score("a", ["b", "c"], [5]).scores) == 2
+        assert [len(result["output_ids"]) for result in engine.generate("a", {"max_new_tokens": 1})] == [1, 1]
     with pytest.raises(plait.ConfigError, match=r"preferred_sampling_params.*temperature"):
         start(tiny().folder, preferred_sampling_params={"temperature": -1})
 
@@ -39,6 +42,8 @@ def test_auto_truncation_cuts_the_output_and_then_the_prompt(tiny):
         tiny().assert_greedy(prompt[:39], engine.generate(input_ids=prompt, sampling_params=greedy(99)))
         assert engine.generate("x" * 100_000)["meta_info"]["prompt_tokens"] == 39
         assert engine.encode("x" * 100_000)["meta_info"]["prompt_tokens"] == 40
+        with pytest.raises(plait.RequestError, match="maximum context length"):  # or the item would be cut off
+            engine.score("x" * 50, ["a"], [5])
 
 
 def test_a_stream_interval(tiny):

@@ -12,6 +12,7 @@ import plait
 from plait.engine.reply import Reply
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Logprob, LogprobOptions, Output, Request
+from plait.text.stops import StopFinder
 from tests.support.checkpoints import EOS, TURN, byte_tokenizer
 from tests.support.cores import meta
 
@@ -96,7 +97,7 @@ def test_of_two_stops_in_one_token_the_first_to_complete_wins(recite, stop):
 def test_a_step_of_several_tokens_is_cut_at_the_stop(reciter):
     tokens = spell("It is a")
     request = Request(key=0, prompt=[5], params=SamplingParams(), max_tokens=7, logprobs=LogprobOptions())
-    reply = Reply(request, "r", reciter._frontend.intake.tokenizer, ["a", "is"], [], names_tokens=False)
+    reply = Reply(request, "r", reciter._frontend.intake.tokenizer, StopFinder(["a", "is"], [], False))
     text, _ = reply.update(Output(0, tokens, [Logprob(token, 0.0, [], []) for token in tokens], [], 0, 0, "length"))
     assert (text, reply.tokens, reply.finish) == ("It ", tokens[:5], "stop")
     assert [entry.token for entry in reply.logprobs] == tokens[:5]

@@ -5,7 +5,7 @@ import logging
 import re
 import ssl
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import anthropic
@@ -208,6 +208,37 @@ def test_abort_flush_and_the_gauges(served):
         assert running[1].result() and flush.result().text == "Cache flushed.\n"
     assert gauges() == (0, 0, False) and caller.metrics()["sglang:num_aborted_requests_total"] == aborted + 4
     assert caller.send("/abort_request").status_code == caller.http.get("/flush_cache?timeout=x").status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [("/v1/embeddings", {"input": ["a", "b"]}), ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [1]})],
+)
+def test_an_aborted_batch_of_vectors_is_an_error(served, route, fields):
+    frontend, caller = served
+    with ThreadPoolExecutor() as pool:
+        pool.submit(caller.post, "/generate", input_ids=[[1], [2]], sampling_params=FOREVER["sampling_params"])
+        eventually(lambda: frontend.client.load.running == 2)
+        waiting = pool.submit(caller.send, route, **fields)
+        eventually(lambda: frontend.client.load.waiting)
+        caller.send("/abort_request", abort_all=True)
+    assert waiting.result().status_code == 400 and "abort_request" in waiting.result().text
+
+
+def test_an_abort_reaches_a_request_whose_grammar_is_on_trial(served, monkeypatch):
+    (frontend, caller), trial = served, Future()
+    monkeypatch.setattr(frontend.streams.prepare_for_grammars(), "begin", lambda _: trial)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(caller.post, "/generate", text="a", sampling_params={"regex": "a{99}"}, rid="mine")
+        eventually(lambda: frontend.streams._open)
+        caller.send("/abort_request", rid="mine")
+        trial.set_result("")
+    assert waiting.result()["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+def test_an_echo_ends_where_its_prompt_was_cut(script):
+    with script(allow_auto_truncate=True, context_length=11) as (_, caller):
+        assert caller.post("/v1/completions", prompt="x" * 50, echo=True)["choices"][0]["text"] == "x" * 9
 
 
 def test_a_higher_priority_leaves_the_queue_first(served):

@@ -107,6 +107,11 @@ def test_token_ids_and_prompt_logprobs(server, tiny):
         assert entry[str(int(row.argmax()))]["rank"] == 1 and len(entry) in (2, 3)
 
 
+def test_what_sglangs_benchmark_sends_beside_its_prompt(server):
+    idle = {"return_routed_experts": False, "lora_path": "", "image_data": [], "model": "m", "stream_options": {"a": 1}}
+    assert server.events("/generate", text="a", sampling_params={"max_new_tokens": 1}, **idle)
+
+
 def test_embeddings(server, engine):
     texts = ["one", "and two"]
     results = engine.encode(texts)
@@ -175,6 +180,33 @@ def test_a_last_assistant_turn_is_continued_to_a_stop_sequence(told):
     reply = caller.anthropic.messages.create(model="any", messages=messages, max_tokens=99, stop_sequences=[", t"])
     assert script.prompt.endswith("assistant\nOne,")
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (" two", "stop_sequence", ", t")
+
+
+def test_an_image_that_a_tool_returned_does_not_end_an_agents_session(told):
+    script, caller = told
+    parts = [{"type": "image", "source": {}}, {"type": "tool_reference", "tool_name": "grep"}]
+    call, result = (
+        {"type": "tool_use", "id": "1", "name": "f", "input": {}},
+        {"type": "tool_result", "tool_use_id": "1"},
+    )
+    messages = [
+        *USER,
+        {"role": "assistant", "content": [call]},
+        {"role": "user", "content": [result | {"content": parts}]},
+    ]
+    caller.post("/v1/messages", messages=messages, max_tokens=9)
+    assert "[image left out: this model reads only text]\ngrep" in script.prompt
+
+
+def test_log_probabilities_shorten_a_limit_that_nobody_gave(told):
+    script, caller = told
+    caller.post(CHAT, messages=USER, n=20, logprobs=True, top_logprobs=99)
+    assert script.requests[-1].max_tokens + len(script.requests[-1].prompt) == 3_000_000 // (20 * 100)
+
+
+def test_an_infinity_in_what_is_echoed(told):
+    tools = [{"type": "function", "name": "f", "parameters": {"maximum": float("inf")}}]
+    assert told[1].post("/v1/responses", input="a", instructions="é", tools=tools)["instructions"] == "é"
 
 
 def test_reasoning_stays_in_the_text_if_asked(told):

@@ -45,9 +45,10 @@ def test_other_requests_get_masks_while_a_grammar_compiles(worker, monkeypatch):
 
 def test_a_grammar_with_slow_masks_fails(worker, monkeypatch):
     opened(worker, 1, "a+")
-    monkeypatch.setattr(masker, "SLOW_SECONDS", -1)
-    assert not worker.obey(Order(keys=[1])).failures
-    assert "for one token" in worker.obey(Order(seen=[([1], [[A]])], keys=[1])).failures[1]
+    monkeypatch.setattr(masker, "SLOW_STEP", -1)
+    monkeypatch.setattr(masker, "SLOW_MASK", -1)
+    *before, last = [worker.obey(Order(seen=[([1], [[A]])], keys=[1])).failures for _ in range(4)]
+    assert not any(before) and "for one token" in last[1]
 
 
 def test_a_lexer_that_runs_out_in_mid_reply_fails_its_request_and_no_later_one(worker, monkeypatch):

@@ -1,3 +1,4 @@
+import itertools
 import re
 from itertools import count
 from string import ascii_uppercase
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait import RequestError
-from plait.text.stops import StopFinder, compile_stop
+from plait.text.stops import Patience, StopFinder, compile_stop
 
 
 def released(pieces, strings=(), patterns=(), keep_stop=False):
@@ -78,3 +79,13 @@ def test_many_slow_searches_are_given_up_but_not_many_quick_ones(monkeypatch):
     assert released("a" * 1000, patterns=["b"])[1] is None
     with pytest.raises(RequestError, match="takes too long to match"):
         released("a" * 1000, patterns=["b"] * 64)
+
+
+def test_the_samples_of_a_call_share_their_time_for_patterns(monkeypatch):
+    monkeypatch.setattr("time.thread_time", itertools.count(step=0.03).__next__)  # each search takes that long
+    patience = Patience()
+    finders = [StopFinder([], [compile_stop("x")], False, patience) for _ in range(8)]
+    with pytest.raises(RequestError, match="too long"):
+        for finder in finders:
+            finder.push("a")
+    assert StopFinder([], [compile_stop("x")], False).push("a") == "a"

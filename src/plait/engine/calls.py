@@ -14,6 +14,7 @@ from plait.engine.results import Result, partial_result, whole_result
 from plait.protocol.errors import RequestError, unknown_name, unwrapped
 from plait.protocol.params import ALIASES, SamplingParams
 from plait.text.chat import ChatOptions, Prompt
+from plait.text.stops import Patience
 
 TRAINERS_CALLS = (
     *(f"update_weights_from_{source}" for source in ("disk", "tensor", "distributed", "ipc")),
@@ -87,11 +88,11 @@ def _call(
     stream: bool,
 ) -> Call:
     given = {name: keywords.get(name) for name in CallOptions.__struct_fields__} | {"sampling_params": params}
-    replies, spent, defaults = [], Counter[str](), {**defaults, **intake.preferred}
+    replies, spent, defaults, patience = [], Counter[str](), {**defaults, **intake.preferred}, Patience()
     for index, (item, values) in enumerate(zip(items, options_for_each(given, len(items), batch), strict=True)):
         with numbered(index, len(items)):
             own = SamplingParams.parse(values["sampling_params"], defaults)
-            replies += intake.replies(to_prompt(item), own, parse_options(CallOptions, values), stream)
+            replies += intake.replies(to_prompt(item), own, parse_options(CallOptions, values), stream, patience)
         if intake.quota:
             charge(spent, replies[-1].request, intake.quota)
     return Call(replies, single=not batch and len(replies) == 1)
@@ -125,7 +126,8 @@ def _for_each(name: str, value: Any, prompts: int) -> Sequence[Any]:
 
 def refuse_unknown(keywords: Mapping[str, Any], known: tuple[str, ...]) -> None:
     for name, value in keywords.items():
-        if name not in known and value is not None:
+        idle = value is None or (isinstance(value, bool | str | list | dict) and not value)  # as scripts send them
+        if name not in known and not idle:
             if name in SamplingParams.__struct_fields__ or name in ALIASES:
                 raise RequestError(f"{name} is a sampling parameter; put it inside sampling_params.")
             raise RequestError(unknown_name("argument", name, known))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from plait.engine.guides import Guides
 from plait.ops.types import Masks
-from plait.protocol.request import Output, Request
+from plait.protocol.request import Output, Request, aborted
 from plait.protocol.step import Nodes, StepPlan, StepResult
 from plait.scheduler.scheduler import Scheduler
 
@@ -40,7 +40,7 @@ class Core:
 
     def abort(self, keys: list[int]) -> list[Output]:
         """Gives the last output of each request that had not ended."""
-        outputs = [_nothing(key) for key in keys if key in self.guides.compiling]
+        outputs = [aborted(key) for key in keys if key in self.guides.compiling]
         return self._ended(outputs + [sequence.report() for sequence in self.scheduler.abort(keys)])
 
     def step(self) -> list[Output]:
@@ -93,8 +93,4 @@ class Core:
 
     def _abort_failures(self) -> list[Output]:
         failures = self.guides.failures()
-        return [_nothing(output.key, failures[output.key]) for output in self.abort(list(failures))] if failures else []
-
-
-def _nothing(key: int, error: str = "") -> Output:
-    return Output(key, [], [], [], 0, 0, "abort", error=error)
+        return [failures[output.key] for output in self.abort(list(failures))] if failures else []

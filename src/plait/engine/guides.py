@@ -9,7 +9,7 @@ from plait.ops.types import Masks
 from plait.protocol.limits import Limits
 from plait.protocol.masking import Opening, Order
 from plait.protocol.messages import Vocabulary
-from plait.protocol.request import Request
+from plait.protocol.request import Output, Request, aborted
 from plait.protocol.step import Nodes
 
 _MOST_WORKERS = 6
@@ -28,7 +28,7 @@ class Guides:
         self._asked: list[Worker] = []
         self._owners: dict[int, Worker] = {}
         self._compiled: list[int] = []
-        self._failures: dict[int, str] = {}
+        self._failures: dict[int, Output] = {}
         self._keys: list[int] = []  # of the unseen step's samples, if it is guided
         self._seen: list[tuple[list[int], list[list[int]]]] = []
 
@@ -36,12 +36,13 @@ class Guides:
         """The workers start with the first request, which alone waits for them."""
         assert self.vocabulary
         self.compiling[request.key] = request
+        self._bury([worker for worker in self._workers if not worker.keys and worker.ended])
         try:
             self._board = self._board or Board(self.vocabulary, self._samples, self._device)
             while len(self._workers) < self._count:
                 self._workers.append(Worker(self._board, _SPIN_MS * (self._count > 1)))
         except OSError as error:
-            self._failures[request.key] = f"no process could be started for its masks ({error.strerror})"
+            self._failures[request.key] = aborted(request.key, fault=f"no process could be started ({error.strerror})")
             return
         worker = self._owners[request.key] = min(self._workers, key=lambda worker: len(worker.keys))
         worker.keys.add(request.key)
@@ -78,8 +79,8 @@ class Guides:
         self._hear()
         return self._board.publish()
 
-    def failures(self) -> dict[int, str]:
-        """The requests that must not go on, and why."""
+    def failures(self) -> dict[int, Output]:
+        """The last outputs of the requests that must not go on."""
         failures, self._failures = self._failures, {}
         return failures
 
@@ -99,8 +100,12 @@ class Guides:
         for worker in self._asked:
             report = worker.report()
             self._compiled += report.compiled
-            self._failures |= report.failures
-        for worker in [worker for worker in self._workers if worker.failure]:
-            self._failures |= dict.fromkeys(worker.keys, worker.failure)
+            self._failures |= {key: aborted(key, error) for key, error in report.failures.items()}
+        self._bury([worker for worker in self._workers if worker.refusal or worker.broken])
+
+    def _bury(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            fault = "" if worker.refusal else "their process has ended or is stuck"
+            self._failures |= {key: aborted(key, worker.refusal, fault) for key in worker.keys}
             self._workers.remove(worker)
             worker.close()

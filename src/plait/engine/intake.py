@@ -22,7 +22,7 @@ from plait.protocol.request import Budget, LogprobOptions, Request
 from plait.text.chat import Chat, Prompt
 from plait.text.dialects.frame import Frame
 from plait.text.grammar import answer_rule, checked_size
-from plait.text.stops import compile_stop
+from plait.text.stops import Patience, StopFinder, compile_stop
 from plait.text.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 1024  # alternatives at one position
@@ -86,6 +86,13 @@ class Intake:
         self.ends = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
         self._seeds = random.SystemRandom() if config.random_seed is None else random.Random(config.random_seed)
 
+    def plain(self) -> "Intake":
+        """For the engine's own requests, which no preferred parameter or truncation may change."""
+        config = msgspec.structs.replace(
+            self.config, preferred_sampling_params={}, allow_auto_truncate=False, random_seed=None
+        )
+        return Intake(config, self.spec, self.limits, self._text, self.keys, self.quota)
+
     @property
     def tokenizer(self) -> Tokenizer:
         return self._with_text()[0]
@@ -110,7 +117,14 @@ class Intake:
     def ids_prompt(self, ids: Any) -> Prompt:
         return Prompt(checked("A prompt of token ids", ids, list[int], RequestError))
 
-    def replies(self, prompt: Prompt, params: SamplingParams, options: CallOptions, stream: bool) -> list[Reply]:
+    def replies(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        options: CallOptions,
+        stream: bool,
+        patience: Patience | None = None,
+    ) -> list[Reply]:
         """One for each of the prompt's samples, with its request not yet submitted."""
         if self.spec.task != "generate":
             task = "embeddings" if self.spec.task == "embed" else "classifying"
@@ -120,6 +134,9 @@ class Intake:
         if self.config.allow_auto_truncate and prompt.embeds is None:
             prompt, params = self._truncated(prompt, params)
         max_tokens = self._max_tokens(len(prompt.ids), params)
+        if self.quota and options.return_logprob and params.max_new_tokens is None:  # a limit that nobody asked for
+            each = params.n * (1 + options.top_logprobs_num + len(options.token_ids_logprob))
+            max_tokens = min(max_tokens, max(self.quota["log-probabilities"] // each - len(prompt.ids), 1))
         self._check_ids("The prompt", prompt.ids)
         self._check_ids("logit_bias", list(params.logit_bias))
         self._check_ids("stop_token_ids", params.stop_token_ids)
@@ -160,10 +177,9 @@ class Intake:
         for sample in range(params.n):
             request = msgspec.structs.replace(template, key=next(self.keys), seed=(seed + sample * _SEED_STEP) % 2**64)
             name = rid if params.n == 1 else f"{rid}_{sample}"
+            stops = StopFinder(params.stop, patterns, params.no_stop_trim, patience) if searched else None
             message = Message(prompt.frame, bool(params.grammars)) if prompt.frame else None
-            replies.append(
-                Reply(request, name, tokenizer, params.stop, patterns, options.return_text_in_logprobs, message)
-            )
+            replies.append(Reply(request, name, tokenizer, stops, options.return_text_in_logprobs, message))
         return replies
 
     @property
@@ -193,7 +209,7 @@ class Intake:
             embeds=prompt.embeds,
             priority=self._priority(options),
         )
-        return Reply(request, options.rid or uuid.uuid4().hex, None, (), (), names_tokens=False)
+        return Reply(request, options.rid or uuid.uuid4().hex, None)
 
     def _priority(self, options: CallOptions) -> int:
         return -options.priority if self.config.schedule_low_priority_values_first else options.priority

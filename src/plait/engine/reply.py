@@ -4,9 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import regex
-
 from plait.engine.message import Message, Piece
+from plait.protocol.errors import EngineError
 from plait.protocol.request import FinishReason, Logprob, Output, Request, Rounds
 from plait.text.detokenizer import Detokenizer
 from plait.text.grammar import refusal
@@ -20,9 +19,8 @@ class Reply:
         request: Request,
         name: str,
         tokenizer: Tokenizer | None,
-        stops: Sequence[str],
-        patterns: Sequence[regex.Pattern],
-        names_tokens: bool,
+        stops: StopFinder | None = None,
+        names_tokens: bool = False,
         message: Message | None = None,
     ) -> None:
         self.request, self.name = request, name
@@ -36,6 +34,7 @@ class Reply:
         self.rounds: Rounds | None = None
         self.vector = b""
         self.finish: FinishReason | None = None
+        self.interrupted = False  # by someone other than its caller
         self.matched: int | str | None = None
         self.latency = self.waited = 0.0
         self.message = message  # which the text is also read into
@@ -45,7 +44,7 @@ class Reply:
         kept = message.markers if message and params.skip_special_tokens else frozenset()
         self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, params.skip_special_tokens, kept)
         self._unseen = [tokenizer.token_text(token) for token in kept] if tokenizer else []  # by all but the message
-        self._stops = StopFinder(stops, patterns, params.no_stop_trim) if stops or patterns else None
+        self._stops = stops
 
     @property
     def reasoning_tokens(self) -> int:
@@ -53,6 +52,8 @@ class Reply:
 
     def update(self, output: Output) -> tuple[str, list[Piece]]:
         """Takes the request's next output; returns the text that it releases, and that as pieces of the message."""
+        if output.fault:
+            raise EngineError(f"The request's masks could not be made: {output.fault}; send it again.")
         if output.error:
             raise refusal(output.error)
         self.cached_tokens, self.preemptions, self.vector = output.cached_tokens, output.preemptions, output.vector

@@ -50,7 +50,7 @@ def score_call(
             raise RequestError("score needs label_token_ids: the tokens whose probability after each item is wanted.")
         asked = {"return_logprob": True, "token_ids_logprob": checked("label_token_ids", labels, _Labels, RequestError)}
         params = {"max_new_tokens": 1, "temperature": 0}
-        replies = generate_call(intake, text, ids, params, {**keywords, **asked}, stream=False).replies
+        replies = generate_call(intake.plain(), text, ids, params, {**keywords, **asked}, stream=False).replies
 
         def read() -> NDArray[Any]:
             return np.array([[value for value, _ in reply.logprobs[0].chosen] for reply in replies])

@@ -4,7 +4,7 @@ import asyncio
 import re
 import threading
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Generator, Iterable
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
@@ -73,11 +73,13 @@ class Streams:
         """Ends the call of that name, or one of its samples, or else all. Their callers get what they have so far."""
         named = re.compile(".*" if rid is None else re.escape(rid) + r"(_\d+){0,2}", re.DOTALL)
         replies = [reply for unfinished in self._open.values() for _, reply in unfinished.values()]
-        self._client.interrupt([reply.request.key for reply in replies if named.fullmatch(reply.name)])
+        for reply in (replies := [reply for reply in replies if named.fullmatch(reply.name)]):
+            reply.interrupted = True  # in case its grammar is still on trial
+        self._client.interrupt([reply.request.key for reply in replies])
 
     def updates(self, replies: list[Reply]) -> Generator[Update, None, None]:
         queue = SimpleQueue[Output | Failed]()
-        with self._submitted(replies, queue.put) as unfinished:
+        with self._opened(replies) as unfinished, self._submitted(unfinished, queue.put):
             while unfinished:
                 yield from self._apply([queue.get()], unfinished)
 
@@ -86,7 +88,6 @@ class Streams:
 
         If `merged`, a reader that has fallen behind gets one update for each reply, and so catches up.
         """
-        await self.async_vet(replies)
         loop, arrived, backlog = asyncio.get_running_loop(), asyncio.Event(), deque[Output | Failed]()
         waker = self._wakers.setdefault(loop, _Waker(loop))
 
@@ -96,38 +97,49 @@ class Streams:
                 waker.due.append(arrived)
             return waker
 
-        with self._submitted(replies, sink) as unfinished:
-            yield []
-            while unfinished:
-                if not backlog:
-                    arrived.clear()
-                    await arrived.wait()
-                else:
-                    await asyncio.sleep(0)  # or one stream could hold the event loop
-                if backlog:
-                    yield self._apply([backlog.popleft() for _ in range(len(backlog) if merged else 1)], unfinished)
+        with self._opened(replies) as unfinished:
+            await self.async_vet(replies)
+            with self._submitted(unfinished, sink):
+                yield []
+                while unfinished:
+                    if not backlog:
+                        arrived.clear()
+                        await arrived.wait()
+                    else:
+                        await asyncio.sleep(0)  # or one stream could hold the event loop
+                    if backlog:
+                        yield self._apply([backlog.popleft() for _ in range(len(backlog) if merged else 1)], unfinished)
 
     async def finish(self, replies: list[Reply]) -> None:
         async for _ in self.async_updates(replies):
             pass
 
-    def _begin_trials(self, replies: list[Reply]) -> list[Future[str]]:
-        if not (grammars := {reply.request.grammar for reply in replies if reply.request.guided}):
-            return []
-        self._client.check()
-        trials = self.prepare_for_grammars()
-        return [trials.begin(grammar) for grammar in grammars if grammar]
+    def _begin_trials(self, replies: list[Reply]) -> Iterator[Future[str]]:
+        """One at a time, so that a call with many grammars leaves room for others, and stops at its first refusal."""
+        for grammar in {reply.request.grammar for reply in replies if reply.request.guided}:
+            self._client.check()
+            trials = self.prepare_for_grammars()
+            if grammar:
+                yield trials.begin(grammar)
 
     @contextmanager
-    def _submitted(self, replies: list[Reply], sink: Sink) -> Generator[_Unfinished, None, None]:
-        self.check_room(len(replies))
+    def _opened(self, replies: list[Reply]) -> Generator[_Unfinished, None, None]:
         unfinished = {reply.request.key: (number, reply) for number, reply in enumerate(replies)}
         self._open[id(unfinished)] = unfinished
         try:
-            self._client.submit([reply.request for reply in replies], sink)
             yield unfinished
         finally:
             del self._open[id(unfinished)]
+
+    @contextmanager
+    def _submitted(self, unfinished: _Unfinished, sink: Sink) -> Generator[None, None, None]:
+        self.check_room(len(unfinished))
+        try:
+            self._client.submit([reply.request for _, reply in unfinished.values()], sink)
+            if early := [key for key, (_, reply) in unfinished.items() if reply.interrupted]:
+                self._client.interrupt(early)
+            yield
+        finally:
             self._client.abort(unfinished)
             for _, reply in unfinished.values():
                 self.meter.end(reply)

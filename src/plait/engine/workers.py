@@ -59,7 +59,7 @@ class Worker:
         self.keys: set[int] = set()
         self.opened: list[Opening] = []  # since its last order, as are those closed
         self.closed: list[int] = []
-        self.failure = ""
+        self.refusal, self.broken = "", False
         self._started, self._spin = False, spin_ms / 1000
         self._connection, theirs = Pipe()
         files = [theirs.fileno(), board.vocabulary_file.fileno(), board.file.fileno()]
@@ -73,9 +73,12 @@ class Worker:
     def ready(self) -> bool:
         if not self._started and readable(self._connection, 0, 0):
             self._started = True
-            if why_not := self._receive():
-                self.failure = why_not.decode()
-        return self._started and not self.failure
+            self.refusal = self._receive().decode()
+        return self._started and not (self.refusal or self.broken)
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
 
     def send(self, order: Order) -> None:
         order = msgspec.structs.replace(order, opened=self.opened, closed=self.closed)
@@ -99,7 +102,7 @@ class Worker:
                 return self._connection.recv_bytes()
         except (EOFError, OSError):
             pass
-        self.failure = "the process that computes its masks has ended or is stuck"
+        self.broken = True
         return b""
 
 

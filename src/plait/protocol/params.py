@@ -91,6 +91,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
             elif name == "max_new_tokens":
                 values.setdefault(name, None)
         params = cls(**{**(defaults or {}), **values})
+        if "min_new_tokens" not in values and params.max_new_tokens is not None:  # a default gives way
+            params = msgspec.structs.replace(params, min_new_tokens=min(params.min_new_tokens, params.max_new_tokens))
         if len(params.grammars) > 1:
             raise RequestError(f"The request has both {' and '.join(params.grammars[:2])}; give one constraint.")
         return params

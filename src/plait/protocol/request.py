@@ -85,6 +85,11 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     vector: bytes = b""  # in float32, if the request is pooled
     waited: float = 0.0  # seconds in the queue, before its first step
     error: str = ""  # why its grammar had to abort it
+    fault: str = ""  # or why the engine had to
+
+
+def aborted(key: int, error: str = "", fault: str = "") -> Output:
+    return Output(key, [], [], [], 0, 0, "abort", error=error, fault=fault)
 
 
 def joined(outputs: list[Output]) -> Output:

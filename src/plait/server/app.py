@@ -74,7 +74,10 @@ def _route(frontend: Frontend, translate: Translate, name: str, logs: bool) -> C
 async def _on_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if not isinstance(error, HTTPException):
-        return Fault.of(error).response(path)
+        response = Fault.of(error).response(path)
+        if response.status_code == 500:
+            response.headers["Connection"] = "close"  # as uvicorn then does
+        return response
     response = Fault(error.status_code, f"{error.detail}: {request.method} {shown(path)}.").response(path)
     response.headers.update(error.headers or {})
     return response

@@ -47,11 +47,6 @@ class Blocks(Exchange):
         if self.reply.finish and self._open:
             yield from self.closed(self._open)
 
-    def refuse_if_aborted(self) -> None:
-        """Neither protocol has an ending for that."""
-        if self.reply.finish == "abort":
-            raise RequestError("The request was ended through /abort_request.")
-
 
 def text_of(content: Any, kinds: tuple[str, ...]) -> str:
     """Of a string, or of parts of these types."""

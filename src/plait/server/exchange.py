@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from plait.engine.reply import Reply, Update
 from plait.engine.streams import Streams
+from plait.protocol.errors import RequestError
 from plait.server.errors import Fault
 from plait.server.http import Json, encoded, json_response
 
@@ -45,6 +46,11 @@ class Exchange:
         """In place of `closing`."""
         return [fault.as_openai()]
 
+    def refuse_if_aborted(self) -> None:
+        """For a protocol that has no ending for that."""
+        if any(reply.finish == "abort" for reply in self.replies):
+            raise RequestError("The request was ended through /abort_request.")
+
 
 class Plain(Exchange):
     """One that never streams."""
@@ -53,6 +59,7 @@ class Plain(Exchange):
         self.replies, self._result = replies, result
 
     def whole(self) -> Any:
+        self.refuse_if_aborted()
         return self._result()
 
 

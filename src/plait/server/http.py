@@ -24,6 +24,7 @@ def encoded(body: Any) -> bytes:
     with suppress(UnicodeEncodeError):
         if (data := msgspec.json.encode(body)).isascii():  # ten times as fast, where it will do
             return data
+        body = json.loads(data)  # in which a client's own infinities have become nulls
     return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
 
 

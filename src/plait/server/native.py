@@ -15,6 +15,7 @@ from plait.server.http import Json
 from plait.text.chat import ChatOptions
 
 MAX_TOKENIZED = 4_000_000  # characters, or ids
+_IGNORED = ("model", "log_metrics", "stream_options")  # which benchmark scripts send
 _SHARED = ("priority", "cache_salt", "truncate")
 
 
@@ -32,6 +33,7 @@ class _Detokenize(msgspec.Struct, frozen=True):
 class Generation(Exchange):
     def __init__(self, intake: Intake, body: Json, model: str) -> None:
         text, ids, params, stream = (body.pop(key, None) for key in ("text", "input_ids", "sampling_params", "stream"))
+        body = {key: body[key] for key in body if key not in _IGNORED}
         self.stream = bool(checked("stream", stream, bool | None, RequestError))
         self._call = generate_call(intake, text, ids, params, body, self.stream)
         self.replies, self._incremental = self._call.replies, intake.config.incremental_streaming_output

@@ -97,8 +97,7 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> A
 def _submit_probe(frontend: Frontend) -> None:
     """Past the streams, so that it counts in no metric."""
     if frontend.spec.task == "generate":
-        params = {"max_new_tokens": 1, "n": 1, "sampling_seed": 0}
-        replies = generate_call(frontend.intake, None, [0], params, {}, stream=False).replies
+        replies = generate_call(frontend.intake.plain(), None, [0], {"max_new_tokens": 1}, {}, stream=False).replies
     else:
         replies = encode_call(frontend.intake, None, [0], None, {}).replies
     frontend.client.submit([replies[0].request], lambda _: None)

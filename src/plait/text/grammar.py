@@ -19,8 +19,10 @@ _PLACE = re.compile(r"(at )?\d+\(\d+\): ")  # in the whole grammar, of which the
 _ONE_WAY = re.compile(r"(?m)^\s*[\w?!.-]+\s*\[[^\]\n]*\b(stop|max_tokens)\s*=")
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    options = {"whitespace_flexible": True, "whitespace_pattern": _WHITESPACE}
+def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
+    """If `lenient`, or if the schema says so, keywords that llguidance cannot enforce are passed over."""
+    lenient |= schema.get("x-guidance") == {"lenient": True}
+    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
     try:
         return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
@@ -53,7 +55,9 @@ def checked_size(grammar: str) -> str:
 
 def refusal(cause: str) -> RequestError:
     """Of llguidance's error."""
-    cause = _PLACE.sub("", cause.strip().splitlines()[0])[:400].rstrip(".")
+    first, *more = cause.strip().splitlines()
+    detail = next((line.removeprefix("error:") for line in more if line.startswith("error:")), "")  # of a regex
+    cause = (_PLACE.sub("", first)[:400] + detail).rstrip(".")
     return RequestError(f"The schema or grammar cannot be used: {cause}; correct or simplify it.")
 
 

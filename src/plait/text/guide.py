@@ -50,6 +50,7 @@ class Guide:
         self._thinking = _Thinking(budget, tokenizer.decode_bytes, budget.inside) if budget else None
         self._text_stops = [token for token in self._stop_ids if not tokenizer.is_special_token(token)]
         self._ended = False
+        self.strikes = 0  # for slow masks
 
     @property
     def error(self) -> str:

@@ -19,7 +19,8 @@ from plait.protocol.masking import Opening, Order, Report, mask_views
 from plait.protocol.messages import Vocabulary
 from plait.text.guide import Guide, Sheet
 
-SLOW_SECONDS = 0.1  # for one mask, which all wait for; a usual one takes a thousandth of that
+# All requests wait for every mask. A usual one takes 0.02 ms, and a hard one, or a grammar's first few, some ms.
+SLOW_STEP, SLOW_MASK, _STRIKES = 0.1, 0.025, 3
 _COMPILERS = 4
 _REMEMBERED = 64
 _USES = 1024  # until all are compiled anew: a matcher's copies share a lexer, which only grows, and fails for all
@@ -66,11 +67,13 @@ class Masker:
         for index in [index for index, key in enumerate(order.keys) if key in self._guides]:
             guide, began = self._guides[key := order.keys[index]], time.thread_time() if timed else 0
             guide.fill(self._sheet, firsts[index], nodes.of(index) if nodes and index < len(counts) else None)
+            if timed:
+                guide.strikes += time.thread_time() - began > SLOW_MASK * (firsts[index + 1] - firsts[index])
             if error := guide.error:
                 failures[key] = error
-            elif timed and time.thread_time() - began > SLOW_SECONDS * (firsts[index + 1] - firsts[index]):
-                failures[key] = f"it takes more than {SLOW_SECONDS} seconds for one token"
-        self._was_slow = time.perf_counter() - started > SLOW_SECONDS
+            elif guide.strikes >= _STRIKES:
+                failures[key] = f"it keeps taking more than {1000 * SLOW_MASK:g} ms for one token"
+        self._was_slow = time.perf_counter() - started > SLOW_STEP
         return failures
 
 

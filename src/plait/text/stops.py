@@ -12,7 +12,17 @@ from plait.protocol.errors import RequestError, shown
 _MOST_REPEATS = 2_000  # compiling unrolls counted repeats
 _SEARCH_SECONDS = 0.1
 # Other clients wait while a text is searched, so many slow searches are given up as one very slow one is.
-_SAVED_SECONDS, _SECONDS_A_PIECE = 0.25, 0.002
+_SAVED_SECONDS, _SECONDS_A_PIECE, _LEAST_A_PIECE = 0.25, 0.002, 0.0002
+
+
+class Patience:
+    """The time that the searches of all of a call's samples may still take."""
+
+    def __init__(self) -> None:
+        self.seconds, self.samples = _SAVED_SECONDS, 0
+
+    def gain(self) -> None:
+        self.seconds = min(self.seconds + max(_SECONDS_A_PIECE / self.samples, _LEAST_A_PIECE), _SAVED_SECONDS)
 
 
 def compile_stop(pattern: str) -> regex.Pattern:
@@ -37,17 +47,24 @@ def _repeats(pattern: str) -> int:
 
 
 class StopFinder:
-    def __init__(self, strings: Sequence[str], patterns: Sequence[regex.Pattern], keep_stop: bool) -> None:
+    def __init__(
+        self,
+        strings: Sequence[str],
+        patterns: Sequence[regex.Pattern],
+        keep_stop: bool,
+        patience: Patience | None = None,
+    ) -> None:
         self.matched: str | None = None
         self._strings, self._patterns, self._keep_stop = strings, patterns, keep_stop
         self._text = ""  # all of it, since a pattern may look behind
         self._released = 0
-        self._seconds_left = _SAVED_SECONDS
+        self._patience = patience or Patience()
+        self._patience.samples += 1
 
     def push(self, piece: str) -> str:
         """The text that can be released. Once `matched` is set, that was the last."""
         searched, self._text = len(self._text), self._text + piece
-        self._seconds_left = min(self._seconds_left + _SECONDS_A_PIECE, _SAVED_SECONDS)
+        self._patience.gain()
         if not (spans := self._spans(searched)):
             return self._release(min(self._possible_starts()))
         end, start = min(spans)
@@ -88,8 +105,8 @@ class StopFinder:
     def _search(self, pattern: regex.Pattern, text: str, partial: bool = False) -> regex.Match | None:
         started = time.thread_time()
         match = _search(pattern, text, self._released, partial)
-        self._seconds_left -= min(time.thread_time() - started, _SEARCH_SECONDS)  # any more was garbage collection
-        if self._seconds_left < 0:
+        self._patience.seconds -= min(time.thread_time() - started, _SEARCH_SECONDS)  # any more was garbage collection
+        if self._patience.seconds < 0:
             raise _too_slow(pattern)
         return match
 

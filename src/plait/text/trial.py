@@ -28,10 +28,15 @@ class Trials:
         self._vocabulary = json.dumps([markers, size, end]).encode()
         self._pool = ThreadPoolExecutor(_WORKERS, "plait-trial")
         self._idle: list[_Worker] = []
+        self._busy: set[_Worker] = set()
+        self._closed = False
         self.begin = lru_cache(_REMEMBERED)(self._begin)
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._closed = True
+        for worker in self._busy.copy():
+            worker.kill()
+        self._pool.shutdown()
         while self._idle:
             _end(self._idle.pop())
 
@@ -40,15 +45,27 @@ class Trials:
         return self._pool.submit(self._try, grammar)
 
     def _try(self, grammar: str) -> str:
+        if self._closed:
+            return ""  # its request is refused when it is submitted
+        answer = b""
         try:
-            worker = self._idle.pop()
-        except IndexError:
-            worker = self._start()
-        if answer := _ask(worker, json.dumps(grammar).encode(), MAX_SECONDS):
-            self._idle.append(worker)
-            return str(json.loads(answer))
-        _end(worker)
+            self._busy.add(worker := self._take())
+            answer = _ask(worker, json.dumps(grammar).encode(), MAX_SECONDS)
+            self._busy.remove(worker)
+            (self._idle.append if answer else _end)(worker)
+        finally:
+            if not answer:
+                self.begin.cache_clear()  # the machine may only have been busy
+        if answer or self._closed:
+            return str(json.loads(answer or '""'))
         return f"it is nested too deeply, or takes more than {MAX_SECONDS} seconds to compile"
+
+    def _take(self) -> _Worker:
+        with suppress(IndexError):
+            while (worker := self._idle.pop()).poll() is not None:
+                _end(worker)
+            return worker
+        return self._start()
 
     def _start(self) -> _Worker:
         pipe, command = subprocess.PIPE, [sys.executable, "-P", __file__]

@@ -79,6 +79,20 @@ def _is_served(tool: Json) -> bool:
     return served
 
 
+def _result_text(content: Any) -> str:
+    """An agent replays its tools' results on every turn, so refusing an image among them would end its session."""
+
+    def as_text(part: Any) -> Any:
+        match part:
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                return {"type": "text", "text": name}
+            case {"type": "image" | "document" as kind}:
+                return {"type": "text", "text": f"[{kind} left out: this model reads only text]"}
+        return part
+
+    return text_of(list(map(as_text, content)) if isinstance(content, list) else content, ("text",))
+
+
 def _turns(message: _Message) -> list[Json]:
     """Each result of a tool is a message of its own, before what the user says beside it."""
     if isinstance(message.content, str):
@@ -87,7 +101,7 @@ def _turns(message: _Message) -> list[Json]:
     for block in message.content:
         match block.get("type"), message.role:
             case "tool_result", "user":
-                result = "Error: " * bool(block.get("is_error")) + text_of(block.get("content"), ("text",))
+                result = "Error: " * bool(block.get("is_error")) + _result_text(block.get("content"))
                 results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result})
             case "tool_use", "assistant":
                 calls.append(function_call(block.get("id"), block.get("name"), block.get("input")))

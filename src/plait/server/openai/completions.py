@@ -43,7 +43,7 @@ class Completion(Choices):
         texts, ids = (prompt, None) if isinstance(prompt[0], str) else (None, prompt)
         if texts and not fields.add_special_tokens:
             raise RequestError("add_special_tokens cannot be false; send token ids, to which nothing is added.")
-        self._top = fields.logprobs
+        self._top, self._truncates = fields.logprobs, intake.config.allow_auto_truncate
         keywords = self.keywords(body, fields.logprobs, scores_prompt=fields.echo and fields.logprobs is not None)
         params = sampling_params(intake, body, default_limit=16)
         self.replies = generate_call(intake, texts, ids, params, keywords, self.stream).replies
@@ -86,6 +86,8 @@ class Completion(Choices):
 
     def _echo(self, prompt: list[int], given: str | None) -> _Echo:
         """Text comes back as it was given, which decoding may not restore. A BOS shows only if it was written."""
+        if given is not None and self._truncates and self.tokenizer.encode_raw(given) != prompt:
+            given = None  # it was cut short
         detokenizer = Detokenizer(self.tokenizer, [], skip_special=False)
         bos = self.tokenizer.encode_raw("")[:1] == prompt[:1]
         unseen = int(bos and not (given or "").startswith(self.tokenizer.decode(prompt[:1])))

@@ -39,7 +39,7 @@ class Responses(Blocks):
     def __init__(self, intake: Intake, body: Json, model: str) -> None:
         if stored := next((name for name in _STORED if body.get(name)), None):
             raise RequestError(f"{stored} needs stored responses, which plait does not keep; send the whole input.")
-        refuse_unsupported(body, {"top_logprobs": (0,), "n": (1,)})
+        refuse_unsupported(body, {"top_logprobs": (0,), "n": (1,), "truncation": ("disabled",)})
         fields = parse_options(_Fields, body)
         if "message.output_text.logprobs" in fields.include:
             raise RequestError("Responses have no log-probabilities here; use /v1/chat/completions.")
