@@ -17,7 +17,7 @@ import plait
 from plait.config.server import ServerConfig
 from plait.engine.link import ThreadLink
 from plait.protocol.messages import Failed
-from plait.server import exchange, operations
+from plait.server import operations
 from plait.server.listener import Listener
 from tests.server.harness import ENDLESS, Caller, eventually, parse_events, serving
 from tests.server.scripted import scripted
@@ -117,9 +117,8 @@ def test_a_full_queue_refuses_at_once_and_recovers(script):
 
 
 def test_a_waiting_stream_is_kept_alive_and_only_the_deep_probe_fails(script, monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
     monkeypatch.setattr(operations, "PROBE_SECONDS", 0.05)
-    with script() as (engine, caller):
+    with script({"keep_alive_interval": 0.01}) as (engine, caller):
         engine.text = None
         with caller.http.stream("POST", CHAT, json={"messages": USER, "stream": True}) as response:
             lines = response.iter_lines()
@@ -239,6 +238,17 @@ def test_an_abort_reaches_a_request_whose_grammar_is_on_trial(served, monkeypatc
 def test_an_echo_ends_where_its_prompt_was_cut(script):
     with script(allow_auto_truncate=True, context_length=11) as (_, caller):
         assert caller.post("/v1/completions", prompt="x" * 50, echo=True)["choices"][0]["text"] == "x" * 9
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+def test_tokens_are_counted_far_past_the_context(script, truncates):
+    with script(allow_auto_truncate=truncates, context_length=64) as (_, caller):
+
+        def count(length):
+            return caller.send("/v1/messages/count_tokens", messages=[{"role": "user", "content": "x" * length}])
+
+        assert count(50_001).json()["input_tokens"] - count(1).json()["input_tokens"] == 50_000
+        assert "4,000,000 characters" in count(4_000_000).text
 
 
 def test_a_higher_priority_leaves_the_queue_first(served):

@@ -76,6 +76,7 @@ SERVE_GROUPS: Mapping[str, Flags] = {
         "log_requests": (bool, "Log each request with its body."),
         "watchdog_timeout": (float, "Seconds after which a step counts as stuck. Default: 300."),
         "drain_timeout": (float, "Seconds that running requests get at shutdown. Default: 30."),
+        "keep_alive_interval": (float, "Seconds between comments in a silent stream; 0 for none. Default: 10."),
     },
     "engine": ENGINE_FLAGS,
     "requests": {

@@ -32,6 +32,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     log_requests: bool = False  # with their bodies
     watchdog_timeout: Annotated[float, Meta(ge=1)] = 300
     drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 30  # for running requests, once the server is told to stop
+    keep_alive_interval: Annotated[float, Meta(ge=0, le=1e6)] = 10  # between comments in a silent stream; 0: none
 
     @classmethod
     def parse(cls, flags: Mapping[str, Any]) -> Self:

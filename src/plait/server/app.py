@@ -51,22 +51,24 @@ def create_app(frontend: Frontend, settings: ServerConfig) -> FastAPI:
         app.add_exception_handler(kind, _on_error)
     names = settings.served_model_names or (frontend.config.model_path,)
     for path, translate in TRANSLATIONS.items():
-        app.add_route(path, _route(frontend, translate, names[0], settings.log_requests), ["POST"])
+        app.add_route(path, _route(frontend, translate, names[0], settings), ["POST"])
     app.add_route("/", lambda _: chat_page())
     app.include_router(model_routes(frontend, names))
     app.include_router(operation_routes(frontend, settings, names[0]))
     return app
 
 
-def _route(frontend: Frontend, translate: Translate, name: str, logs: bool) -> Callable[[Request], Awaitable[Response]]:
+def _route(
+    frontend: Frontend, translate: Translate, name: str, settings: ServerConfig
+) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
         data = await read_body(request)
-        if logs:
+        if settings.log_requests:
             _log.info("POST %s %r", request.scope["path"], data[:_LOGGED_BYTES].decode(errors="replace"))
         frontend.streams.check_room()
         # Templates and tokenizers run in a thread, so that a long prompt does not hold up other clients.
         exchange = await asyncio.to_thread(lambda: translate(frontend.intake, parse_body(data), name))
-        return Answer(frontend.streams, exchange)
+        return Answer(frontend.streams, exchange, settings.keep_alive_interval)
 
     return answer
 

@@ -15,7 +15,6 @@ from plait.protocol.errors import RequestError
 from plait.server.errors import Fault
 from plait.server.http import Json, encoded, json_response
 
-KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -66,8 +65,8 @@ class Plain(Exchange):
 class Answer(Response):
     """Ends its requests if the client leaves. An error before the first byte gets a status of its own."""
 
-    def __init__(self, streams: Streams, exchange: Exchange) -> None:
-        self._streams, self._exchange = streams, exchange
+    def __init__(self, streams: Streams, exchange: Exchange, keep_alive_seconds: float) -> None:
+        self._streams, self._exchange, self._keep_alive_seconds = streams, exchange, keep_alive_seconds
         self._silent = False
         self.background = None
 
@@ -122,9 +121,9 @@ class Answer(Response):
 
     async def _keep_alive(self, send: Send) -> None:
         """So that a proxy does not give up on a request that is queued or has a long prompt."""
-        while True:
+        while self._keep_alive_seconds:
             self._silent = True
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await asyncio.sleep(self._keep_alive_seconds)
             if self._silent:
                 await self._write(send, b": keep-alive\n\n")
 

@@ -13,8 +13,8 @@ from plait.protocol.errors import RequestError, checked
 from plait.server.exchange import Exchange, Plain
 from plait.server.http import Json
 from plait.text.chat import ChatOptions
+from plait.text.tokenizer import MAX_COUNTED
 
-MAX_TOKENIZED = 4_000_000  # characters, or ids
 _IGNORED = ("model", "log_metrics", "stream_options")  # which benchmark scripts send
 _SHARED = ("priority", "cache_salt", "truncate")
 
@@ -88,7 +88,7 @@ def tokenize(intake: Intake, body: Json, model: str) -> Exchange:
     if (fields.prompt is None) == (fields.messages is None):
         raise RequestError("Give either a prompt or messages, and not both.")
     if fields.prompt is None:
-        batch = [intake.chat.prompt(fields.messages, parse_options(ChatOptions, body)).ids]
+        batch = [intake.chat.prompt(fields.messages, parse_options(ChatOptions, body), counted=True).ids]
     else:
         texts = [fields.prompt] if isinstance(fields.prompt, str) else fields.prompt
         _check_size(texts, "characters")
@@ -108,5 +108,5 @@ def detokenize(intake: Intake, body: Json, model: str) -> Exchange:
 
 
 def _check_size(items: list[Any], unit: str) -> None:
-    if len(items) + sum(map(len, items)) > MAX_TOKENIZED:
-        raise RequestError(f"This route takes fewer than {MAX_TOKENIZED:,} {unit} at a time; split them up.")
+    if len(items) + sum(map(len, items)) > MAX_COUNTED:
+        raise RequestError(f"This route takes fewer than {MAX_COUNTED:,} {unit} at a time; split them up.")

@@ -59,7 +59,8 @@ class Chat:
         self._thought_tokens = _markers(self._thoughts, tokenizer.markers)
         self._call_tokens = _markers(self._calls or PLAIN, tokenizer.markers)
 
-    def prompt(self, messages: Any, options: ChatOptions) -> Prompt:
+    def prompt(self, messages: Any, options: ChatOptions, counted: bool = False) -> Prompt:
+        """One that is only `counted` need not fit the context."""
         conversation, template = checked_messages(messages), self._template
         if not template.text:
             raise RequestError(
@@ -80,8 +81,8 @@ class Chat:
         start = _start(self._thoughts, text, conversation[-1]["content"] if continues else "")
         separate = options.separate_reasoning and self.reasoning_parser is not None
         frame = self._frame(start, separate, calls if tools.schemas else None, tools)
-        ids = self._tokenizer.encode(text)
-        if not generates:
+        ids = self._tokenizer.encode_any(text, False) if counted else self._tokenizer.encode(text)
+        if counted or not generates:
             return Prompt(ids, frame=frame)
         reusable = len(ids) - len(self._tokenizer.encode(text[len(history) :])) if text.startswith(history) else None
         return Prompt(ids, reusable, opens_turn=conversation[-1]["role"] == "user", frame=frame)

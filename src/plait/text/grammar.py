@@ -19,9 +19,9 @@ _PLACE = re.compile(r"(at )?\d+\(\d+\): ")  # in the whole grammar, of which the
 _ONE_WAY = re.compile(r"(?m)^\s*[\w?!.-]+\s*\[[^\]\n]*\b(stop|max_tokens)\s*=")
 
 
-def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
-    """If `lenient`, or if the schema says so, keywords that llguidance cannot enforce are passed over."""
-    lenient |= schema.get("x-guidance") == {"lenient": True}
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """If the schema says so, keywords that llguidance cannot enforce are passed over."""
+    lenient = schema.get("x-guidance") == {"lenient": True}
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
     try:
         return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False, separators=(",", ":"))

@@ -11,6 +11,7 @@ from plait.config.source import ModelSource
 from plait.protocol.errors import ConfigError, RequestError, cause_of, valid_unicode
 from plait.text.encoding import encoding_of
 
+MAX_COUNTED = 4_000_000  # characters, or ids
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TIKTOKEN = "tiktoken.model"
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -61,6 +62,8 @@ class Tokenizer:
 
     def encode_any(self, text: str, add_special_tokens: bool) -> list[int]:
         """Whether or not it would fit the context."""
+        if len(text) > MAX_COUNTED:
+            raise RequestError(f"At most {MAX_COUNTED:,} characters are tokenized at a time; split them up.")
         ids = self._encode(valid_unicode("The prompt", text), add_special_tokens)
         return self.with_bos(ids) if add_special_tokens else ids
 

@@ -24,7 +24,7 @@ _DELTAS = {
 
 def count_tokens(intake: Intake, body: Json, model: str) -> Exchange:
     _, messages, options = as_chat(body)
-    prompt = intake.chat.prompt(messages, parse_options(ChatOptions, options))
+    prompt = intake.chat.prompt(messages, parse_options(ChatOptions, options), counted=True)
     return Plain([], lambda: {"input_tokens": len(prompt.ids)})
 
 
