@@ -95,18 +95,17 @@ def main() -> None:
         print(f"{report.hardware.name}\n{'Engine':<24}{engine:>9,.0f} tokens/s", flush=True)
         with server(folder) as url:
             target, workload, points = warm_up(Target(url)), offline(arguments.requests), {case: [] for case in CASES}
-            for _ in range(1 + arguments.repeats):  # interleaved, and the first round only warms up
-                for case, body in CASES.items():
-                    points[case].append(point := measure_load(replace(target, extra_body=body), workload))
-                    print(f"{case}: {point.tokens_per_second:,.0f}", file=sys.stderr)
-                    assert point.output_tokens == workload.tokens, point
-    for case, (first, *timed) in points.items():
-        rates = [point.tokens_per_second for point in timed]
-        rate, last = statistics.median(rates), timed[-1]
+            *usual, slowest = CASES
+            for case in [*usual * (1 + arguments.repeats), slowest]:  # interleaved
+                points[case].append(point := measure_load(replace(target, extra_body=CASES[case]), workload))
+                assert point.output_tokens == workload.tokens, point
+                print(f"{case}: {point.tokens_per_second:,.0f}", file=sys.stderr)
+    for case, runs in points.items():
+        rates = [point.tokens_per_second for point in runs[1:] or runs]  # the first round only warms up
+        rate, gaps = statistics.median(rates), runs[-1].inter_token_ms
         print(
-            f"{case:<24}{rate:>9,.0f} tokens/s, {rate / engine:.1%} of Engine ({min(rates):,.0f} to {max(rates):,.0f}; "
-            f"warming up {first.tokens_per_second:,.0f}); ms between tokens: {last.inter_token_ms['p50']:.1f} median, "
-            f"{last.inter_token_ms['p99']:.1f} p99; client {last.client_busy:.0%} busy"
+            f"{case:<24}{rate:>9,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), {rate / engine:.1%}; "
+            f"ms between tokens: {gaps['p50']:.1f} median, {gaps['p99']:.1f} p99"
         )
 
 
