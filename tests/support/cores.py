@@ -65,6 +65,11 @@ class OpenEngine:
         call = generate_call(self.intake, None, prompts, params, keywords, stream)
         for reply in call.replies:
             self.core.add(reply.request)
+        compiled = []
+        while self.core.guides.compiling:  # so that they all start together, whichever worker is up first
+            compiled += self.core.guides.compiled()
+        for request in sorted(compiled, key=lambda request: request.key):
+            self.core.scheduler.add(request)
         return call
 
     def generate(self, prompts, params, **keywords):
@@ -80,7 +85,7 @@ class OpenEngine:
     @torch.inference_mode()  # as in the engine's own loop
     def _finish(self, call):
         replies = {reply.request.key: reply for reply in call.replies}
-        while self.core.scheduler.busy or self.core.guides.compiling:
+        while self.core.scheduler.busy:
             for output in self.core.step():
                 if output.key in replies:
                     replies[output.key].update(output)
