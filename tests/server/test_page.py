@@ -96,7 +96,7 @@ def page(context, script):
     for name, listener in listeners.items():
         page.remove_listener(name, listener)
     assert {url.removeprefix(script.url[:-1]) for url in urls} <= {"", "/", "/v1/models", "/v1/chat/completions"}
-    assert not errors and all(text.startswith("Failed to load resource") for text in logged)
+    assert errors == [text for text in logged if not text.startswith("Failed to load resource")] == []
 
 
 def say(page, text, wait=True):

@@ -180,4 +180,5 @@ $("log").onclick = async ({ target }) => {
   setTimeout(() => (target.textContent = "Copy"), 1500);
 };
 
+$("prompt").focus(); // not by autofocus, which could come after the key has been asked for
 connect();
