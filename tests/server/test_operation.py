@@ -141,10 +141,14 @@ def test_a_failure_in_a_stream_of_named_events(script, route, fields, last):
         assert events.result()[-1]["type"] == last and "It broke." in str(events.result()[-1])
 
 
-def test_a_stream_that_has_fallen_behind_gets_one_chunk(script):
+def test_a_stream_that_has_fallen_far_behind_gets_one_chunk(script):
     with script() as (engine, caller):
-        engine.text = "all at once"
-        assert [event["choices"][0]["text"] for event in caller.events("/v1/completions", prompt="a")] == [engine.text]
+        engine.text = "few"
+        assert [event["choices"][0]["text"] for event in caller.events("/v1/completions", prompt="a")] == [*"few", ""]
+        engine.text = "all at once " * 9
+        assert [
+            event["choices"][0]["text"] for event in caller.events("/v1/completions", prompt="a", max_tokens=200)
+        ] == [engine.text]
 
 
 def test_metrics_count_what_was_served(served):

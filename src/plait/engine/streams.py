@@ -21,6 +21,7 @@ from plait.text.grammar import refusal
 from plait.text.trial import Trials
 
 _WOKEN_AT_ONCE, _PAUSE_SECONDS = 32, 0.001  # so many streams take about as long to write
+_FEW_STREAMS, _SHORT_BACKLOG = 4, 64  # within both, writing every update takes a few milliseconds at most
 
 _Unfinished = dict[int, tuple[int, Reply]]  # by key, with each one's number in its call
 
@@ -108,7 +109,8 @@ class Streams:
                     else:
                         await asyncio.sleep(0)  # or one stream could hold the event loop
                     if backlog:
-                        yield self._apply([backlog.popleft() for _ in range(len(backlog) if merged else 1)], unfinished)
+                        behind = merged and (len(self._open) > _FEW_STREAMS or len(backlog) > _SHORT_BACKLOG)
+                        yield self._apply([backlog.popleft() for _ in range(len(backlog) if behind else 1)], unfinished)
 
     async def finish(self, replies: list[Reply]) -> None:
         async for _ in self.async_updates(replies):
