@@ -98,7 +98,7 @@ class Frontend:
     @property
     def cache_usage(self) -> float:
         """The share of the cache that running requests hold."""
-        return self.client.load.held_bytes / max(self.ready.limits.slabs * self._blueprint.memory.slab_bytes, 1)
+        return self.client.load.held_bytes / max(self.ready.limits.memory.cache, 1)
 
     def close(self) -> None:
         self.client.close()

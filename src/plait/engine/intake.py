@@ -4,7 +4,7 @@ import random
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -100,6 +100,11 @@ class Intake:
     @property
     def chat(self) -> Chat:
         return self._with_text()[1]
+
+    @cached_property
+    def known_tokens(self) -> int:
+        """The model's or the tokenizer's, whichever has more."""
+        return max(self.spec.vocab_size, int(self.tokenizer.backend.get_vocab_size()))
 
     def _with_text(self) -> tuple[Tokenizer, Chat]:
         if self._text is None:

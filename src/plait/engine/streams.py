@@ -40,7 +40,7 @@ class Streams:
         with self._preparing:
             if self._trials is None:
                 tokenizer, ends = self._intake.tokenizer, sorted(self._intake.ends)
-                size = max(self._intake.spec.vocab_size, tokenizer.backend.get_vocab_size())
+                size = self._intake.known_tokens
                 self._client.teach(Vocabulary(tokenizer.backend.to_str(), size, ends))
                 self._trials = Trials(tokenizer.markers, size, min(ends, default=0))
             return self._trials
@@ -74,7 +74,8 @@ class Streams:
         """Ends the call of that name, or one of its samples, or else all. Their callers get what they have so far."""
         named = re.compile(".*" if rid is None else re.escape(rid) + r"(_\d+){0,2}", re.DOTALL)
         replies = [reply for unfinished in self._open.values() for _, reply in unfinished.values()]
-        for reply in (replies := [reply for reply in replies if named.fullmatch(reply.name)]):
+        replies = [reply for reply in replies if named.fullmatch(reply.name)]
+        for reply in replies:
             reply.interrupted = True  # in case its grammar is still on trial
         self._client.interrupt([reply.request.key for reply in replies])
 

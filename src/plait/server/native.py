@@ -52,8 +52,7 @@ def encode(intake: Intake, body: Json, model: str) -> Exchange:
 
 
 def rerank(intake: Intake, body: Json, model: str) -> Exchange:
-    returned = body.get("return_documents")
-    arguments = (body.get("query"), body.get("documents"), body.get("top_n"), True if returned is None else returned)
+    arguments = (body.get("query"), body.get("documents"), body.get("top_n"), _switch(body, "return_documents", True))
     return Plain(*rerank_call(intake, *arguments, {key: body.get(key) for key in _SHARED}))
 
 
@@ -71,11 +70,15 @@ def rerank_as_vllm(intake: Intake, body: Json, model: str) -> Exchange:
 
 
 def score(intake: Intake, body: Json, model: str) -> Exchange:
-    flags = (False if body.get(key) is None else body[key] for key in ("apply_softmax", "item_first"))
-    given = (body.get("query"), body.get("items"), body.get("label_token_ids"), next(flags), next(flags))
-    replies, result = score_call(intake, *given, {key: body[key] for key in _SHARED if body.get(key) is not None})
+    switches = _switch(body, "apply_softmax", False), _switch(body, "item_first", False)
+    given = body.get("query"), body.get("items"), body.get("label_token_ids")
+    replies, result = score_call(intake, *given, *switches, {key: body.get(key) for key in _SHARED})
     head = {"object": "scoring", "model": model}
     return Plain(replies, lambda: {**head, "scores": result().scores, "usage": prompt_usage(replies)})
+
+
+def _switch(body: Json, name: str, default: bool) -> Any:
+    return default if body.get(name) is None else body[name]
 
 
 def prompt_usage(replies: list[Reply]) -> Json:
@@ -100,7 +103,7 @@ def tokenize(intake: Intake, body: Json, model: str) -> Exchange:
 def detokenize(intake: Intake, body: Json, model: str) -> Exchange:
     fields, backend = parse_options(_Detokenize, body), intake.tokenizer.backend
     nested = bool(fields.tokens) and isinstance(fields.tokens[0], list)
-    token = Annotated[int, msgspec.Meta(ge=0, lt=max(intake.spec.vocab_size, backend.get_vocab_size()))]
+    token = Annotated[int, msgspec.Meta(ge=0, lt=intake.known_tokens)]
     batch = checked("tokens", fields.tokens if nested else [fields.tokens], list[list[token]], RequestError)
     _check_size(batch, "tokens")
     texts = backend.decode_batch(batch, skip_special_tokens=fields.skip_special_tokens)

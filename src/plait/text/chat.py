@@ -9,7 +9,7 @@ import msgspec
 from plait.config.engine import EngineConfig, json_option
 from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.text.dialects.formats import CALL_FORMATS, PLAIN, THOUGHT_FORMATS, CallFormat, ThoughtFormat, choose
-from plait.text.dialects.frame import Frame as Frame
+from plait.text.dialects.frame import Frame
 from plait.text.dialects.reader import Dialect, Start
 from plait.text.history import checked_messages, fitted, with_tools
 from plait.text.template import Template

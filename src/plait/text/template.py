@@ -11,7 +11,7 @@ from typing import Any
 
 from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
 from plait.text.dialects.schemas import properties
-from plait.text.encoding import encoding_of
+from plait.text.encoding import encoding_of, trimmed_template
 from plait.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
@@ -155,9 +155,7 @@ def _read(given: str) -> str:
             raise ConfigError(
                 f"{path} is not readable as a template ({cause_of(error)}); save Jinja as UTF-8."
             ) from None
-        # Blank lines outside the first and last tag would enter every prompt.
-        text = text.lstrip() if text.lstrip().startswith("{") else text
-        text = text.rstrip() if text.rstrip().endswith(("%}", "#}")) else text
+        text = trimmed_template(text)
     if "{{" not in text and "{%" not in text:
         raise ConfigError(f"chat_template {shown(given)} is neither Jinja text nor a file of it; check the path.")
     return text

@@ -9,7 +9,7 @@ from typing import Any
 from plait.config.fields import read_fields
 from plait.config.source import ModelSource
 from plait.protocol.errors import ConfigError, RequestError, cause_of, valid_unicode
-from plait.text.encoding import encoding_of
+from plait.text.encoding import encoding_of, trimmed_template
 
 MAX_COUNTED = 4_000_000  # characters, or ids
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -171,7 +171,6 @@ def _cleaned(path: Path) -> bytes:
         raise ConfigError(f"{path} is not readable as UTF-8 ({error}); save it so, or download it again.") from None
     if path.suffix == ".txt":
         text = text.replace("\r\n", "\n")
-    if path.suffix == ".jinja":  # blank lines outside the first and last tag would enter the prompt too
-        text = text.lstrip() if text.lstrip().startswith("{") else text
-        text = text.rstrip() if text.rstrip().endswith(("%}", "#}")) else text
+    if path.suffix == ".jinja":
+        text = trimmed_template(text)
     return text.encode()

@@ -14,7 +14,7 @@ from plait.protocol.errors import RequestError
 from plait.protocol.request import Logprob
 from plait.server.http import Json
 from plait.server.openai.choices import Choices, ending
-from plait.server.openai.fields import refuse_unsupported, sampling_params
+from plait.server.openai.fields import refuse_unsupported, sampling_params, texts_or_ids
 from plait.text.detokenizer import Detokenizer
 
 
@@ -39,8 +39,7 @@ class Completion(Choices):
         refuse_unsupported(body, {"top_logprobs": (), "tools": (), "tool_choice": ("none", "auto")})
         super().__init__(intake, body, model)
         fields = parse_options(_Fields, body)
-        prompt = [fields.prompt] if isinstance(fields.prompt, str) else fields.prompt
-        texts, ids = (prompt, None) if isinstance(prompt[0], str) else (None, prompt)
+        texts, ids = texts_or_ids(fields.prompt)
         if texts and not fields.add_special_tokens:
             raise RequestError("add_special_tokens cannot be false; send token ids, to which nothing is added.")
         self._top, self._truncates = fields.logprobs, intake.config.allow_auto_truncate

@@ -11,6 +11,7 @@ from plait.protocol.errors import RequestError
 from plait.server.exchange import Exchange, Plain
 from plait.server.http import Json
 from plait.server.native import prompt_usage
+from plait.server.openai.fields import texts_or_ids
 
 
 class _Fields(msgspec.Struct, frozen=True):
@@ -24,8 +25,7 @@ def embeddings(intake: Intake, body: Json, model: str) -> Exchange:
     if body.get("truncate_prompt_tokens") is not None:
         raise RequestError("truncate_prompt_tokens is not supported; set truncate to true to cut at the context.")
     fields = parse_options(_Fields, body)
-    items = [fields.input] if isinstance(fields.input, str) else fields.input
-    texts, ids = (items, None) if isinstance(items[0], str) else (None, items)
+    texts, ids = texts_or_ids(fields.input)
     keywords = {name: body.get(name) for name in ("rid", "priority", "cache_salt", "truncate")}
     call = encode_call(intake, texts, ids, body.get("dimensions"), keywords)
 

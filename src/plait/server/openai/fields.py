@@ -48,6 +48,12 @@ def sampling_params(intake: Intake, body: Mapping[str, Any], default_limit: int 
     return params | {name: value for _, name, value in constraints}
 
 
+def texts_or_ids(given: str | list[Any]) -> tuple[list[Any] | None, list[Any] | None]:
+    """A prompt or an input is a string, token ids, or a list of either kind. The other of the two is None."""
+    items = [given] if isinstance(given, str) else given
+    return (items, None) if isinstance(items[0], str) else (None, items)
+
+
 def _asks(value: Any) -> bool:
     return value is not False and value not in (None, "", [])  # 0 and {} do
 
