@@ -10,6 +10,7 @@ import torch
 from plait.config.logs import Meter
 from plait.ops.types import Shape
 from plait.protocol.limits import GRAPHED_DECODES
+from plait.state.dry_run import dry_run, is_dry
 
 _DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, GRAPHED_DECODES + 1, 32))
 _PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536)
@@ -37,11 +38,14 @@ class Graphs(Generic[Outputs]):
         if not (shapes := [shape for shapes in self._buckets.values() for shape in shapes]):
             return
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        meter = Meter(f"Capturing {len(shapes)} graphs", len(shapes))
+        shapes.sort(key=lambda shape: -shape.tokens)  # smaller ones reuse the largest's memory
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            for shape in sorted(shapes, key=lambda shape: -shape.tokens):  # smaller ones reuse the largest's memory
-                run(shape)  # compiles and loads its kernels, which capturing cannot do
+            with dry_run():  # also readies torch's kernels and libraries, which capturing cannot do
+                for shape in shapes:
+                    run(shape)
+            meter = Meter(f"Capturing {len(shapes)} graphs", len(shapes))
+            for shape in shapes:
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
@@ -56,8 +60,8 @@ class Graphs(Generic[Outputs]):
         return self._run(shape) if outputs is None else outputs
 
     def replay(self, shape: Shape) -> Outputs | None:
-        """None if the step is too large for any graph."""
-        buckets = self._buckets.get((shape.prompts, shape.drafts), [])
+        """None if the step is too large for any graph, or must launch no kernel."""
+        buckets = [] if is_dry() else self._buckets.get((shape.prompts, shape.drafts), [])
         if (index := bisect_left(buckets, shape.tokens, key=lambda bucket: bucket.tokens)) == len(buckets):
             return None
         if shape.keys > buckets[index].keys:
