@@ -95,13 +95,12 @@ def main() -> None:
         print(f"{report.hardware.name}\n{'Engine':<24}{engine:>9,.0f} tokens/s", flush=True)
         with server(folder) as url:
             target, workload, points = warm_up(Target(url)), offline(arguments.requests), {case: [] for case in CASES}
-            *usual, slowest = CASES
-            for case in [*usual * (1 + arguments.repeats), slowest]:  # interleaved
+            for case in [*CASES] * (1 + arguments.repeats):  # interleaved
                 points[case].append(point := measure_load(replace(target, extra_body=CASES[case]), workload))
                 assert point.output_tokens == workload.tokens, point
                 print(f"{case}: {point.tokens_per_second:,.0f}", file=sys.stderr)
     for case, runs in points.items():
-        rates = [point.tokens_per_second for point in runs[1:] or runs]  # the first round only warms up
+        rates = [point.tokens_per_second for point in runs[1:]]  # the first round only warms up
         rate, gaps = statistics.median(rates), runs[-1].inter_token_ms
         print(
             f"{case:<24}{rate:>9,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), {rate / engine:.1%}; "

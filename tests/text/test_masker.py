@@ -1,14 +1,23 @@
 """A mask worker's own decisions, in this process."""
 
+import json
+import random
 import threading
+from functools import cache
 
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from plait.protocol.masking import Opening, Order
+from plait.protocol.params import SamplingParams
+from plait.protocol.step import Nodes
 from plait.text import guide, masker
+from plait.text.grammar import answer_rule, json_rule
 from tests.support.checkpoints import EOS, byte_tokenizer
+from tests.support.dialects import SAMPLES
+from tests.text.chats import frame_of, tokenizer_of
 
 TOKENIZER = byte_tokenizer()
 A, B = TOKENIZER.encode("ab", add_special_tokens=False)
@@ -66,3 +75,92 @@ def test_a_lexer_that_runs_out_in_mid_reply_fails_its_request_and_no_later_one(w
 def test_what_was_sampled_past_the_end_is_no_fault(worker):
     opened(worker, 1, "a")
     assert not worker.obey(Order(seen=[([1], [[A, EOS, B]])], keys=[1])).failures
+
+
+def bounded(most, **more):
+    return {"type": "string", "maxLength": most, **more}
+
+
+def record(**fields):
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+BY_SHAPE = {
+    "alone": bounded(9),
+    "records": {"items": record(name=bounded(12), tags={"items": bounded(3), "maxItems": 2}), "minItems": 9},
+    "at least": record(a=bounded(8, minLength=5), b=bounded(1), c=bounded(0), d={"type": "string"}),
+    "nullable": record(a={"anyOf": [bounded(6), {"type": "null"}]}, b=bounded(4, type=["string", "null"])),
+    "free keys": {"type": "object", "properties": {"name": bounded(5)}, "additionalProperties": bounded(3)},
+    "beside literals": record(a={"enum": ["name", "é"]}, pattern=bounded(7), b=bounded(20, format="email")),
+    "referred to": record(a={"$ref": "#/$defs/a", "maxLength": 4}) | {"$defs": {"a": bounded(30)}},
+}
+IN_FULL = {
+    "unbounded": record(a={"type": "string"}),
+    "pattern": bounded(9, pattern="^[^n]*$"),
+    "union": {"anyOf": [bounded(2), {"const": "namename"}]},
+    "nested union": record(a={"anyOf": [record(b=bounded(2)), record(b={"const": "namename"})]}),
+    "patterned keys": {"type": "object", "patternProperties": {"^.{3}$": bounded(2)}, "additionalProperties": False},
+    "the probe": record(a={"const": "\U0010ffffname"}, b=bounded(3)),
+}
+
+
+@cache
+def mixed_vocabulary():
+    """Tokens that cross quotes, escapes and characters, and some ids past them that are unused."""
+    rng = random.Random(0)
+    pieces = ["name", "a", "b", " ", "é", "中", "😀", '"', '",', '":', '"}', '"]', "\\", "\\n", "\\u00", "\n", "\x7f"]
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=2000, special_tokens=["<e>"], initial_alphabet=alphabet)
+    backend.train_from_iterator(("".join(rng.choices(pieces, [6] * 7 + [1] * 10, k=8)) for _ in range(5000)), trainer)
+    return LLTokenizer(backend.to_str(), 2021, 0)
+
+
+def masks_by_shape(tokenizer, grammar, lead=(), drafting=False):
+    """Holds random walks to llguidance's own masks. Gives how many were made from shapes."""
+    rng, words = random.Random(0), -(-tokenizer.vocab_size // 32)
+    sheet = guide.Sheet(np.zeros(2, np.int32), np.full((3, words), -1, np.int32))
+    worker = masker.Masker(tokenizer, sheet)
+    for key in range(12):
+        order, plain = Order([Opening(key, grammar, None, frozenset())]), LLMatcher(tokenizer, grammar)
+        while key not in worker.obey(order).compiled:
+            order = Order()
+        tokens = list(lead)
+        while plain.consume_tokens(tokens) and not plain.is_stopped() and rng.random() < 0.99:
+            draft = rng.choice(np.flatnonzero(list(plain.compute_logit_bias())).tolist())
+            nodes = Nodes([2], [1], [[0, draft]], [[-1, 0]]) if drafting and rng.random() < 0.2 else None
+            assert not worker.obey(Order(seen=[([key], [tokens])], keys=[key], nodes=nodes)).failures
+            assert sheet.bytes[1].tobytes() == plain.compute_bitmask()[: 4 * words]
+            if nodes and (ahead := plain.deep_copy()).consume_token(draft):
+                assert sheet.bytes[2].tobytes() == ahead.compute_bitmask()[: 4 * words]
+            tokens = [rng.choice(allowed(worker, 0))]
+    return sum(worker._shapes._spread.cache_info()[:2])
+
+
+@pytest.mark.parametrize("name", BY_SHAPE | IN_FULL)
+def test_masks_in_bounded_strings_are_those_of_plain_llguidance(name):
+    grammar = "start: " + json_rule((BY_SHAPE | IN_FULL)[name])
+    assert bool(masks_by_shape(mixed_vocabulary(), grammar)) == (name in BY_SHAPE)
+
+
+def test_drafts_in_bounded_strings_get_their_own_masks():
+    assert masks_by_shape(mixed_vocabulary(), "start: " + json_rule(BY_SHAPE["records"]), drafting=True)
+
+
+@pytest.mark.parametrize("family", SAMPLES)
+def test_shapes_follow_a_reply_through_its_thought(family):
+    own, answer = tokenizer_of(family), json_rule(record(a=bounded(5)))
+    tokenizer = LLTokenizer(own.backend.to_str(), eos_token=[own.eos_id])
+    grammar = frame_of(family, tools=None).grammar(answer)
+    lead = own.encode(SAMPLES[family].thought + "<|channel|>final<|message|>" * (family == "gpt_oss"))
+    assert masks_by_shape(tokenizer, grammar, lead)
+    masks_by_shape(tokenizer, grammar)
+    assert not guide.Shapes.suit(frame_of(family).grammar(answer))  # a call's strings may be picky
+
+
+@pytest.mark.parametrize("text", ['%json {"maxLength":1}', '%json {"maxLength":})\nTEXT_0: '])
+def test_text_that_looks_like_a_schema_is_not_taken_for_one(text):
+    tag = json.dumps({"format": {"type": "const_string", "value": text}})
+    for params in (SamplingParams(regex=text), SamplingParams(choice=[text]), SamplingParams(structural_tag=tag)):
+        assert not guide.Shapes.suit(f"start: ({answer_rule(params, {})})")

@@ -1,14 +1,22 @@
 """Where one request stands in its grammar and in its thinking budget, and so which tokens it may take next."""
 
+import json
+import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from plait.protocol.masking import Opening
 from plait.protocol.request import Budget
+
+_PLAIN = re.compile(r'^[^"\\\x00-\x1f\x7f\udc80-\udcff]+')  # whole characters that JSON does not escape
+_LONE_SCHEMA = re.compile(r"start: [^%\n]*%json (\{.*\})\)*(\nTEXT_\d+: .*)?")  # a thought may lead, but no calls
+_PICKY = re.compile(r'"pattern":"|"patternProperties":|"propertyNames":|\\udbff\\udfff')  # the last is the probe's
+_NO_TEXT = b"\xff"  # stands for special and unused tokens; no string takes it
 
 
 class Sheet:
@@ -17,6 +25,53 @@ class Sheet:
     def __init__(self, numbers: NDArray[np.int32], masks: NDArray[np.int32]) -> None:
         self.numbers, self.bytes = numbers.data, masks.view(np.uint8)
         self.address, self.row_bytes = masks.ctypes.data, masks[0].nbytes
+
+
+class Shapes:
+    """Near a string's `maxLength` llguidance walks most of the vocabulary, though it only counts plain characters.
+
+    So a second matcher follows the reply in the few shapes that tokens have once their leading plain characters are
+    all "a". In such a string its mask fixes the real one.
+    """
+
+    def __init__(self, whole: LLTokenizer) -> None:
+        texts = [_NO_TEXT if whole.is_special_token(i) else whole.decode_bytes([i]) for i in range(whole.vocab_size)]
+        self._texts = [_NO_TEXT if text == b"<[%d]>" % token else text for token, text in enumerate(texts)]
+        self._places = {bytes([byte]): byte for byte in range(256)}
+        decoded = (text.decode(errors="surrogateescape") for text in self._texts)
+        shapes = (_PLAIN.sub(lambda run: "a" * run.end(), text).encode(errors="surrogateescape") for text in decoded)
+        self._place_of = np.array([self._places.setdefault(shape, len(self._places)) for shape in shapes])
+        self._first = -(-len(texts) // 8) * 8  # shapes come after the real ids, by which a grammar names markers
+        self.tokens, self.eos_token_id, self.bos_token_id = [b""] * self._first + [*self._places], whole.eos_token, None
+        self.tokenizer = LLTokenizer(TokenizerWrapper(self), slices=[])
+        self._probe, self._spread = self('\U0010ffff":'.encode()), lru_cache(512)(self._of_tokens)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._first + self._places[text]] if text in self._places else [self._first + byte for byte in text]
+
+    @staticmethod
+    def suit(grammar: str) -> bool:
+        """Whether it bounds a string, and a value that takes the probe can only be a string of any characters."""
+        if '"maxLength":' not in grammar or _PICKY.search(grammar) or not (found := _LONE_SCHEMA.fullmatch(grammar)):
+            return False
+        nodes: list[dict[str, object]] = []
+        json.loads(found[1].replace('{"type":"null"}', "0"), object_hook=nodes.append)  # null is no rival to a string
+        unions = [node.get(key) for node in nodes for key in ("anyOf", "oneOf")]
+        return all(len(union) - union.count(0) < 2 for union in unions if isinstance(union, list))
+
+    def take(self, second: LLMatcher, token: int) -> None:
+        second.consume_tokens([token] if (text := self._texts[token]) == _NO_TEXT else self(text))
+
+    def write(self, second: LLMatcher, mask: NDArray[np.uint8]) -> bool:
+        """Only in a string value with room left: it takes the probe's four-byte character, but not the colon."""
+        if inside := second.validate_tokens(self._probe) in (4, 5):
+            own = self._spread(second.compute_bitmask()[self._first // 8 :])
+            mask[: len(own)], mask[len(own) :] = own, 0
+        return inside and not second.is_error()
+
+    def _of_tokens(self, shapes: bytes) -> NDArray[np.uint8]:
+        allowed = np.unpackbits(np.frombuffer(shapes, np.uint8), bitorder="little")
+        return np.packbits(allowed.take(self._place_of), bitorder="little")
 
 
 class _Thinking(NamedTuple):
@@ -45,8 +100,9 @@ class _Thinking(NamedTuple):
 
 
 class Guide:
-    def __init__(self, opening: Opening, matcher: LLMatcher | None, tokenizer: LLTokenizer) -> None:
-        self._matcher, self._stop_ids, budget = matcher, opening.stop_ids, opening.budget
+    def __init__(self, opening: Opening, matchers: list[LLMatcher], tokenizer: LLTokenizer, shapes: Shapes) -> None:
+        self._matcher, self._second, *_ = [*(matcher.deep_copy() for matcher in matchers), None, None]
+        self._shapes, self._stop_ids, budget = shapes, opening.stop_ids, opening.budget
         self._thinking = _Thinking(budget, tokenizer.decode_bytes, budget.inside) if budget else None
         self._text_stops = [token for token in self._stop_ids if not tokenizer.is_special_token(token)]
         self._ended = False
@@ -61,6 +117,8 @@ class Guide:
             self._ended |= token in self._stop_ids
             if self._matcher and not self._ended:
                 self._matcher.consume_token(token)
+            if self._second and not self._ended:
+                self._shapes.take(self._second, token)
             if self._thinking:
                 self._thinking = self._thinking.after(token)
 
@@ -68,7 +126,8 @@ class Guide:
         """Writes the masks of a row's root and of its `drafts`: the nodes' tokens and parents."""
         if not self._ended:
             self._write(sheet, first, self._thinking)
-            if drafts:
+            if drafts and len(drafts[0]) > 1:
+                self._second = None  # llguidance remembers its last mask across a rollback, which could leave it stale
                 self._below(sheet, first, *drafts, 0, self._thinking)
 
     def _below(
@@ -87,9 +146,9 @@ class Guide:
 
     def _write(self, sheet: Sheet, sample: int, thinking: _Thinking | None) -> None:
         matcher, forced, row = self._matcher, thinking.forced if thinking else None, 1 + sample
-        if matcher:
+        if matcher and not (self._second and self._shapes.write(self._second, sheet.bytes[row])):
             matcher.unsafe_compute_mask_ptr(sheet.address + row * sheet.row_bytes, sheet.row_bytes)
-        elif forced is None:
+        elif not matcher and forced is None:
             return
         sheet.numbers[sample] = row
         if forced is not None or self._text_stops:

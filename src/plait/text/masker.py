@@ -17,7 +17,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from plait.protocol.masking import Opening, Order, Report, mask_views
 from plait.protocol.messages import Vocabulary
-from plait.text.guide import Guide, Sheet
+from plait.text.guide import Guide, Shapes, Sheet
 
 # All requests wait for every mask. A usual one takes 0.02 ms, and a hard one, or a grammar's first few, some ms.
 SLOW_STEP, SLOW_MASK, _STRIKES = 0.1, 0.025, 3
@@ -29,9 +29,9 @@ _USES = 1024  # until all are compiled anew: a matcher's copies share a lexer, w
 class Masker:
     def __init__(self, tokenizer: LLTokenizer, sheet: Sheet) -> None:
         self._tokenizer, self._sheet, self._was_slow = tokenizer, sheet, False
-        self._pool = ThreadPoolExecutor(_COMPILERS)
-        self._matcher_for = lru_cache(_REMEMBERED)(self._compile)
-        self._compiling: dict[int, tuple[Opening, Future[LLMatcher] | None]] = {}
+        self._pool, self._shapes = ThreadPoolExecutor(_COMPILERS), Shapes(tokenizer)
+        self._matcher_for = lru_cache(_REMEMBERED)(lambda grammar: self._pool.submit(self._compile, grammar))
+        self._compiling: dict[int, tuple[Opening, Future[list[LLMatcher]] | None]] = {}
         self._guides: dict[int, Guide] = {}
 
     def obey(self, order: Order) -> Report:
@@ -49,14 +49,15 @@ class Masker:
             self._matcher_for.cache_clear()
         return report
 
-    def _compile(self, grammar: str) -> Future[LLMatcher]:
-        return self._pool.submit(LLMatcher, self._tokenizer, grammar, log_level=0)  # which frees the GIL
+    def _compile(self, grammar: str) -> list[LLMatcher]:
+        tokenizers = [self._tokenizer, self._shapes.tokenizer] if Shapes.suit(grammar) else [self._tokenizer]
+        return [LLMatcher(tokenizer, grammar, log_level=0) for tokenizer in tokenizers]  # which frees the GIL
 
     def _compiled(self) -> list[int]:
         keys = [key for key, (_, future) in self._compiling.items() if future is None or future.done()]
         for key in keys:
             opening, future = self._compiling.pop(key)
-            self._guides[key] = Guide(opening, future.result().deep_copy() if future else None, self._tokenizer)
+            self._guides[key] = Guide(opening, future.result() if future else [], self._tokenizer, self._shapes)
         return keys
 
     def _fill(self, order: Order) -> dict[int, str]:
