@@ -6,6 +6,7 @@ import pytest
 
 import plait
 from tests.support.checkpoints import greedy, random_ids
+from tests.support.cores import OpenEngine
 from tests.support.dialects import SAMPLES
 
 USER = [{"role": "user", "content": "hi"}]
@@ -44,6 +45,15 @@ def test_auto_truncation_cuts_the_output_and_then_the_prompt(tiny):
         assert engine.encode("x" * 100_000)["meta_info"]["prompt_tokens"] == 40
         with pytest.raises(plait.RequestError, match="maximum context length"):  # or the item would be cut off
             engine.score("x" * 50, ["a"], [5])
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_only_a_stream_shortens_the_steps_of_a_prompt_beside_it(tiny, stream):
+    engine = OpenEngine(tiny().folder)
+    engine.submit([[1]], greedy(20), stream=stream)
+    engine.core.step()
+    engine.submit([random_ids(600)], greedy(1))
+    assert sum(engine.core.scheduler.schedule().counts) == (128 if stream else 512)
 
 
 def test_a_stream_interval(tiny):

@@ -104,7 +104,7 @@ def test_state_left_by_a_request_cancelled_in_mid_step_is_good(tiny, name, steps
     for _ in range(steps):
         engine.core.step()
     [cancelled] = engine.core.scheduler.running
-    assert cancelled.steps == 1
+    assert [runs for _, runs in engine.core.scheduler._unseen] == [[cancelled]]
     engine.core.scheduler.abort([reply.request.key])
     engine.core.drain()
     assert hit(tiny(name), engine, cancelled.sequence.tokens + random_ids(5)) >= (320 if steps > 2 else 0)

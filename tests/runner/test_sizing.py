@@ -38,6 +38,11 @@ def test_defaults(limits, gpu, rows, chunk, share):
     assert 75 * GIB < everything.slabs * SLAB < 78 * GIB
 
 
+def test_steps_beside_streams_are_short_unless_their_size_is_given(limits):
+    assert limits(80).short_step_tokens == 1024
+    assert limits(80, chunked_prefill_size=8192).short_step_tokens >= 8192
+
+
 def test_a_cpu_takes_more_than_its_share_to_hold_one_whole_context(limits):
     assert limits(8, gpu=False).slabs * 16 == CONTEXT
 

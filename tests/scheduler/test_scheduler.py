@@ -37,12 +37,22 @@ DRAFTER = [[Paged(1, 16)], [Windowed(1, 16, 20)], [Recurrent((Buffer((700,), "fl
 
 class World:
     def __init__(
-        self, model, tokens=4000, chunk=64, rows=8, drafts=NO_DRAFTS, runs_ahead=True, seed=0, share=True, spare=0
+        self,
+        model,
+        tokens=4000,
+        chunk=64,
+        rows=8,
+        drafts=NO_DRAFTS,
+        runs_ahead=True,
+        seed=0,
+        share=True,
+        spare=0,
+        **more,
     ):
         drafter = DRAFTER[: 1 + seed % 3] if drafts.stateful else ()
         self.draw, self.memory = random.Random(seed), plan_memory(MODELS[model], "bfloat16", drafter)
         slabs = self.memory.slabs_to_hold(tokens, chunk) + spare
-        limits = Limits(slabs=slabs, rows=rows, step_tokens=chunk, request_tokens=tokens, drafts=drafts)
+        limits = Limits(slabs=slabs, rows=rows, step_tokens=chunk, request_tokens=tokens, drafts=drafts, **more)
         self.cache = CacheManager(self.memory, slabs)
         self.runner = SimulatedRunner(self.memory, limits, self.draw, runs_ahead)
         self.scheduler = Scheduler(self.cache, limits, share)
@@ -96,7 +106,7 @@ def traffic(model, seed):
     long = seed % 3 == 0  # enough for snapshots, and room to keep some
     tokens, chunk = draw.choice([420, 700] if long else [100, 150, 420]), draw.choice([5, 16, 100, 800])
     rows, drafts, spare = draw.choice([1, 3, 12, 12]), draw.choice(DRAFTS), draw.choice([2, 8, 40] if long else [0, 1])
-    world = World(model, tokens, chunk, rows, drafts, seed % 4 > 0, seed, seed % 7 > 0, spare)
+    world = World(model, tokens, chunk, rows, drafts, seed % 4 > 0, seed, seed % 7 > 0, spare, short_step_tokens=12)
     histories, aborted = [[], world.text(tokens * 2 // 3)], set()
     for _ in range(14):
         base = draw.choice([histories[1] if long else [], histories[1], draw.choice(histories)])
@@ -114,6 +124,7 @@ def traffic(model, seed):
             whole=tokens <= chunk and draw.random() < 0.2,
             priority=draw.choice([0, 0, 1]),
             incremental=draw.random() < 0.5,
+            streamed=len(prompt) % 4 == 0,
         )
         histories.append(prompt + expected_output(world.requests[key]))
         for _ in range(draw.choice([0, 0, 1, 5, 40])):
@@ -162,11 +173,15 @@ def test_a_request_that_only_just_fits_finishes(model, chunk, drafts):
     world.assert_nothing_leaked()
 
 
-def test_a_request_whose_steps_ahead_scatter_its_window_over_two_slabs_finishes():
+def test_a_request_that_twice_cannot_grow_though_alone_finishes():
     world = World("paged", tokens=420, chunk=100, drafts=DRAFTS[2], seed=2)
-    key, other = world.add(world.text(387), 33), world.add([1], 300)
+    key, other = world.add(world.text(387), 33), world.add([1], 30)
+    sequence, reserve = world.scheduler._sequences[key], world.cache.reserve
+    world.cache.reserve = lambda lease, length, plan: (
+        (length <= 400 or sequence.solitary) and reserve(lease, length, plan)
+    )
     world.finish()
-    assert world.outputs[key][-1].preemptions == 2
+    assert sequence.solitary
     assert all(world.tokens(each) == expected_output(world.requests[each]) for each in (key, other))
 
 
@@ -260,6 +275,32 @@ def test_a_long_prompt_does_not_stall_decodes():
     for steps in range(1, 30):
         world.step()
         assert len(world.tokens(stream)) == steps
+
+
+def steps_beside_a_decode(streamed, prompts, **fields):
+    world, sizes = World("paged", tokens=9000, chunk=256, rows=16, short_step_tokens=32), []
+    world.add([1], 400, incremental=True, streamed=streamed)
+    world.step()
+    keys = [world.add(world.text(length), 1, **fields) for length in prompts]
+    while not all(world.outputs[key] for key in keys):
+        world.step()
+        sizes += [sum(plan.counts) for plan in world.runner.queue if plan.starts]
+    assert all(world.tokens(key) == expected_output(world.requests[key]) for key in keys)
+    return sizes
+
+
+def test_steps_are_short_while_a_request_streams():
+    assert steps_beside_a_decode(True, [31 * 100]) == [32] * 100
+    assert steps_beside_a_decode(False, [255 * 4]) == [256] * 4
+
+
+def test_steps_are_long_while_many_prompts_wait():
+    sizes = steps_beside_a_decode(True, [255] * 10)
+    assert sizes[:6] == [256] * 6 and max(sizes[6:]) == 32
+
+
+def test_a_prompt_that_cannot_be_cut_runs_beside_a_stream():
+    assert steps_beside_a_decode(True, [200, 100], whole=True) == [201, 101]
 
 
 def test_decodes_are_planned_longest_first():

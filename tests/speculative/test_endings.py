@@ -67,12 +67,12 @@ def test_the_earlier_of_the_end_and_the_limit_decides_in_a_round_that_was_planne
     params = {"temperature": 0, "max_new_tokens": limit, "logit_bias": {letter: 100}, "stop": "a" * 8}
     if end == "eos":
         params |= {"logit_bias": {letter: 100, EOS: 200}, "min_new_tokens": 7, "stop": None}
-    sampled, append = [], Sequence.append
-    monkeypatch.setattr(Sequence, "append", lambda self, tokens: sampled.append(len(tokens)) or append(self, tokens))
+    sampled, take = [], Sequence.take_round
+    monkeypatch.setattr(Sequence, "take_round", lambda self, new, n: sampled.append(len(new)) or take(self, new, n))
     monkeypatch.setattr(Runner, "runs_ahead", property(lambda self: True), raising=False)
     *_, result = sure.generate("x", params, stream=True, return_logprob=True)
     info = result["meta_info"]
-    assert sampled[:2] == [1, 5] and sum(sampled[:3]) > length
+    assert sampled[0] == 5 and 1 + sum(sampled[:2]) > length
     assert result["output_ids"] == ([letter] * 7 + [EOS if end == "eos" else letter])[:length]
     assert result["text"] == ("" if (end, reason) == ("string", "stop") else "a" * 7)
     assert info["finish_reason"]["type"] == reason

@@ -39,14 +39,15 @@ class Lease:
     turn: int | None  # the one among those that a later turn may have to go back to
     snapshots: dict[int, dict[int, int]] = field(default_factory=dict)  # length -> group -> page, being taken
     resumed: dict[int, int] = field(default_factory=dict)  # group -> snapshot, held until it has been read
-    changed: bool = True
+    changed: bool = True  # whether `sync` has work to do
+    boundary: int = 0  # `advance` has none short of this length
 
 
 class CacheManager:
     def __init__(self, plan: MemoryPlan, slabs: int) -> None:
         self.pool = SlabPool(plan, slabs)
         self._plan = plan
-        self._tree = PrefixTree(self.pool, len(plan.groups))
+        self._tree = PrefixTree(self.pool)
         states = list(enumerate(group.state for group in plan.groups))
         self._paged = [group for group, state in states if isinstance(state, Paged)]
         self._windows = {group: state.window for group, state in states if isinstance(state, Windowed)}
@@ -54,13 +55,9 @@ class CacheManager:
 
     def match(self, namespace: str | None, tokens: list[int], limit: int) -> Match:
         path = [] if namespace is None else self._tree.match(namespace, tokens, limit)
-        usable = 0
-        gaps = dict.fromkeys(self._windows, 0)  # for each window, the depth after its last missing page
-        for depth, node in enumerate(path, 1):
-            gaps.update((group, depth) for group in self._windows if node.pages[group] == NULL_PAGE)
-            windows_whole = all(gap <= self._window_start(group, depth * PAGE) for group, gap in gaps.items())
-            if windows_whole and all(node.pages[group] != NULL_PAGE for group in self._recurrent):
-                usable = depth
+        usable = len(path)
+        while usable and (missing := self._missing(path, usable)) is not None:
+            usable = missing  # every prefix in between needs that page too
         return Match(path[:usable], len(path) * PAGE, bool(path) and not path[-1].children)
 
     def has_room(self, match: Match, tokens: int, chunk: int, others: int) -> bool:
@@ -118,16 +115,17 @@ class CacheManager:
         """Gives the sequence pages for `length` tokens in every group, or in none."""
         if length <= lease.capacity:
             return True
-        wanted = [1 if group in self._recurrent else pages_for(length) for group in range(len(lease.pages))]
-        counts = [want - len(pages) for want, pages in zip(wanted, lease.pages, strict=True)]
+        wanted = pages_for(length)
+        counts = [wanted - lease.capacity // PAGE] * len(lease.pages)
+        for group in self._recurrent:
+            counts[group] = 1 - len(lease.pages[group])
         if not self._make_room(counts):
             return False
         for group, count in enumerate(counts):
             lease.pages[group] += self.pool.allocate(group, count)
             if count and group in self._recurrent:
                 plan.loads.append(PageCopy(group, lease.resumed.get(group), lease.pages[group][0]))
-        lease.capacity = pages_for(length) * PAGE
-        lease.changed = True
+        lease.capacity, lease.changed = wanted * PAGE, True
         return True
 
     def trim(self, lease: Lease, length: int) -> None:
@@ -165,17 +163,16 @@ class CacheManager:
             self._keep(lease, lease.keep.pop(0))
         for group in self._windows:
             start = self._window_start(group, confirmed)
-            for page in lease.pages[group][lease.first[group] : start]:
-                self.pool.drop(group, page)
+            self.pool.drop(group, *lease.pages[group][lease.first[group] : start])
             lease.first[group] = start
+        lease.boundary = confirmed // PAGE * PAGE + PAGE
 
     def close(self, lease: Lease) -> None:
         """Ends a lease. No step that uses it may still be running."""
         self._keep(lease, len(lease.path) * PAGE)
         self._drop_all(lease.resumed)
         for group, pages in enumerate(lease.pages):
-            for page in pages[lease.first[group] :]:
-                self.pool.drop(group, page)
+            self.pool.drop(group, *pages[lease.first[group] :])
         self._tree.unpin(lease.path)
 
     def flush(self) -> None:
@@ -194,8 +191,8 @@ class CacheManager:
 
     def _share(self, lease: Lease, node: Node, group: int) -> None:
         index = len(lease.path) - 1
-        own, stored = lease.pages[group][index], node.pages[group]
-        if stored == NULL_PAGE:
+        own, stored = lease.pages[group][index], node.pages.get(group)
+        if stored is None:
             self._tree.store(node, group, own)
             return
         # Another sequence computed these tokens too. A step under way may still read the page given up here,
@@ -213,7 +210,7 @@ class CacheManager:
             return
         depth = length // PAGE
         for index, group in self._extras(depth):
-            if lease.path[index].pages[group] == NULL_PAGE:
+            if group not in lease.path[index].pages:
                 self._tree.store(lease.path[index], group, snapshot.get(group) or lease.pages[group][index])
         lease.path[depth - 1].opens_turn |= length == lease.turn
         self._refresh(lease.path, depth)
@@ -226,9 +223,13 @@ class CacheManager:
         for group in self._windows:
             yield from ((index, group) for index in reversed(range(self._window_start(group, depth * PAGE), depth)))
 
+    def _missing(self, path: list[Node], depth: int) -> int | None:
+        """The index of a node that lacks what resuming after so many pages needs."""
+        return next((index for index, group in self._extras(depth) if group not in path[index].pages), None)
+
     def _refresh(self, path: list[Node], depth: int) -> None:
         for index, group in self._extras(depth):
-            if path[index].pages[group] != NULL_PAGE:
+            if group in path[index].pages:
                 self._tree.refresh(path[index], group)
 
     def _drop_all(self, pages: dict[int, int]) -> None:

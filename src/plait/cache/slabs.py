@@ -27,10 +27,9 @@ class _GroupPages:
         return pages
 
     def put_spare(self, slab: int, pages: list[int]) -> None:
-        if pages:
-            self.spare[slab] = pages
-            self.spare_count += len(pages)
-            self.by_spare[len(pages)].add(slab)
+        self.spare[slab] = pages
+        self.spare_count += len(pages)
+        self.by_spare[len(pages)].add(slab)
 
 
 class SlabPool:
@@ -50,25 +49,27 @@ class SlabPool:
 
     def can_allocate(self, counts: list[int]) -> bool:
         slabs = 0
-        for count, group in zip(counts, self._groups, strict=True):
-            if count > group.spare_count:
-                slabs += -((group.spare_count - count) // group.per_slab)
+        for index, group in enumerate(self._groups):
+            if (missing := counts[index] - group.spare_count) > 0:
+                slabs -= -missing // group.per_slab
         return slabs <= self.free_slabs
 
     def allocate(self, index: int, count: int) -> list[int]:
         """Pages for a sequence to hold, from the fullest slabs, so that emptier ones can drain."""
         group = self._groups[index]
         pages: list[int] = []
-        while missing := count - len(pages):
+        while len(pages) < count:
             if group.by_spare:
                 slab = next(iter(group.by_spare[min(group.by_spare)]))
-                spare = group.pop_spare(slab)
+                pages += group.pop_spare(slab)
             else:
                 slab = self._take_slab()
-                spare = list(range(slab * group.per_slab, (slab + 1) * group.per_slab))
-            pages += spare[:missing]
-            group.put_spare(slab, spare[missing:])
-        group.users.update(dict.fromkeys(pages, 1))
+                pages += range(slab * group.per_slab, (slab + 1) * group.per_slab)
+        if len(pages) > count:
+            group.put_spare(slab, pages[count:])
+            del pages[count:]
+        for page in pages:
+            group.users[page] = 1
         self.held_bytes += count * group.page_bytes
         return pages
 
@@ -78,15 +79,15 @@ class SlabPool:
         if users == 1:
             self.held_bytes += group.page_bytes
 
-    def drop(self, index: int, page: int) -> None:
+    def drop(self, index: int, *pages: int) -> None:
         group = self._groups[index]
-        users = group.users.pop(page) - 1
-        if users:
-            group.users[page] = users
-            return
-        self.held_bytes -= group.page_bytes
-        if page not in group.cached:
-            self._free(group, page)
+        for page in pages:
+            if users := group.users.pop(page) - 1:
+                group.users[page] = users
+                continue
+            self.held_bytes -= group.page_bytes
+            if page not in group.cached:
+                self._free(group, page)
 
     def cache(self, index: int, page: int) -> None:
         self._groups[index].cached.add(page)

@@ -1,33 +1,38 @@
 """The prefix tree: a radix tree whose edges are whole pages of tokens."""
 
+import struct
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from itertools import count
 
-from plait.cache.slabs import NULL_PAGE, SlabPool
+import msgspec
+
+from plait.cache.slabs import SlabPool
 from plait.config.memory import PAGE
 
+_EDGE = struct.Struct(f"q{PAGE}i")  # the parent's number, and the tokens
 
-class Node:
-    __slots__ = ("children", "key", "opens_turn", "pages", "parent", "pins")
 
-    def __init__(self, parent: "Node | None", key: Hashable, groups: int) -> None:
-        self.parent = parent
-        self.key = key
-        self.children: dict[Hashable, Node] = {}
-        self.pages = [NULL_PAGE] * groups  # for a recurrent group, the snapshot taken after these tokens
-        self.pins = 0  # running sequences whose path passes through here
-        self.opens_turn = False  # a prompt that began a turn of a conversation could be resumed here
+class Node(msgspec.Struct, eq=False, gc=False):
+    """It holds nothing that the garbage collector tracks, or a growing tree would set off full collections."""
+
+    number: int
+    key: Hashable
+    parent: Hashable  # its key
+    pages: dict[int, int]  # by group; for a recurrent one, the snapshot taken after these tokens
+    pins: int = 1  # running sequences whose path passes through here
+    children: int = 0
+    opens_turn: bool = False  # a prompt that began a turn of a conversation could be resumed here
 
 
 class PrefixTree:
     """Paged state lives as long as its node. Windows and snapshots are extras, which age apart from it."""
 
-    def __init__(self, pool: SlabPool, groups: int) -> None:
+    def __init__(self, pool: SlabPool) -> None:
         self._pool = pool
-        self._groups = groups
-        self._root = Node(None, None, groups)
         self._clock = count()
+        self._root = Node(next(self._clock), None, None, {})
+        self._nodes = {self._root.key: self._root}
         # Oldest first. A node turns idle before its parent does, so the oldest idle node is always a leaf.
         self._idle: OrderedDict[Node, int] = OrderedDict()
         self._extras: OrderedDict[tuple[Node, int], int] = OrderedDict()
@@ -35,22 +40,19 @@ class PrefixTree:
     def match(self, namespace: str, tokens: Sequence[int], limit: int) -> list[Node]:
         """The nodes of the longest stored prefix within the first `limit` tokens."""
         path: list[Node] = []
-        node = self._root
-        for depth in range(limit // PAGE):
-            child = node.children.get(_key(namespace, tokens, depth))
-            if child is None:
-                break
-            path.append(node := child)
+        while len(path) < limit // PAGE and (node := self._nodes.get(_next_key(path, namespace, tokens))):
+            path.append(node)
         return path
 
     def extend(self, path: list[Node], namespace: str, tokens: Sequence[int]) -> Node:
         """Adds the next page of `tokens` to a pinned path."""
-        parent = path[-1] if path else self._root
-        key = _key(namespace, tokens, len(path))
-        node = parent.children.get(key)
-        if node is None:
-            node = parent.children[key] = Node(parent, key, self._groups)
-        self.pin(node)
+        key = _next_key(path, namespace, tokens)
+        if node := self._nodes.get(key):
+            self.pin(node)
+        else:
+            parent = path[-1] if path else self._root
+            parent.children += 1
+            node = self._nodes[key] = Node(next(self._clock), key, parent.key, {})
         path.append(node)
         return node
 
@@ -64,7 +66,7 @@ class PrefixTree:
             node.pins -= 1
             if node.pins == 0:
                 self._idle[node] = now
-                if not node.children and not any(node.pages):
+                if not node.children and not node.pages:
                     self._remove(node)
 
     def store(self, node: Node, group: int, page: int) -> None:
@@ -88,17 +90,17 @@ class PrefixTree:
 
     def _forget(self, node: Node, group: int) -> None:
         self._extras.pop((node, group), None)
-        self._pool.uncache(group, node.pages[group])
-        node.pages[group] = NULL_PAGE
+        self._pool.uncache(group, node.pages.pop(group))
 
     def _remove(self, node: Node) -> None:
-        assert node.parent is not None and not node.children
-        for group, page in enumerate(node.pages):
-            if page != NULL_PAGE:
-                self._forget(node, group)
-        del self._idle[node], node.parent.children[node.key]
+        assert not node.children
+        for group in list(node.pages):
+            self._forget(node, group)
+        self._nodes[node.parent].children -= 1
+        del self._idle[node], self._nodes[node.key]
 
 
-def _key(namespace: str, tokens: Sequence[int], depth: int) -> Hashable:
-    page = tuple(tokens[depth * PAGE : (depth + 1) * PAGE])
-    return page if depth else (namespace, page)
+def _next_key(path: list[Node], namespace: str, tokens: Sequence[int]) -> Hashable:
+    start = len(path) * PAGE
+    edge = _EDGE.pack(path[-1].number if path else 0, *tokens[start : start + PAGE])
+    return edge if path else (namespace, edge)

@@ -14,8 +14,9 @@ from plait.protocol.limits import EXPANDED_KEYS, KEPT_STATES, SCORED_AT_ONCE, Dr
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
 _STEP_TOKENS = {True: 8192, False: 512}
+_SHORT_STEP_TOKENS = {True: 1024, False: 128}
 _ENCODER_STEP_TOKENS = 2048  # at least; no decode waits for the step, and a CPU's products gain up to here
-_SHRINKING = (1, 4, 16)  # what those two are divided by, until there is room for a cache
+_SHRINKING = (1, 4, 16)  # what rows and steps are divided by, until there is room for a cache
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
 # Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
 _ROUND_TOKENS, _ADAPTIVE_ROUND_TOKENS = 1024, 3072
@@ -86,6 +87,8 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
         )
     if any(part.spec.latent for part in blueprint.parts):
         limits = replace(limits, graphed_keys=EXPANDED_KEYS)
+    if not config.chunked_prefill_size:
+        limits = replace(limits, short_step_tokens=_SHORT_STEP_TOKENS[gpu])
     slabs += max(spare, 0)
     use = MemoryUse(free, weights, working, slabs * memory.slab_bytes if memory.groups else 0)
     return replace(limits, slabs=slabs, request_tokens=longest, graphed_kinds=_graphed_kinds(config), memory=use)

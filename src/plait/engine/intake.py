@@ -173,6 +173,7 @@ class Intake:
             embeds=prompt.embeds,
             priority=self._priority(options),
             incremental=stream or searched or self.quota is not None,
+            streamed=stream,
             interval=self.config.stream_interval if stream else 1 if searched else _METERED_INTERVAL,
             grammar=grammar,
             budget=self._budget(frame, params.thinking_budget) if frame else None,

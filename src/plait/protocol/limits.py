@@ -46,6 +46,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     slabs: int  # for state; the arena has one more, which holds the null pages
     rows: int  # requests that run at once
     step_tokens: int  # the budget of one step
+    short_step_tokens: int = 1 << 62  # what prompts fill a step up to while streams wait for it
     request_tokens: int  # the longest request, prompt and output together
     drafts: Drafts = Drafts()
     graphed_keys: int = 1 << 62  # no graph serves a step whose prompts' sequences are longer together

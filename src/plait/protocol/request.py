@@ -42,6 +42,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     embeds: bytes | None = None  # [prompt, width] in float32, in place of the prompt's embeddings; never cached
     priority: int = 0  # higher goes first
     incremental: bool = False  # report the first token and later ones, not only the end
+    streamed: bool = False  # someone watches them come, so a pause would show
     interval: int = 1  # tokens that such a later report waits for
     grammar: str | None = None  # in llguidance's Lark
     budget: Budget | None = None
@@ -71,7 +72,7 @@ class Rounds(msgspec.Struct, array_like=True):
     accepted: int = 0
 
 
-class Output(msgspec.Struct, frozen=True, array_like=True):
+class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What a request has gained since its previous output."""
 
     key: int

@@ -48,7 +48,7 @@ class PendingStep:
             for row, entry in zip(self.logprobs[0], self.logprobs[1].read(), strict=True):
                 logprobs[row].append(entry)
         if isinstance(self.drawn, Tensor):
-            return StepResult(self.drawn[:, None].tolist(), logprobs, scores, vectors=vectors)
+            return StepResult(self.drawn.numpy()[:, None].tolist(), logprobs, scores, vectors=vectors)
         if logprobs:
             logprobs = {
                 row: [logprobs[row][n] for n in path] for row, _, path in self.drawn.listed() if row in logprobs

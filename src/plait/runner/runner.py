@@ -59,6 +59,7 @@ class Runner:
     ) -> None:
         self.model, self.ops, self.device, self.limits = model, kit.ops, kit.device, limits
         self.runs_ahead = kit.device.type == "cuda"
+        self._stream = torch.cuda.current_stream(kit.device) if kit.device.type == "cuda" else None
         self.arena = Arena(kit.memory, limits.slabs, kit.device)
         self.tables = TokenTable(limits, len(kit.memory.groups), kit.device)
         self._staging, table = Staging(limits, kit.device, kit.spec.read_token == "first"), self.tables.table
@@ -129,7 +130,7 @@ class Runner:
         return plan, hidden, batch
 
     def _mark(self) -> torch.cuda.Event | None:
-        return torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        return None if self._stream is None else self._stream.record_event()
 
     def _fetch_nodes(self, plan: StepPlan) -> PendingNodes:
         table, counts = self.tables.table, plan.counts[: plan.decodes]
@@ -138,7 +139,8 @@ class Runner:
         return PendingNodes(counts, download(torch.cat(fields, dim=1)), self._mark())
 
     def _samples(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> _Samples:
-        rows, decodes = [plan.rows[index] for index in plan.samples], plan.decodes
+        decodes = plan.decodes
+        rows = plan.rows[:decodes] + [plan.rows[index] for index in plan.samples[decodes:]]
         if plan.depth:
             rows[:decodes] = [
                 row for row, count in zip(rows[:decodes], plan.counts, strict=False) for _ in range(count)

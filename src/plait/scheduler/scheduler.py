@@ -4,20 +4,26 @@ import time
 from bisect import bisect, insort
 from collections import deque
 from itertools import count
+from operator import attrgetter
 
 from plait.cache.manager import CacheManager
 from plait.config.memory import PAGE
 from plait.protocol.limits import GRAPHED_DECODES, Limits
-from plait.protocol.request import Output, Request
+from plait.protocol.request import FinishReason, Output, Request
 from plait.protocol.step import Join, Score, StepPlan, StepResult
 from plait.scheduler.depth import AdaptiveDepth
 from plait.scheduler.sequence import Run, Sequence
 
 _LONGEST_LAG = 2 * PAGE  # tokens that an idle stateful drafter may fall behind, to take them in one pass
+_LONGEST_BACKLOG = 4  # full steps of prompts; with more, throughput matters more than a steady stream
+_BOUND = attrgetter("bound")
 
 
 class Scheduler:
-    """Call `schedule` for a plan and `record` with its result. A plan may be made before the last is recorded."""
+    """Call `schedule` for a plan and `record` with its result. A plan may be made before the last is recorded.
+
+    Loops over all decodes run for every token of every request, so they make calls only at a page's or a request's end.
+    """
 
     def __init__(self, cache: CacheManager, limits: Limits, share_prefixes: bool = True) -> None:
         self.cache = cache
@@ -30,6 +36,10 @@ class Scheduler:
         self._arrivals = count()
         self._free_rows = list(range(limits.rows, 0, -1))  # row 0 is for padding
         self._unseen: deque[tuple[StepPlan, list[Run]]] = deque()
+        self._decoding: list[Run] = []
+        self._chunked: list[Run] = []  # whose newest chunk is not yet confirmed
+        self._budget = 0  # tokens that prompts may still bring to the step being planned
+        self._ending = False  # whether any of the running has finished
 
     @property
     def busy(self) -> bool:
@@ -57,10 +67,11 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """The next step; None if nothing can run until the last one has been recorded."""
+        self._confirm_chunks()
         if self._unseen and self._solitary:
             return None
         plan, drafting = StepPlan(), self._limits.drafts.depth > 0 and not self._solitary
-        while (batch := self._continue_running(plan, drafting)) is None:
+        while (runs := self._continue_running(plan, drafting)) is None:
             if self._unseen:
                 return None  # its result may free memory, and a victim must have no step under way
             if drafting:  # drafts give way before a request does
@@ -70,104 +81,90 @@ class Scheduler:
             else:
                 self._preempt()
         if self._limits.drafts.stateful:
-            self._plan_following(plan, [(run, tokens) for run, tokens in batch if run.bound >= run.prefill])
-        self._admit(plan, batch)
-        if not batch:
+            self._plan_following(plan)
+        self._admit(plan, runs)
+        if not runs:
             assert self._unseen or not self.busy, "requests are waiting that no step can serve"
             return None
-        offset = 0
-        for index, (run, tokens) in enumerate(batch):
-            if run.bound < run.prefill:
-                self._plan_chunk(plan, run, tokens, offset)
+        plan.samples = list(range(decodes := len(self._decoding)))
+        self._plan_chunks(plan, runs, decodes)
+        for run, tokens in zip(runs, plan.counts, strict=True):
             run.bound += tokens
-            run.steps += 1
-            if run.bound >= run.prefill and run.sequence.request.max_tokens:
-                run.promised += 1
-                plan.samples.append(index)
-                plan.guided |= run.sequence.guided
-            elif run.bound >= run.prefill and run.sequence.request.pooled:
-                plan.pools.append(index)
             if run.lease.changed:
                 self.cache.sync(run.lease, run.row, plan)
-            plan.rows.append(run.row)
-            plan.counts.append(tokens)
-            offset += tokens
-        plan.longest = max(run.bound for run, _ in batch) + 1 + self._limits.drafts.expanded(plan.depth)
-        self._unseen.append((plan, [run for run, _ in batch]))
+        for run in self._decoding:
+            run.room -= 1
+            if run.sequence.guided:
+                plan.guided = True
+        plan.rows = [run.row for run in runs]
+        plan.longest = max(map(_BOUND, runs)) + 1 + self._limits.drafts.expanded(plan.depth)
+        self._unseen.append((plan, runs))
         return plan
 
     def record(self, result: StepResult, seconds: float) -> list[Output]:
         """Takes the result of the oldest unseen step, and the time that it took."""
+        self._confirm_chunks()
         plan, runs = self._unseen.popleft()
-        sampled = dict(zip(plan.samples, result.tokens, strict=True))
-        for index, vector in zip(plan.pools, result.vectors, strict=True):
-            runs[index].sequence.vector = vector
         decodes = plan.decodes
-        if self._depths and decodes:
-            depth = plan.depth if result.proposed else 0  # if no draft was found, it ran as a plain step
-            pairs = zip(plan.counts[:decodes], result.tokens, strict=False)
-            outcomes = [(min(depth, planned - 1), len(tokens) - 1) for planned, tokens in pairs]
-            self._depths.record(depth, outcomes, None if plan.starts else seconds)
-        outputs = []
-        for index, (run, planned) in enumerate(zip(runs, plan.counts, strict=True)):
-            sequence, tokens = run.sequence, sampled.get(index)
-            run.steps -= 1
+        gains = self._record_rounds(plan, runs, result, seconds) if self._limits.drafts.depth else result.tokens
+        outputs = self._record_chunks(plan, runs, result)
+        for run, tokens in zip(runs[:decodes] + [runs[index] for index in plan.samples[decodes:]], gains, strict=True):
+            sequence = run.sequence
             if sequence.finish:
-                # Tokens past a stop are dropped, but a prompt chunk's pages and snapshot are still good.
-                if index >= decodes:
-                    self._confirm_chunk(run, planned)
                 continue
-            added = 0
-            if tokens:
-                run.promised -= 1
-                added = sequence.append(tokens)
-                if sequence.request.logprobs:
-                    sequence.logprobs += result.logprobs[run.row][:added]
-            if index < decodes:
-                assert tokens
-                run.bound -= planned - len(tokens)
-                self._confirm_round(plan, run, added)
-                sequence.count_round(result.proposed[index] if result.proposed else 0, len(tokens) - 1, added)
-            else:
-                self._confirm_chunk(run, planned)
-                sequence.prompt_logprobs += result.scores.get(run.row, ())
-                if run.confirmed == sequence.limit:  # it asked for no tokens
-                    sequence.finish = "length"
-            if sequence.finish:
-                del self._sequences[sequence.request.key]
-            if sequence.finish or sequence.due:
+            sequence.tokens += tokens
+            length = len(sequence.tokens)
+            run.confirmed = length - 1
+            if length > run.lease.boundary:  # as far as the target and the drafter have both come
+                self.cache.advance(run.lease, run.confirmed - run.lag)
+            if sequence.request.logprobs:
+                sequence.logprobs += result.logprobs[run.row][: len(tokens)]
+            if tokens[-1] in sequence.stop_ids:
+                outputs.append(self._finish(sequence, "stop"))
+            elif length == sequence.limit:
+                outputs.append(self._finish(sequence, "length"))
+            elif length >= sequence.due:
                 outputs.append(sequence.report())
-        self._retire()
+        if self._ending:
+            self._retire()
         return outputs
 
     @property
     def _solitary(self) -> bool:
         return bool(self.running) and self.running[0].sequence.solitary
 
-    def _continue_running(self, plan: StepPlan, drafting: bool) -> list[tuple[Run, int]] | None:
-        """How many tokens each running sequence brings, decodes first; None if memory is short."""
-        drafts, budget = self._limits.drafts, self._limits.step_tokens
-        unfinished = [run for run in self.running if not run.sequence.finish]
-        prefilling = [run for run in unfinished if run.bound < run.prefill]
-        decoding = [run for run in unfinished if run.bound >= run.prefill and run.room > 0][:budget]
-        counts, plan.depth = [1] * len(decoding), 0
+    def _continue_running(self, plan: StepPlan, drafting: bool) -> list[Run] | None:
+        """The running sequences that take part, decodes first, with their counts in `plan`; None if memory is short."""
+        drafts = self._limits.drafts
+        prefilling = [run for run in self.running if run.bound < run.prefill and not run.sequence.finish]
+        decoding = self._decoding = [run for run in self._decoding if run.room > 0]
+        decoding.sort(key=_BOUND, reverse=True)  # attention ends up to a tenth sooner if the longest start first
+        plan.counts, plan.depth = [1] * len(decoding), 0
         if drafting and decoding:
             depth = self._depth(len(decoding), prompts=bool(prefilling or (self.waiting and self._free_rows)))
-            counts = [max(min(1 + drafts.count(depth), run.room, drafts.reach - run.bound), 1) for run in decoding]
-            plan.depth = min(depth, max(counts) - 1)
+            most = 1 + drafts.count(depth)
+            plan.counts = [max(min(most, run.room, drafts.reach - run.bound), 1) for run in decoding]
+            plan.depth = min(depth, max(plan.counts) - 1)
         expanded = drafts.expanded(plan.depth) if drafts.stateful else 0
-        batch = list(zip(decoding, counts, strict=True))
-        if not all(self.cache.reserve(run.lease, run.bound + max(tokens, expanded), plan) for run, tokens in batch):
-            return None
-        budget -= sum(counts)
-        batch.sort(key=lambda entry: -entry[0].bound)  # attention ends up to a tenth sooner if the longest start first
+        needs = [max(tokens, expanded) for tokens in plan.counts] if expanded else plan.counts
+        for run, tokens in zip(decoding, needs, strict=True):
+            if run.bound + tokens > run.lease.capacity and not self.cache.reserve(run.lease, run.bound + tokens, plan):
+                return None
+        runs, self._budget = list(decoding), self._prompt_budget(sum(plan.counts), prefilling)
         for run in prefilling:
-            if budget:
-                if not (tokens := self._reserve_chunk(plan, run, budget)):
-                    return None
-                batch.append((run, tokens))
-                budget -= tokens
-        return batch
+            if self._budget and not self._add_chunk(plan, runs, run, self._budget):
+                return None
+        return runs
+
+    def _prompt_budget(self, decodes: int, prefilling: list[Run]) -> int:
+        """Streams wait for each step, so it is short beside them. One prompt, however long, makes no backlog."""
+        full, short = self._limits.step_tokens, self._limits.short_step_tokens
+        waiting = self.waiting[: len(self._free_rows)]
+        if (prefilling or waiting) and any(run.sequence.request.streamed for run in self._decoding):
+            lengths = [run.prefill - run.bound for run in prefilling] + [len(sequence.tokens) for sequence in waiting]
+            if sum(min(length, full) for length in lengths) <= _LONGEST_BACKLOG * full:
+                return min(full - decodes, max(short - decodes, short // 2))
+        return full - decodes
 
     def _depth(self, rows: int, prompts: bool) -> int:
         """Every row gets the same share of the budget, and waiting prompts keep half of what the rows leave."""
@@ -176,20 +173,20 @@ class Scheduler:
         deepest = bisect(range(1, drafts.depth + 1), spare // rows, key=drafts.count)
         return self._depths.choose(rows, deepest) if self._depths else deepest
 
-    def _plan_following(self, plan: StepPlan, decodes: list[tuple[Run, int]]) -> None:
+    def _plan_following(self, plan: StepPlan) -> None:
         """A stateful drafter catches up before it drafts, and now and then while it does not."""
-        lags = [run.unfollowed for run, _ in decodes]
+        lags = [run.unfollowed for run in self._decoding]
         most = min(self._limits.step_tokens, max(2 * len(lags), GRAPHED_DECODES))
         if plan.depth or max(lags, default=0) >= _LONGEST_LAG or sum(lags) + len(lags) > most:
             plan.unfollowed = sum(lags)
-        for run, tokens in decodes:
+        for run, tokens in zip(self._decoding, plan.counts, strict=False):
             run.unfollowed = (0 if plan.unfollowed else run.unfollowed) + min(tokens, 1 + plan.depth)
 
-    def _admit(self, plan: StepPlan, batch: list[tuple[Run, int]]) -> None:
-        budget = self._limits.step_tokens - sum(tokens for _, tokens in batch)
-        while self.waiting and self._free_rows and budget and not self._solitary:
+    def _admit(self, plan: StepPlan, runs: list[Run]) -> None:
+        while self.waiting and self._free_rows and self._budget > 0 and not self._solitary:
             sequence = self.waiting[0]
             request, known = sequence.request, len(sequence.tokens)
+            budget = self._limits.step_tokens - sum(plan.counts) if request.whole else self._budget
             if (request.whole and known > budget) or (sequence.solitary and self.running):
                 return
             if sequence.solitary:
@@ -199,8 +196,8 @@ class Scheduler:
             if self.running and not self.cache.has_room(match, known, budget, len(self.running)):
                 return
             lease = self.cache.open(match, namespace, sequence.tokens, request)
-            run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length, match.length)
-            if not (tokens := self._reserve_chunk(plan, run, budget)):
+            run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length, sequence.limit - known)
+            if not self._add_chunk(plan, runs, run, budget):
                 self.cache.close(lease)
                 if self.running:
                     return
@@ -213,35 +210,69 @@ class Scheduler:
             self.waiting.pop(0)
             self.running.append(run)
             plan.joins.append(Join(run.row, request, list(sequence.tokens)))
-            batch.append((run, tokens))
-            budget -= tokens
 
-    def _reserve_chunk(self, plan: StepPlan, run: Run, budget: int) -> int:
+    def _add_chunk(self, plan: StepPlan, runs: list[Run], run: Run, budget: int) -> bool:
         end = self.cache.chunk_end(run.lease, run.bound, min(run.prefill, run.bound + budget))
-        return end - run.bound if self.cache.reserve(run.lease, end, plan) else 0
+        if reserved := self.cache.reserve(run.lease, end, plan):
+            runs.append(run)
+            plan.counts.append(end - run.bound)
+            self._budget -= end - run.bound
+        return reserved
 
-    def _plan_chunk(self, plan: StepPlan, run: Run, tokens: int, offset: int) -> None:
-        sequence, start, end = run.sequence, run.bound, run.bound + tokens
-        plan.starts.append(start)
-        self.cache.snapshot(run.lease, end, plan)
-        if targets := sequence.request.prompt[sequence.unscored + 1 : end + 1]:
-            plan.scores.append(Score(run.row, offset + sequence.unscored - start, targets))
-            sequence.unscored += len(targets)
+    def _plan_chunks(self, plan: StepPlan, runs: list[Run], decodes: int) -> None:
+        self._chunked, offset = runs[decodes:], sum(plan.counts[:decodes])
+        for index, run in enumerate(self._chunked, decodes):
+            sequence, start, end = run.sequence, run.bound, run.bound + plan.counts[index]
+            plan.starts.append(start)
+            self.cache.snapshot(run.lease, end, plan)
+            if targets := sequence.request.prompt[sequence.unscored + 1 : end + 1]:
+                plan.scores.append(Score(run.row, offset + sequence.unscored - start, targets))
+                sequence.unscored += len(targets)
+            if end == run.prefill and sequence.request.max_tokens:
+                plan.samples.append(index)
+                self._decoding.append(run)
+            elif end == run.prefill and sequence.request.pooled:
+                plan.pools.append(index)
+            offset += end - start
 
-    def _confirm_round(self, plan: StepPlan, run: Run, added: int) -> None:
-        """Pages are shared and freed only as far as the target and the drafter have both come."""
-        before = run.settled
-        if not self._limits.drafts.stateful:
-            run.settled += added
-        elif plan.unfollowed:
-            run.settled = run.confirmed + 1
-        run.confirmed += added
-        if run.settled // PAGE > before // PAGE:
-            self.cache.advance(run.lease, run.settled)
+    def _confirm_chunks(self) -> None:
+        """Steps run in order, so later ones can count on a chunk at once. This runs while the device works on it."""
+        for run in self._chunked:
+            run.confirmed = run.bound
+            self.cache.advance(run.lease, run.confirmed)
+        self._chunked = []
 
-    def _confirm_chunk(self, run: Run, tokens: int) -> None:
-        run.settled = run.confirmed = run.confirmed + tokens
-        self.cache.advance(run.lease, run.confirmed)
+    def _record_rounds(self, plan: StepPlan, runs: list[Run], result: StepResult, seconds: float) -> list[list[int]]:
+        """Settles what was planned for drafts, and gives the result's tokens without those past a request's end."""
+        gains, planned = list(result.tokens), plan.counts[: plan.decodes]
+        if self._depths and planned:
+            depth = plan.depth if result.proposed else 0  # if no draft was found, it ran as a plain step
+            outcomes = [(min(depth, most - 1), len(tokens) - 1) for most, tokens in zip(planned, gains, strict=False)]
+            self._depths.record(depth, outcomes, None if plan.starts else seconds)
+        for index, (run, most, tokens) in enumerate(zip(runs, planned, result.tokens, strict=False)):
+            if not run.sequence.finish:
+                kept = gains[index] = run.sequence.take_round(tokens, result.proposed[index] if result.proposed else 0)
+                run.bound -= most - len(tokens)
+                run.room -= len(kept) - 1
+                if self._limits.drafts.stateful:
+                    run.lag = len(kept) + (-1 if plan.unfollowed else run.lag)
+        return gains
+
+    def _record_chunks(self, plan: StepPlan, runs: list[Run], result: StepResult) -> list[Output]:
+        outputs = []
+        for index, vector in zip(plan.pools, result.vectors, strict=True):
+            runs[index].sequence.vector = vector
+        for index, start in enumerate(plan.starts, plan.decodes):
+            if not (sequence := runs[index].sequence).finish:
+                sequence.prompt_logprobs += result.scores.get(runs[index].row, ())
+                if start + plan.counts[index] == sequence.limit:  # it asked for no tokens
+                    outputs.append(self._finish(sequence, "length"))
+        return outputs
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> Output:
+        sequence.finish, self._ending = reason, True
+        del self._sequences[sequence.request.key]
+        return sequence.report()
 
     def _preempt(self) -> None:
         run = max(self.running, key=lambda run: run.sequence.rank)
@@ -261,10 +292,16 @@ class Scheduler:
         insort(self.waiting, sequence, key=lambda waiting: waiting.rank)
 
     def _retire(self) -> None:
-        for run in [run for run in self.running if run.sequence.finish and not run.steps]:
-            self._release(run)
+        """A finished run takes part in no further step, and is released once its last has returned."""
+        self._ending, under_way = False, {run for _, runs in self._unseen for run in runs}
+        for run in [run for run in self.running if run.sequence.finish]:
+            if run in under_way:
+                run.room, self._ending = 0, True
+            else:
+                self._release(run)
 
     def _release(self, run: Run) -> None:
+        run.room = 0
         self.running.remove(run)
         self._free_rows.append(run.row)
         self.cache.close(run.lease)

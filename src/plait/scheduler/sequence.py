@@ -19,7 +19,7 @@ class Sequence:
         self.limit = len(request.prompt) + request.max_tokens
         self.finish: FinishReason | None = None
         self.cacheable = not request.whole and request.embeds is None
-        self.guided = request.guided
+        self.guided, self.stop_ids = request.guided, request.stop_ids
         self.restarts = 0
         self.cached_tokens = 0
         self.preemptions = 0
@@ -31,6 +31,7 @@ class Sequence:
         self.vector = b""
         self.arrived, self.waited = time.monotonic(), 0.0
         self._reported = len(request.prompt)
+        self.due = self._reported + 1 if request.incremental else self.limit  # the length at which to report next
 
     @property
     def solitary(self) -> bool:
@@ -42,38 +43,22 @@ class Sequence:
         """A cache hit must leave the last token to run, and every position whose logits are owed."""
         return self.unscored if self.unscored < len(self.request.prompt) - 1 else len(self.tokens) - 1
 
-    @property
-    def due(self) -> bool:
-        """Whether its caller wants the new tokens now."""
-        request = self.request
-        wanted = 1 if self._reported == len(request.prompt) else request.interval
-        return request.incremental and len(self.tokens) - self._reported >= wanted
-
-    def append(self, tokens: list[int]) -> int:
-        """Adds tokens until one ends the request; returns how many were added."""
-        for added, token in enumerate(tokens, 1):
-            self.tokens.append(token)
-            if token in self.request.stop_ids:
-                self.finish = "stop"
-            elif len(self.tokens) == self.limit:
-                self.finish = "length"
-            if self.finish:
-                return added
-        return len(tokens)
-
-    def count_round(self, proposed: int, accepted: int, added: int) -> None:
-        """After `append`. A step that was planned ahead may have had drafts past the limit, which do not count."""
-        if self.rounds:
-            useful = self.limit - (len(self.tokens) - added) - 1
-            self.rounds.count += 1
-            self.rounds.proposed += min(proposed, useful)
-            self.rounds.accepted += min(accepted, added, useful)
+    def take_round(self, tokens: list[int], proposed: int) -> list[int]:
+        """Counts a round, and gives its tokens as far as the request's end. Drafts past the limit do not count."""
+        assert self.rounds
+        room = self.limit - len(self.tokens)
+        stop = next((count for count, token in enumerate(tokens, 1) if token in self.stop_ids), room)
+        kept = tokens[: min(stop, room)]
+        self.rounds.count += 1
+        self.rounds.proposed += min(proposed, room - 1)
+        self.rounds.accepted += min(len(tokens) - 1, len(kept), room - 1)
+        return kept
 
     def report(self) -> Output:
-        new = self.tokens[self._reported :]
+        request = self.request
         output = Output(
-            self.request.key,
-            new,
+            request.key,
+            self.tokens[self._reported :],
             self.logprobs,
             self.prompt_logprobs,
             self.cached_tokens,
@@ -83,7 +68,10 @@ class Sequence:
             self.vector,
             self.waited,
         )
-        self._reported, self.logprobs, self.prompt_logprobs = len(self.tokens), [], []
+        self._reported = len(self.tokens)
+        self.due = self._reported + request.interval
+        if request.logprobs:
+            self.logprobs, self.prompt_logprobs = [], []
         return output
 
 
@@ -95,14 +83,10 @@ class Run:
     row: int
     lease: Lease
     prefill: int  # tokens that were known when it was admitted
-    confirmed: int  # tokens computed in steps that the host has seen
+    confirmed: (
+        int  # tokens that are sure to be computed: by chunks that are planned, and decodes that the host has seen
+    )
     bound: int  # the most that can be computed once all its steps have run
-    settled: int  # of the confirmed tokens, those that a stateful drafter has computed too
+    room: int  # the most tokens that it can have a use for after those steps
+    lag: int = 0  # of the confirmed tokens, those that a stateful drafter has not computed
     unfollowed: int = 1  # the most known tokens that it can lack once all steps have run
-    steps: int = 0  # planned and not yet seen
-    promised: int = 0  # of those, the ones that yield a token
-
-    @property
-    def room(self) -> int:
-        """The most tokens that it can still have a use for."""
-        return self.sequence.limit - len(self.sequence.tokens) - self.promised

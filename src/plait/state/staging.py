@@ -53,7 +53,8 @@ class Staging:
             few_sizes[:3] = sequences, decodes, len(kept)
             few_starts[decodes:sequences] = starts[decodes:sequences] + plan.counts[decodes:] - 1
             few_offsets[: sequences + 1] = ends
-        if plan.samples:  # a verify row samples at each node, a prompt after its last token
+        if plan.samples and (plan.starts or plan.depth):  # else every token is sampled, in order
+            # A verify row samples at each node, a prompt after its last token.
             chosen = [*range(ends[decodes]), *(ends[index + 1] - 1 for index in plan.samples[decodes:])]
             sampled[: len(chosen)] = chosen
             spans[: len(plan.samples) + 1] = [*ends[:decodes], *range(ends[decodes], len(chosen) + 1)]
