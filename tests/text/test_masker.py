@@ -25,12 +25,12 @@ A, B = TOKENIZER.encode("ab", add_special_tokens=False)
 
 @pytest.fixture
 def worker():
-    numbers, masks = np.zeros(4, np.int32), np.zeros((5, 10), np.int32)
+    numbers, masks = np.zeros(5, np.int32), np.zeros((6, 10), np.int32)
     return masker.Masker(LLTokenizer(TOKENIZER.backend_tokenizer.to_str(), 300, EOS), guide.Sheet(numbers, masks))
 
 
-def opened(worker, key, pattern):
-    order = Order([Opening(key, f"start: /{pattern}/", None, frozenset([EOS]))])
+def opened(worker, key, pattern=None, grammar=None, stop=EOS):
+    order = Order([Opening(key, grammar or f"start: /{pattern}/", None, frozenset([stop]))])
     while key not in worker.obey(order).compiled:
         order = Order()
 
@@ -77,6 +77,43 @@ def test_what_was_sampled_past_the_end_is_no_fault(worker):
     assert not worker.obey(Order(seen=[([1], [[A, EOS, B]])], keys=[1])).failures
 
 
+FORKED = 'start: "a" X "1" | "b" X "2"\nX: /x+/'
+
+
+def after_drafts(worker, drafts, parents, seen=""):
+    """The characters allowed at the root and after each draft."""
+    drafts, seen = (TOKENIZER.encode(text, add_special_tokens=False) for text in (drafts, seen))
+    nodes = Nodes([1 + len(drafts)], [len(drafts)], [[0, *drafts]], [[-1, *parents]])
+    assert not worker.obey(Order(seen=[([1], [seen])], keys=[1], nodes=nodes)).failures
+    return ["".join(sorted(TOKENIZER.decode(allowed(worker, sample)))) for sample in range(1 + len(drafts))]
+
+
+def test_a_rejected_chain_leaves_no_mask_behind(worker):
+    opened(worker, 1, grammar=FORKED)
+    assert after_drafts(worker, "ax", [0, 1]) == ["ab", "x", "1x"]
+    assert after_drafts(worker, "", [], seen="bx") == ["2x"]
+
+
+def test_each_branch_of_a_tree_gets_its_own_masks(worker):
+    opened(worker, 1, grammar=FORKED)
+    assert after_drafts(worker, "abxx", [0, 0, 1, 2]) == ["ab", "x", "x", "1x", "2x"]
+
+
+def test_drafts_pass_through_a_lexeme_that_llguidance_cannot_roll_back(worker):
+    opened(worker, 1, grammar='start: x "1"\nx[max_tokens=5]: /x+/')
+    assert after_drafts(worker, "x", [0]) == ["x", "1x"]
+
+
+def test_a_parser_that_runs_out_in_a_draft_fails_its_request(worker, monkeypatch):
+    limits = LLParserLimits(step_max_items=20)
+    monkeypatch.setattr(masker, "LLMatcher", lambda *given, **more: LLMatcher(*given, **more, limits=limits))
+    opened(
+        worker, 1, grammar='start: "a" /[ab]/ (' + " | ".join(f'"{c}" "!"' for c in "cdefghijklmnopqrstuvwxyz") + ")"
+    )
+    assert after_drafts(worker, "", []) == ["a"]
+    assert worker.obey(Order(keys=[1], nodes=Nodes([3], [2], [[0, A, B]], [[-1, 0, 1]]))).failures
+
+
 def bounded(most, **more):
     return {"type": "string", "maxLength": most, **more}
 
@@ -117,7 +154,7 @@ def mixed_vocabulary():
     return LLTokenizer(backend.to_str(), 2021, 0)
 
 
-def masks_by_shape(tokenizer, grammar, lead=(), drafting=False):
+def masks_by_shape(tokenizer, grammar, lead=()):
     """Holds random walks to llguidance's own masks. Gives how many were made from shapes."""
     rng, words = random.Random(0), -(-tokenizer.vocab_size // 32)
     sheet = guide.Sheet(np.zeros(2, np.int32), np.full((3, words), -1, np.int32))
@@ -128,12 +165,8 @@ def masks_by_shape(tokenizer, grammar, lead=(), drafting=False):
             order = Order()
         tokens = list(lead)
         while plain.consume_tokens(tokens) and not plain.is_stopped() and rng.random() < 0.99:
-            draft = rng.choice(np.flatnonzero(list(plain.compute_logit_bias())).tolist())
-            nodes = Nodes([2], [1], [[0, draft]], [[-1, 0]]) if drafting and rng.random() < 0.2 else None
-            assert not worker.obey(Order(seen=[([key], [tokens])], keys=[key], nodes=nodes)).failures
+            assert not worker.obey(Order(seen=[([key], [tokens])], keys=[key])).failures
             assert sheet.bytes[1].tobytes() == plain.compute_bitmask()[: 4 * words]
-            if nodes and (ahead := plain.deep_copy()).consume_token(draft):
-                assert sheet.bytes[2].tobytes() == ahead.compute_bitmask()[: 4 * words]
             tokens = [rng.choice(allowed(worker, 0))]
     return sum(worker._shapes._spread.cache_info()[:2])
 
@@ -144,8 +177,40 @@ def test_masks_in_bounded_strings_are_those_of_plain_llguidance(name):
     assert bool(masks_by_shape(mixed_vocabulary(), grammar)) == (name in BY_SHAPE)
 
 
-def test_drafts_in_bounded_strings_get_their_own_masks():
-    assert masks_by_shape(mixed_vocabulary(), "start: " + json_rule(BY_SHAPE["records"]), drafting=True)
+DRAFTED = {
+    "forked": 'start: ("a" X "1" | "b" X "2")+\nX: / +/',
+    "forced": 'start: ("name" ("a" X "1" | "b" X "2"))+\nX: / +/',
+    "bounded": "start: " + json_rule(BY_SHAPE["records"] | {"type": "array", "minItems": 99}),
+}
+
+
+@pytest.mark.parametrize("name", DRAFTED)
+@pytest.mark.parametrize("tree", [False, True])
+def test_masks_of_random_drafts_are_those_of_fresh_matchers(name, tree):
+    rng, tokenizer = random.Random(0), mixed_vocabulary()
+    sheet = guide.Sheet(np.zeros(6, np.int32), np.zeros((7, 64), np.int32))
+    worker, unused = masker.Masker(tokenizer, sheet), LLMatcher(tokenizer, DRAFTED[name])
+
+    def fresh(tokens):
+        matcher = unused.deep_copy()
+        assert matcher.consume_tokens(tokens)
+        return np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
+
+    opened(worker, 1, grammar=DRAFTED[name], stop=0)
+    reply, seen = [], []
+    while len(reply) < 150:
+        paths, parents = [reply], [-1]
+        for node in range(1, 6):
+            parents.append(rng.randrange(node) if tree else node - 1)
+            path = paths[parents[-1]]
+            paths.append([*path, rng.choice([token for token in fresh(path) if token])])
+        nodes = Nodes([6], [5], [[0] + [path[-1] for path in paths[1:]]], [parents])
+        assert not worker.obey(Order(seen=[([1], [seen])], keys=[1], nodes=nodes)).failures
+        assert [allowed(worker, node) for node in range(6)] == [fresh(path) for path in paths]
+        kept = rng.choice(paths)
+        kept = [*kept, rng.choice([token for token in fresh(kept) if token])]
+        reply, seen = kept, kept[len(reply) :]
+    assert (sum(worker._shapes._spread.cache_info()[:2]) > 20) == (name == "bounded")
 
 
 @pytest.mark.parametrize("family", SAMPLES)

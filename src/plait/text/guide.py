@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from copy import copy
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -101,7 +102,7 @@ class _Thinking(NamedTuple):
 
 class Guide:
     def __init__(self, opening: Opening, matchers: list[LLMatcher], tokenizer: LLTokenizer, shapes: Shapes) -> None:
-        self._matcher, self._second, *_ = [*(matcher.deep_copy() for matcher in matchers), None, None]
+        self._matcher, self._second = [*(matcher.deep_copy() for matcher in matchers), None, None][:2]
         self._shapes, self._stop_ids, budget = shapes, opening.stop_ids, opening.budget
         self._thinking = _Thinking(budget, tokenizer.decode_bytes, budget.inside) if budget else None
         self._text_stops = [token for token in self._stop_ids if not tokenizer.is_special_token(token)]
@@ -125,27 +126,36 @@ class Guide:
     def fill(self, sheet: Sheet, first: int, drafts: tuple[list[int], list[int]] | None) -> None:
         """Writes the masks of a row's root and of its `drafts`: the nodes' tokens and parents."""
         if not self._ended:
-            self._write(sheet, first, self._thinking)
-            if drafts and len(drafts[0]) > 1:
-                self._second = None  # llguidance remembers its last mask across a rollback, which could leave it stale
-                self._below(sheet, first, *drafts, 0, self._thinking)
+            self._write(sheet, first)
+            if drafts:
+                self._below(sheet, first, *drafts, 0)
 
-    def _below(
-        self, sheet: Sheet, first: int, tokens: list[int], parents: list[int], parent: int, thinking: _Thinking | None
-    ) -> None:
-        """A draft that the grammar bars will never be sampled, so neither it nor its children need a mask."""
-        matcher = self._matcher
-        for node in range(parent + 1, len(tokens)):
-            follows = parents[node] == parent and tokens[node] not in self._stop_ids
-            if follows and (matcher is None or matcher.try_consume_tokens([tokens[node]])):
-                after = thinking.after(tokens[node]) if thinking else None
-                self._write(sheet, first + node, after)
-                self._below(sheet, first, tokens, parents, node, after)
-                if matcher:
-                    matcher.rollback(1)
+    def _below(self, sheet: Sheet, first: int, tokens: list[int], parents: list[int], parent: int) -> None:
+        """Drafts are followed on copies, one for each leaf, since llguidance's `rollback` keeps its last mask.
 
-    def _write(self, sheet: Sheet, sample: int, thinking: _Thinking | None) -> None:
-        matcher, forced, row = self._matcher, thinking.forced if thinking else None, 1 + sample
+        It knows that mask only by lexer state and row number, which another branch can share. A mask after the rollback
+        would not replace it where bytes are forced.
+        """
+        nodes = [n for n in range(parent + 1, len(tokens)) if parents[n] == parent and self._goes_on(tokens[n])]
+        for node in nodes:
+            ahead = self if parent and node == nodes[-1] else self._fork()
+            ahead.take([tokens[node]])
+            ahead._write(sheet, first + node)
+            ahead._below(sheet, first, tokens, parents, node)
+            if ahead.error:  # its mask allows only the end, which would pass for a finished reply
+                self._matcher = ahead._matcher
+
+    def _goes_on(self, draft: int) -> bool:
+        """Nothing is sampled after a draft that stops the reply or that the grammar bars, so it needs no mask."""
+        return draft not in self._stop_ids and (not self._matcher or self._matcher.validate_tokens([draft]) == 1)
+
+    def _fork(self) -> "Guide":
+        fork = copy(self)
+        fork._matcher, fork._second = (own.deep_copy() if own else None for own in (self._matcher, self._second))
+        return fork
+
+    def _write(self, sheet: Sheet, sample: int) -> None:
+        matcher, forced, row = self._matcher, self._thinking.forced if self._thinking else None, 1 + sample
         if matcher and not (self._second and self._shapes.write(self._second, sheet.bytes[row])):
             matcher.unsafe_compute_mask_ptr(sheet.address + row * sheet.row_bytes, sheet.row_bytes)
         elif not matcher and forced is None:
