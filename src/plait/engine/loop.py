@@ -26,7 +26,7 @@ _IDLE_SECONDS, _COMPILING_SECONDS = 0.25, 0.002
 
 def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
     try:
-        runner = load_runner(blueprint)
+        runner = load_runner(blueprint, rehearsed=True)
         core = core_for(runner, not blueprint.config.disable_radix_cache)
         send(Ready(runner.limits, str(runner.device)))
         with torch.inference_mode(), closing(core.guides):

@@ -21,6 +21,7 @@ from plait.ops import ops_for
 from plait.ops.interface import Ops
 from plait.protocol.errors import ConfigError, size_text
 from plait.runner.device import choose_device, free_bytes, table_home, total_bytes
+from plait.runner.rehearsal import rehearse
 from plait.runner.runner import Runner
 from plait.speculative.assistant import Assisted
 from plait.speculative.built_in import BuiltIn
@@ -53,8 +54,8 @@ def survey_model(spec: ModelSpec, memory: MemoryPlan | None = None) -> tuple[Sur
     return survey, build_model(kit)
 
 
-def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
-    """`ops` replaces the device's own back end."""
+def load_runner(blueprint: Blueprint, ops: Ops | None = None, rehearsed: bool = False) -> Runner:
+    """`ops` replaces the device's own back end. One that is not `rehearsed` compiles some kernels at first use."""
     device, memory = choose_device(blueprint.config.device), blueprint.memory
     parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
     for part, plan in parts:
@@ -73,7 +74,8 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
             # A fine-tune that trained its own output layer but kept the config; transformers unties it too.
             fields = replace(part.spec.fields, values={**part.spec.fields.values, "tie_word_embeddings": False})
             untied = replace(part, spec=replace(part.spec, fields=fields))
-            return load_runner(replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts)), ops)
+            blueprint = replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts))
+            return load_runner(blueprint, ops, rehearsed)
         kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device, home == "pinned"))
     try:
         models: list[Any] = []
@@ -84,7 +86,10 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None) -> Runner:
         graphs = all(loader.replayable for loader in loaders)
         if graphs and device.type == "cuda" and limits.graphed_kinds:
             _LOG.info("Compiling kernels and capturing graphs, which is slowest the first time")
-        return Runner(models[0], kits[0], limits, _drafter(blueprint, models, kits[0].dtype), graphs)
+        runner = Runner(models[0], kits[0], limits, _drafter(blueprint, models, kits[0].dtype), graphs)
+        if rehearsed and device.type == "cuda":
+            rehearse(runner, blueprint.target.spec)
+        return runner
     except (torch.OutOfMemoryError, MemoryError):
         raise ConfigError(
             f"{device} ran out of memory while the model was loading; "

@@ -4,6 +4,8 @@ A step with prompts takes two passes. The first ends with the last layer that st
 runs only on the tokens whose output is read, each of which attends like a decode.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,7 @@ class Passes:
         self._model, self._ops, self._views, self._table, self._staging = model, ops, views, table, staging
         # The layout is still empty, so every token of a captured step is padding.
         kinds = _largest_steps(graphed) if graphed else []
+        self._most_decodes = {shape.drafts: shape.decodes for shape in kinds}
         allowed = graphed.graphed_kinds if graphed else ()
         firsts = [shape for shape in kinds if shape.prompts in allowed and (shape.prompts or spec.task == "generate")]
         self._firsts = Graphs(firsts, self._first)
@@ -52,6 +55,9 @@ class Passes:
 
     def run(self, shape: Shape, wanted: int | None, given: Given) -> tuple[Tensor, Batch]:
         """The hidden states and the batch of the `wanted` tokens, or if None of all, both perhaps with padding."""
+        if shape.prompts and shape.decodes and self._most_decodes:  # so that the rehearsal has met its kernels
+            most = min(self._most_decodes[shape.drafts], shape.tokens)
+            shape = replace(shape, decodes=min(1 << (shape.decodes - 1).bit_length(), most))
         carried, context = self._front(shape, given) if given else self._firsts(shape)
         if not shape.prompts:
             return carried[0], context.batch
