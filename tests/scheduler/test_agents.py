@@ -42,3 +42,7 @@ def reuse(preset, **options):
 @pytest.mark.parametrize("preset", ["jet-nemotron-4b", "qwen3.5-9b", "gemma-2-2b", "gemma-3-1b", "gemma-4-12b"])
 def test_nine_tenths_of_the_reusable_tokens_are_reused(preset, tokens):
     assert reuse(preset, max_total_tokens=tokens) >= 0.9
+
+
+def test_conversations_that_do_not_all_fit_do_not_all_miss():
+    assert reuse("gemma-4-31b") >= 0.65

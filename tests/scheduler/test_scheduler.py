@@ -268,6 +268,26 @@ def test_samples_of_one_prompt_share_its_pages():
     assert world.cache.pool.held_bytes == (20 + 4) * world.memory.groups[0].page_bytes
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_long_prompts_that_arrive_together_are_computed_once(model):
+    world = World(model, tokens=9000, chunk=4000, spare=20)
+    prompt = world.text(650)
+    keys = [world.add(prompt, 3) for _ in range(4)]
+    world.finish()
+    assert [world.outputs[key][-1].cached_tokens for key in keys] == [0, 640, 640, 640]
+    assert all(world.tokens(key) == expected_output(world.requests[key]) for key in keys)
+
+
+def test_in_a_full_cache_hits_overtake_a_miss_but_only_so_many():
+    world = World("paged", tokens=1024, rows=1)
+    world.run(cached := world.text(801))
+    miss = world.add(world.text(900), 1)
+    for _ in range(99):
+        world.add(cached, 1)
+    world.finish()
+    assert 32 < list(world.outputs).index(miss) <= 65
+
+
 def test_a_long_prompt_does_not_stall_decodes():
     world = World("paged", chunk=16, runs_ahead=False)
     stream = world.add([1], 100, incremental=True)

@@ -84,6 +84,7 @@ class Intake:
         self._text, self.optional_tokenizer = text, text[0] if text else None
         ends = (*spec.eos_token_ids, text[0].eos_id if text else None)
         self.ends = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
+        self._known_ids: Any = list[Annotated[int, Meta(ge=0, lt=spec.vocab_size)]]
         self._seeds = random.SystemRandom() if config.random_seed is None else random.Random(config.random_seed)
 
     def plain(self) -> "Intake":
@@ -265,11 +266,13 @@ class Intake:
 
     def _check_ids(self, what: str, ids: Sequence[int]) -> None:
         size = self.spec.vocab_size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
+        try:
+            msgspec.convert(ids, self._known_ids)  # far quicker than min and max
+        except msgspec.ValidationError:
             outside = min(ids) if min(ids) < 0 else max(ids)
             raise RequestError(
                 f"{what} holds the token id {shown(outside)}, outside the vocabulary; use ids from 0 to {size - 1}."
-            )
+            ) from None
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         ids = set(params.stop_token_ids)

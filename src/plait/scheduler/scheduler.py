@@ -6,7 +6,7 @@ from collections import deque
 from itertools import count
 from operator import attrgetter
 
-from plait.cache.manager import CacheManager
+from plait.cache.manager import CacheManager, Match
 from plait.config.memory import PAGE
 from plait.protocol.limits import GRAPHED_DECODES, Limits
 from plait.protocol.request import FinishReason, Output, Request
@@ -16,6 +16,8 @@ from plait.scheduler.sequence import Run, Sequence
 
 _LONGEST_LAG = 2 * PAGE  # tokens that an idle stateful drafter may fall behind, to take them in one pass
 _LONGEST_BACKLOG = 4  # full steps of prompts; with more, throughput matters more than a steady stream
+_WORTH_A_STEP = 512  # tokens that a prompt can take from the cache if it waits for the one before it
+_OVERTAKERS = 64  # the most later arrivals that go before a request because more of their prompts is cached
 _BOUND = attrgetter("bound")
 
 
@@ -48,6 +50,9 @@ class Scheduler:
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.key] = Sequence(request, next(self._arrivals), self._limits.drafts.depth > 0)
         sequence.cacheable &= self._share_prefixes
+        if self.cache.pool.free_slabs < self.cache.pool.slabs // 2:  # a miss would evict what those behind it can use
+            uncached = 1 - self._match(sequence).length / len(sequence.tokens)
+            sequence.rank = (sequence.rank[0], sequence.rank[1] + _OVERTAKERS * uncached)
         self._enqueue(sequence)
 
     def abort(self, keys: list[int]) -> list[Sequence]:
@@ -97,7 +102,8 @@ class Scheduler:
             if run.sequence.guided:
                 plan.guided = True
         plan.rows = [run.row for run in runs]
-        plan.longest = max(map(_BOUND, runs)) + 1 + self._limits.drafts.expanded(plan.depth)
+        candidates = runs if plan.depth else runs[:1] + self._chunked
+        plan.longest = max(map(_BOUND, candidates)) + 1 + self._limits.drafts.expanded(plan.depth)
         self._unseen.append((plan, runs))
         return plan
 
@@ -191,11 +197,12 @@ class Scheduler:
                 return
             if sequence.solitary:
                 self.cache.flush()
-            namespace = request.namespace if sequence.cacheable else None
-            match = self.cache.match(namespace, sequence.tokens, sequence.hit_limit)
+            match = self._match(sequence)
+            if runs and runs[-1].will_share(sequence, match.length + _WORTH_A_STEP):
+                return
             if self.running and not self.cache.has_room(match, known, budget, len(self.running)):
                 return
-            lease = self.cache.open(match, namespace, sequence.tokens, request)
+            lease = self.cache.open(match, sequence.namespace, sequence.tokens, request)
             run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length, sequence.limit - known)
             if not self._add_chunk(plan, runs, run, budget):
                 self.cache.close(lease)
@@ -210,6 +217,9 @@ class Scheduler:
             self.waiting.pop(0)
             self.running.append(run)
             plan.joins.append(Join(run.row, request, list(sequence.tokens)))
+
+    def _match(self, sequence: Sequence) -> Match:
+        return self.cache.match(sequence.namespace, sequence.tokens, sequence.hit_limit)
 
     def _add_chunk(self, plan: StepPlan, runs: list[Run], run: Run, budget: int) -> bool:
         end = self.cache.chunk_end(run.lease, run.bound, min(run.prefill, run.bound + budget))

@@ -14,7 +14,7 @@ class Sequence:
 
     def __init__(self, request: Request, arrival: int, drafted: bool) -> None:
         self.request = request
-        self.rank = (-request.priority, arrival)  # lower is served first
+        self.rank: tuple[int, float] = (-request.priority, arrival)  # lower is served first
         self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.max_tokens
         self.finish: FinishReason | None = None
@@ -37,6 +37,10 @@ class Sequence:
     def solitary(self) -> bool:
         """After a second restart, no other request, no step ahead and no draft may scatter its pages again."""
         return self.restarts > 1
+
+    @property
+    def namespace(self) -> str | None:
+        return self.request.namespace if self.cacheable else None
 
     @property
     def hit_limit(self) -> int:
@@ -90,3 +94,9 @@ class Run:
     room: int  # the most tokens that it can have a use for after those steps
     lag: int = 0  # of the confirmed tokens, those that a stateful drafter has not computed
     unfollowed: int = 1  # the most known tokens that it can lack once all steps have run
+
+    def will_share(self, other: Sequence, length: int) -> bool:
+        """Whether the rest of its prompt puts the other's first `length` tokens into the cache."""
+        if other.namespace is None or other.namespace != self.lease.namespace or length > other.hit_limit:
+            return False
+        return self.bound < length <= self.prefill and self.sequence.tokens[:length] == other.tokens[:length]
