@@ -1,10 +1,12 @@
 """Which safetensors files make up a checkpoint, and what they hold."""
 
 import glob
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from plait.config.fields import read_fields
 from plait.config.source import ModelSource
 from plait.protocol.errors import ConfigError, shown
 
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+INTEGERS = {"I64": torch.int64, "I32": torch.int32}
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "pytorch_model.bin.index.json")
@@ -23,7 +27,15 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
-    part: Callable[[Tensor], Tensor] | None = None  # if it is only a view of the file's tensor of that name
+    offset: int  # in bytes, of the file's tensor of that name
+    file_shape: tuple[int, ...]  # of the same
+    part: Callable[[Tensor], Tensor] = lambda whole: whole  # it may be only a view of that
+
+    def outline(self) -> Tensor:
+        return self.part(torch.empty(self.file_shape, dtype=(FLOATS | INTEGERS)[self.dtype], device="meta"))
+
+
+Slice = tuple[StoredTensor, tuple[slice, ...]]
 
 
 def list_tensors(source: ModelSource, modules: Sequence[str] = ()) -> dict[str, StoredTensor]:
@@ -39,21 +51,27 @@ def _in_files(paths: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         try:
-            with safe_open(path, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dictionary)
+            # safetensors checks the header, but does not tell where a tensor lies.
+            with safe_open(path, framework="pt") as checked, path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                for name in checked.keys():  # noqa: SIM118 (not a dictionary)
                     if name in tensors:
                         raise ConfigError(
                             f"{shown(name)} is in both {tensors[name].path} and {path.name}; "
                             "remove the file that does not belong to this checkpoint."
                         )
-                    stored = file.get_slice(name)
-                    tensors[name] = StoredTensor(path, name, tuple(stored.get_shape()), stored.get_dtype())
+                    shape, offset = tuple(header[name]["shape"]), file.tell() + header[name]["data_offsets"][0]
+                    tensors[name] = StoredTensor(path, name, shape, header[name]["dtype"], offset, shape)
         except FileNotFoundError:
             raise ConfigError(f"{path} is missing from the checkpoint; download it again.") from None
         except (SafetensorError, OSError) as error:
-            way_out = "download it again (in a git clone, with `git lfs pull`)"
-            raise ConfigError(f"{path} is truncated or damaged ({error}); {way_out}.") from None
+            raise damaged(path, error) from None
     return tensors
+
+
+def damaged(path: Path, cause: object) -> ConfigError:
+    way_out = "download it again (in a git clone, with `git lfs pull`)"
+    return ConfigError(f"{path} is truncated or damaged ({cause}); {way_out}.")
 
 
 def _weight_files(source: ModelSource) -> list[Path]:

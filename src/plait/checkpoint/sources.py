@@ -2,7 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +13,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from plait.checkpoint.files import StoredTensor
+from plait.checkpoint.files import FLOATS, INTEGERS, Slice, StoredTensor
+from plait.checkpoint.reader import streamed
 from plait.config.logs import Meter
 from plait.layers.kit import Weight
 from plait.protocol.errors import ConfigError
 
 _SLICE_ELEMENTS = 1 << 26
-_FLOATS = ("F64", "F32", "F16", "BF16")
-_INTEGERS = ("I64", "I32")
+
+Fill = tuple[Weight, tuple[slice, ...]]
 
 
 class Survey:
@@ -25,11 +29,13 @@ class Survey:
 
     def __init__(self) -> None:
         self.weights: dict[str, Weight] = {}
+        self.fills: list[Fill] = []  # in order
         self.bytes = 0
         self.table_bytes = 0  # of lookup tables, which `bytes` leaves out
 
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         self.weights[weight.name] = weight
+        self.fills.append((weight, share))
         if weight.lookup:
             self.table_bytes += target.nbytes
         else:
@@ -42,10 +48,10 @@ class Survey:
         """A weight left unfilled or a tensor with no place would mean serving nonsense."""
         way_out = "check that config.json and the weights belong together and are complete"
         orderings = {name for name, weight in self.weights.items() if weight.ordering}
-        if cast := next((name for name in orderings if name in stored and stored[name].dtype not in _INTEGERS), None):
+        if cast := next((name for name in orderings if name in stored and stored[name].dtype not in INTEGERS), None):
             raise ConfigError(f"{cast} holds token ids, but as {stored[cast].dtype}; use the published checkpoint.")
         numbers = (name for name in stored if name not in orderings and not re.fullmatch(unused, name))
-        if packed := next((name for name in numbers if stored[name].dtype not in _FLOATS), None):
+        if packed := next((name for name in numbers if stored[name].dtype not in FLOATS), None):
             raise ConfigError(f"{packed} is quantized as {stored[packed].dtype}; use the model's 16-bit release.")
         if missing := [name for name in self.weights if name not in stored]:
             raise ConfigError(f"The checkpoint lacks {some_names(missing)}; {way_out}.")
@@ -90,18 +96,26 @@ class RandomWeights:
 class FileWeights:
     """A file's pages stay in memory while it is open, so it is opened anew after each slice's worth of numbers."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor], wanted: Iterable[Weight] = ()) -> None:
-        """Progress is logged as a share of the `wanted` weights."""
-        self._stored = stored
-        self._meter = Meter("Reading weights", sum(math.prod(weight.shape) for weight in wanted))
+    def __init__(
+        self, stored: Mapping[str, StoredTensor], wanted: Sequence[Fill] = (), through: torch.device | None = None
+    ) -> None:
+        """Progress is a share of the `wanted` fills. If those go `through` a device, they are read ahead, in order."""
+        self._stored, self._through = stored, through
+        total = sum(math.prod(axis.stop - axis.start for axis in share) for _, share in wanted)
+        self._meter = Meter("Reading weights", total)
         self._files: dict[Path, Any] = {}
         self._touched = 0
+        self._due = deque(wanted if through else ())
+        self._ahead = self._read(chain.from_iterable(_slices(stored[weight.name], share) for weight, share in wanted))
 
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
-        rows, step = share[0], max(1, _SLICE_ELEMENTS // math.prod(weight.shape[1:]))
-        for first, part in zip(range(rows.start, rows.stop, step), target.split(step), strict=True):
-            part.copy_(self._rows(self._stored[weight.name], first, first + len(part))[(slice(None), *share[1:])])
-            self._meter.advance(part.numel())
+        due, done = self._due and self._due[0] == (weight, share) and self._due.popleft(), 0
+        for own in _slices(self._stored[weight.name], share):
+            rows = next(self._ahead) if due else self._mapped_rows(own)
+            target[done : (done := done + len(rows))].copy_(rows)
+            self._meter.advance(rows.numel())
+        if not self._due:
+            self._ahead.close()
 
     def mapped(self, weight: Weight) -> Tensor:
         self._meter.advance(math.prod(weight.shape))
@@ -112,25 +126,33 @@ class FileWeights:
         return {name: self._whole(stored) for name, stored in self._stored.items()}
 
     def same_values(self, first: StoredTensor, second: StoredTensor) -> bool:
-        step = max(1, _SLICE_ELEMENTS // first.shape[1])
-        return first is second or all(
-            torch.equal(*(self._rows(stored, start, start + step) for stored in (first, second)))
-            for start in range(0, max(first.shape[0], second.shape[0]), step)
-        )
+        if first is second or first.shape != second.shape or second.dtype not in FLOATS:
+            return first is second
+        indices = (index for _, index in _slices(first, (slice(0, first.shape[0]),)))
+        with closing(self._read((stored, index) for index in indices for stored in (first, second))) as both:
+            return all(torch.equal(rows, next(both)) for rows in both)
 
-    def _rows(self, stored: StoredTensor, start: int, stop: int) -> Tensor:
+    def _read(self, slices: Iterable[Slice]) -> Generator[Tensor, None, None]:
+        return streamed(slices, self._through) if self._through else (self._mapped_rows(own) for own in slices)
+
+    def _mapped_rows(self, own: Slice) -> Tensor:
         if self._touched >= _SLICE_ELEMENTS:
             self._files, self._touched = {}, 0
-        rows = self._whole(stored)[start:stop]
+        rows = self._whole(own[0])[own[1][0]]
         self._touched += rows.numel()
-        return rows
+        return rows[(slice(None), *own[1][1:])]
 
     def _whole(self, stored: StoredTensor) -> Tensor:
         """A view of the file, of which nothing has been read yet."""
         if stored.path not in self._files:
             self._files[stored.path] = safe_open(stored.path, framework="pt")
-        tensor: Tensor = self._files[stored.path].get_tensor(stored.name)
-        return stored.part(tensor) if stored.part else tensor
+        return stored.part(self._files[stored.path].get_tensor(stored.name))
+
+
+def _slices(stored: StoredTensor, share: tuple[slice, ...]) -> Iterator[Slice]:
+    rows, step = share[0], max(1, _SLICE_ELEMENTS // math.prod(stored.shape[1:]))
+    for first in range(rows.start, rows.stop, step):
+        yield stored, (slice(first, min(first + step, rows.stop)), *share[1:])
 
 
 def some_names(names: list[str]) -> str:

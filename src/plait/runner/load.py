@@ -128,7 +128,7 @@ class _NativeLoader:
         twins = survey.twins(stored)
         stored = twins | stored  # of two tied tensors, a checkpoint may keep either
         survey.check(stored, self._unused)
-        files = FileWeights(stored, survey.weights.values())
+        files = FileWeights(stored, survey.fills, device if device.type == "cuda" else None)
         return files if all(files.same_values(stored[name], twin) for name, twin in twins.items()) else None
 
     def build(self, kit: Kit) -> Any:

@@ -1,0 +1,73 @@
+"""The path by which weights reach a GPU gives what the files' mappings give."""
+
+import os
+import shutil
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import plait
+from plait.checkpoint import reader, sources
+from plait.checkpoint.files import _in_files
+from plait.checkpoint.layouts import usual_layout
+from plait.checkpoint.sources import FileWeights
+from plait.runner.load import survey_model
+from tests.support.cores import spec_of
+from tests.support.kernels import DEVICE
+
+THROUGH = torch.device(DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(sources, "_SLICE_ELEMENTS", 3000)
+    monkeypatch.setattr(reader, "_PIECE_BYTES", 5001)
+    monkeypatch.setattr(reader, "_BUFFERS", 3)
+
+
+def opened(folder):
+    spec = spec_of(folder)
+    return usual_layout(_in_files(sorted(folder.glob("*.safetensors"))), spec.kin.renames), survey_model(spec)[0].fills
+
+
+def filled(source, weight, share):
+    target = torch.zeros([axis.stop - axis.start for axis in share], dtype=torch.bfloat16, device=DEVICE)
+    source.fill(target, weight, share)
+    return target
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-next", "gpt-oss"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_shards_shares_and_views_of_stacked_experts(tiny, name, ranks):
+    stored, fills = opened(tiny(name).folder)
+    fills = [(weight, weight.share(SimpleNamespace(index=ranks - 1, count=ranks))) for weight, _ in fills]
+    streamed, mapped = FileWeights(stored, fills, THROUGH), FileWeights(stored)
+    assert torch.equal(filled(streamed, *fills[-1]), filled(mapped, *fills[-1]))  # out of turn
+    streamed._mapped_rows = None
+    for fill in fills:
+        assert torch.equal(filled(streamed, *fill), filled(mapped, *fill)), fill
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("plait-read")]
+
+
+def test_tied_tensors_are_compared_to_their_last_number(tmp_path):
+    first = torch.randn(100, 70)
+    other = first.clone()
+    other[-1, -1] += 1
+    save_file({"first": first, "copy": first.clone(), "other": other}, path := tmp_path / "model.safetensors")
+    stored = _in_files([path])
+    same = FileWeights(stored, through=THROUGH).same_values
+    assert same(stored["first"], stored["copy"]) and not same(stored["first"], stored["other"])
+    assert not same(stored["first"], replace(stored["copy"], shape=(99, 70)))
+
+
+def test_a_file_that_is_cut_short_while_it_is_read(tiny, tmp_path):
+    stored, fills = opened(folder := shutil.copytree(tiny().folder, tmp_path / "model"))
+    os.truncate(folder / "model.safetensors", 100_000)
+    source = FileWeights(stored, fills, THROUGH)
+    with pytest.raises(plait.ConfigError, match=r"model\.safetensors is truncated"):
+        for fill in fills:
+            filled(source, *fill)
