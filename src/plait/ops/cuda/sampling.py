@@ -1,4 +1,4 @@
-"""Grammars' masks, the filters' cutoff, found without sorting, and the Gumbel-max draw."""
+"""Grammars' masks and the Gumbel-max draw."""
 
 import torch
 import triton
@@ -12,7 +12,6 @@ from plait.ops.types import Masks, Table
 
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(reference.MIX_FIRST), tl.constexpr(reference.MIX_SECOND)
 _SERIES_BELOW = tl.constexpr(1 / 64)  # where log(1 - u) loses digits and a short series does not
-_KEY_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}  # that a value can set once it is float32
 _RACE_BLOCK = 2048
 
 
@@ -23,17 +22,6 @@ def mask(scores: Tensor, masks: Masks) -> Tensor:
         **FUSE,
     )  # fmt: skip
     return out
-
-
-def cutoff(scores: Tensor, places: Tensor, table: Table) -> Tensor:
-    samples, vocabulary = scores.shape
-    floors = scores.new_empty(samples, dtype=torch.float32)
-    _cutoff[(samples,)](
-        scores, places, floors, table.temperature, table.top_k, table.top_p, table.min_p,
-        VOCABULARY=vocabulary, BITS=_KEY_BITS[scores.dtype], BLOCK=min(power_of_two(vocabulary), 8192),
-        num_warps=32, **FUSE,
-    )  # fmt: skip
-    return floors
 
 
 def sample(scores: Tensor, places: Tensor, table: Table, floors: Tensor | None) -> Tensor:
@@ -70,79 +58,6 @@ def _mask(
 
 
 @triton.jit
-def _load_scores(scores: Pointer, ids: Block, VOCABULARY: constexpr) -> Block:
-    values = tl.load(scores + ids, mask=ids < VOCABULARY, other=float("-inf")).to(tl.float32)
-    return tl.where(values == values, values, float("-inf"))
-
-
-@triton.jit
-def _value_of(key: Scalar) -> Scalar:
-    """The float whose place among all floats, in order, is this unsigned key."""
-    bits = tl.where(key >> 31 == 1, key & 0x7FFFFFFF, key ^ tl.full([], 0xFFFFFFFF, tl.uint32))
-    value = bits.to(tl.float32, bitcast=True)
-    return tl.where((value != value) & (key >> 31 == 0), float("-inf"), value)
-
-
-@triton.jit
-def _weigh(values: Block, top: Scalar, temperature: Scalar, BY_MASS: constexpr) -> Block:
-    return tl.exp((values - top) / temperature) if BY_MASS else tl.full(values.shape, 1, tl.float32)
-
-
-@triton.jit
-def _search(
-    scores: Pointer, target: Scalar, top: Scalar, temperature: Scalar,
-    VOCABULARY: constexpr, BITS: constexpr, BLOCK: constexpr, BY_MASS: constexpr,
-) -> Scalar:  # fmt: skip
-    """The highest floor that keeps `target` tokens, or that much mass. Each pass settles two bits of it."""
-    key = tl.full([], 0, tl.uint32)
-    for settled in range(0, BITS, 2):
-        unit = tl.full([], 1 << 30, tl.uint32) >> settled
-        low, middle, high = _value_of(key + unit), _value_of(key + 2 * unit), _value_of(key + 3 * unit)
-        over_low, over_middle = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-        over_high = tl.zeros([BLOCK], tl.float32)
-        for first in range(0, VOCABULARY, BLOCK):
-            values = _load_scores(scores, first + tl.arange(0, BLOCK), VOCABULARY)
-            weights = _weigh(values, top, temperature, BY_MASS)
-            over_low += tl.where(values >= low, weights, 0)
-            over_middle += tl.where(values >= middle, weights, 0)
-            over_high += tl.where(values >= high, weights, 0)
-        key += tl.where(tl.sum(over_low) >= target, unit, 0) + tl.where(tl.sum(over_middle) >= target, unit, 0)
-        key += tl.where(tl.sum(over_high) >= target, unit, 0)
-    return _value_of(key)
-
-
-@triton.jit
-def _cutoff(
-    scores: Pointer, rows: Pointer, floors: Pointer, temperatures: Pointer, top_ks: Pointer, top_ps: Pointer,
-    min_ps: Pointer,
-    VOCABULARY: constexpr, BITS: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
-    sample = tl.program_id(0)
-    scores += sample.to(tl.int64) * VOCABULARY
-    row = tl.load(rows + sample)
-    temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
-    top_p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
-    floor = tl.full([], float("-inf"), tl.float32)
-    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        tops = tl.full([BLOCK], float("-inf"), tl.float32)
-        for first in range(0, VOCABULARY, BLOCK):
-            tops = tl.maximum(tops, _load_scores(scores, first + tl.arange(0, BLOCK), VOCABULARY))
-        top = tl.max(tops)
-        if (top_k > 0) & (top_k < VOCABULARY):
-            floor = _search(scores, top_k, top, temperature, VOCABULARY, BITS, BLOCK, False)
-        if top_p < 1:
-            mass = tl.zeros([BLOCK], tl.float32)
-            for first in range(0, VOCABULARY, BLOCK):
-                values = _load_scores(scores, first + tl.arange(0, BLOCK), VOCABULARY)
-                mass += tl.where(values >= floor, _weigh(values, top, temperature, True), 0)
-            target = tl.maximum(top_p * tl.sum(mass), 1e-30)
-            floor = tl.maximum(floor, _search(scores, target, top, temperature, VOCABULARY, BITS, BLOCK, True))
-        if min_p > 0:
-            floor = tl.maximum(floor, top + temperature * tl.log(min_p))
-    tl.store(floors + sample, floor)
-
-
-@triton.jit
 def _mix(x: Block) -> Block:
     x = (x ^ x >> 16) * _MIX_FIRST
     x = (x ^ x >> 15) * _MIX_SECOND
@@ -168,7 +83,8 @@ def _race(
     """Without `winners`, `bests` takes every token's value."""
     sample, block = tl.program_id(0), tl.program_id(1)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    values = _load_scores(scores + sample.to(tl.int64) * VOCABULARY, ids, VOCABULARY)
+    values = tl.load(scores + sample.to(tl.int64) * VOCABULARY + ids, mask=ids < VOCABULARY, other=float("-inf"))
+    values = tl.where(values == values, values, float("-inf")).to(tl.float32)
     row = tl.load(places + sample)
     temperature = tl.load(temperatures + row)
     noisy = temperature > 0
