@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from plait.runner import runner as runner_module
 from plait.runner.load import load_runner
 from plait.runner.rehearsal import rehearse
 from plait.scheduler.scheduler import Scheduler
-from plait.state.dry_run import is_dry
+from plait.state.dry_run import dry_run, is_dry
 from tests.support.no_gpu import pretend
 
 FEATURES = [{}, {}, {}, {"top_p": 0.5}, {"frequency_penalty": 1}, {"logit_bias": {3: 1}, "top_k": 4}]
@@ -107,8 +108,23 @@ def check(options, steps):
     return {"ahead": ahead, "late": COMPILED[ahead:], "launched": LAUNCHED_DRY}
 
 
+def check_another_engines_thread():
+    launched = []
+    with dry_run(), ThreadPoolExecutor() as other:
+        CUDA.cap(torch.zeros(1, 7), 1.0)
+        other.submit(CUDA.cap, torch.zeros(1, 9), 1.0).result()
+        [kernel] = [kernel for kernel in KERNELS if kernel.__name__ == "_cap"]
+        for compiled in kernel.device_caches[0][0].values():
+            compiled.run = lambda *args: launched.append(is_dry())
+        CUDA.cap(torch.zeros(1, 9), 1.0)
+        other.submit(CUDA.cap, torch.zeros(1, 9), 1.0).result()
+    assert launched == [False]
+
+
 if __name__ == "__main__":
     pretend()
     stub_kernels()
+    check_another_engines_thread()
     for options in json.loads(sys.argv[1]):
         print(json.dumps(check(options, int(sys.argv[2]))), flush=True)
+    assert not {"torch._dynamo", "transformers"} & sys.modules.keys(), "these take seconds to import"

@@ -1,5 +1,6 @@
 """A running engine as its callers see it, whether its step loop is in a thread or a process."""
 
+import gc
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from plait.engine.intake import Intake, preferred_params
 from plait.engine.link import Link, signals_deferred
 from plait.engine.quota import SERVER_QUEUE, Quota
 from plait.engine.streams import Streams
+from plait.runner.early import wake_gpu
 from plait.text.chat import Chat
 from plait.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -26,9 +28,7 @@ class Frontend:
         try:
             preferred_params(config)  # so that it is refused before a long load
             self._blueprint = draw_up(config)
-            self.spec, text = self._blueprint.target.spec, self._load_text()
-            with signals_deferred():
-                link.start(self._blueprint, self.client.deliver)
+            self.spec, text = self._blueprint.target.spec, self._start(link)
             self.ready = self.client.ready.result()
             self.intake = Intake(config, self.spec, self.ready.limits, text, self.client.keys, quota)
             queue = config.max_queued_requests or (SERVER_QUEUE if quota else None)
@@ -38,6 +38,21 @@ class Frontend:
         except BaseException:
             self.client.close()
             raise
+
+    def _start(self, link: Link) -> tuple[Tokenizer, Chat] | None:
+        """A bad tokenizer must not wait for the model, so that loads beside it only where it can be cut short."""
+        collects = gc.isenabled()
+        gc.disable()  # imports and a vocabulary are millions of objects, which it would walk again and again
+        try:
+            if not link.apart:
+                wake_gpu(self.config.device)
+                text = self._load_text()
+            with signals_deferred():
+                link.start(self._blueprint, self.client.deliver)
+            return self._load_text() if link.apart else text
+        finally:
+            if collects:
+                gc.enable()
 
     def _load_text(self) -> tuple[Tokenizer, Chat] | None:
         config, spec = self.config, self._blueprint.target.spec

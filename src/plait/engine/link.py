@@ -14,6 +14,8 @@ from plait.runner.threads import release_team
 
 
 class Link(Protocol):
+    apart: bool  # whether the loop has a process of its own, which closing ends even while it loads
+
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         """Begins loading, and returns at once. `deliver` is called from another thread."""
         ...
@@ -44,6 +46,8 @@ def signals_deferred() -> Iterator[None]:
 
 class ThreadLink:
     """With the loop in its own thread, callers share batches, and an interrupt never lands inside a step."""
+
+    apart = False
 
     def __init__(self) -> None:
         self._inbox: SimpleQueue[Command] = SimpleQueue()

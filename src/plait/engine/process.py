@@ -39,6 +39,8 @@ def open_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socke
 
 
 class ProcessLink:
+    apart = True
+
     def __init__(self, watchdog_seconds: float) -> None:
         self.child: subprocess.Popen[bytes] | None = None
         self._watchdog_seconds = watchdog_seconds

@@ -38,7 +38,7 @@ def router(
     return Router(
         routing,
         kit.load(weights, dtype),
-        factors * routing.scale,
+        factors.mul_(routing.scale),  # in place, since a meta tensor's product imports torch's compiler
         each_choice(f"{name}.bias", 0) if bias else None,
         each_choice(f"{preferences or name}.e_score_correction_bias", 0) if routing.preferences else None,
     )

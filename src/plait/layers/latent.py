@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from plait.config.rope import latent_sharpening
@@ -52,7 +51,7 @@ class LatentAttention:
             shape,
             Attend(gains[0] * latent_sharpening(fields) * self._dim**-0.5, rotary, shape.rotary_dim // 2),
             fields.flag("rope_interleave", default=True),
-            Norm(norms(f"{name}.kv_a_layernorm", shape.rank).weight.to(torch.float32) * gains[1], _EPS),
+            Norm(norms(f"{name}.kv_a_layernorm", shape.rank).weight.float().mul_(gains[1]), _EPS),
             kit.load([Weight(f"{name}.kv_b_proj.weight", (spec.heads * made, shape.rank), 0, made)]).unflatten(
                 0, (-1, made)
             ),

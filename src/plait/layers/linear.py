@@ -30,7 +30,8 @@ class Expand:
         """`arrange` puts the weights' rows in another order."""
         self._linear, self._norm, self._gate = kit.ops.linear, norm, gate
         self.widths = kit.heights(weights)  # of each projection's part of the result
-        self._weight = kit.ops.pack(arrange(kit.load(weights)))
+        rows = kit.load(weights)
+        self._weight = kit.ops.pack(rows if rows.is_meta else arrange(rows))  # that could import torch's compiler
         biases = [replace(w, name=w.name.removesuffix("weight") + "bias", shape=w.shape[:1]) for w in weights]
         self._bias = kit.load(biases) if bias else None
 

@@ -33,7 +33,7 @@ class NgramEmbedding:
             for table in range(count)[own]
         )
         projections = [Weight(f"{name}.post_projs.{table}.weight", (hidden, width)) for table in range(count)[own]]
-        self._projection = kit.ops.pack(torch.cat(kit.load(projections).split(hidden), dim=1))
+        self._projection = kit.ops.pack(kit.load(projections).view(-1, hidden, width).transpose(0, 1).flatten(1))
         numbers = (
             [table.data_ptr() for table in tables],
             shape.heights[own],

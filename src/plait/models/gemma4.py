@@ -52,7 +52,7 @@ class _BesideExperts:
         self._ops, self._scale, self._mlp = kit.ops, scale, sandwich_mlp(kit, layer, norms, width, suffix="_1")
         weight = kit.load([Weight(f"{name}.router.scale", (hidden,), neutral=hidden**0.5)], torch.float32)
         routes = router(kit, f"{name}.router.proj", scales=f"{name}.router.per_expert_scale")
-        routes = replace(routes, norm=Norm(weight * hidden**-0.5, norms.eps))
+        routes = replace(routes, norm=Norm(weight.mul_(hidden**-0.5), norms.eps))
         before, gate = norms(f"{name}.pre_feedforward_layernorm_2"), activation_of(kit.spec.fields)
         self._experts = Experts(kit, f"{name}.experts", routes, before, gate)
         self._after, self._last = (norms(f"{name}.post_feedforward_layernorm{suffix}") for suffix in ("_2", ""))
