@@ -98,6 +98,16 @@ def test_a_step_with_more_latents_than_a_graph_expands_runs_without_one(tiny, mo
     assert engine.runner.limits.graphed_keys == 200 and engine.runner.passes.replays[0] == 2 * GPU
 
 
+def test_plain_decodes_are_sampled_by_a_graph_to_the_same_tokens(tiny):
+    """Log-probabilities need the logits, so a step that wants any samples outside the graph."""
+    engine, prompts = OpenEngine(tiny("qwen3").folder), [random_ids(9 + seed, seed) for seed in range(5)]
+    params = [greedy(8 + seed, temperature=seed / 2, top_k=(-1, 9)[seed % 2], seed=seed) for seed in range(5)]
+    eager = engine.generate(prompts, params, return_logprob=True)
+    assert engine.runner.draws.replays == 0
+    assert [own["output_ids"] for own in engine.generate(prompts, params)] == [own["output_ids"] for own in eager]
+    assert engine.runner.draws.replays == 11 * GPU
+
+
 REAL_SHAPES = {
     "qwen3-0.6b": {"num_hidden_layers": 4},
     "jet-nemotron-2b": {"num_hidden_layers": 4, "layer_types": ["jet", "attn", "swa", "jet"]},

@@ -32,6 +32,7 @@ class Cost:
                     self._at_the_end += weights.numbers * weights.chance
                 else:
                     self._always += weights.numbers * weights.chance
+        self.token_flops = 2 * self._always  # of a prompt's token, without attention
         self.decode_flops = 2 * (self._always + self._at_the_end)
 
     def weight_bytes(self, tokens: int) -> float:
@@ -39,7 +40,7 @@ class Cost:
         return sum(size * (1 - (1 - chance) ** tokens) for chance, size in self._by_chance.items())
 
     def prompt_flops(self, cached: int, length: int) -> float:
-        flops = 2 * self._always * (length - cached) + 2 * self._at_the_end
+        flops = self.token_flops * (length - cached) + 2 * self._at_the_end
         for layer, state in self._blocks:
             if isinstance(state, Recurrent):  # its largest buffer is a matrix that is read twice and updated
                 flops += 6 * max(math.prod(buffer.shape) for buffer in state.buffers) * (length - cached)

@@ -3,13 +3,14 @@
 from msgspec.structs import replace
 
 from plait.config.blueprint import Blueprint
+from plait.config.cost import Cost
 from plait.config.engine import EngineConfig
 from plait.config.memory import ITEM_BYTES, PAGE, MemoryPlan
 from plait.config.routing import expert_shape
 from plait.config.spec import ModelSpec
 from plait.config.weights import count_weights
 from plait.protocol.errors import ConfigError, size_text
-from plait.protocol.limits import EXPANDED_KEYS, KEPT_STATES, SCORED_AT_ONCE, Drafts, Limits, MemoryUse
+from plait.protocol.limits import EXPANDED_KEYS, GRAPHED_PROMPTS, KEPT_STATES, SCORED_AT_ONCE, Drafts, Limits, MemoryUse
 
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
@@ -20,6 +21,7 @@ _SHRINKING = (1, 4, 16)  # what rows and steps are divided by, until there is ro
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
 # Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
 _ROUND_TOKENS, _ADAPTIVE_ROUND_TOKENS = 1024, 3072
+_LAUNCH_FLOPS = 3e11  # what a GPU computes while its host launches one layer
 _DEFAULT_SHARE = {True: 0.95, False: 0.25}  # of what is left; a CPU's memory is shared with everything else
 
 
@@ -38,6 +40,7 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
     config, spec, memory = blueprint.config, blueprint.target.spec, blueprint.memory
     drafts = blueprint.speculation.drafts if blueprint.speculation else Drafts()
     usual_rows = min(_ROWS[gpu], (_ADAPTIVE_ROUND_TOKENS if drafts.adaptive else _ROUND_TOKENS) // drafts.nodes)
+    launched = int(_LAUNCH_FLOPS * len(spec.layers) / Cost(spec).token_flops) if gpu else 0
     for divisor in _SHRINKING:
         chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu] // divisor
         if chunk < 0:
@@ -46,6 +49,7 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
             chunk = max(chunk, spec.context_length, 0 if config.chunked_prefill_size else _ENCODER_STEP_TOKENS)
         rows = min(config.max_running_requests or usual_rows // divisor, chunk)
         limits = Limits(slabs=0, rows=rows, step_tokens=chunk, request_tokens=0, drafts=drafts)
+        limits = replace(limits, graphed_tokens=min(chunk, max(launched, GRAPHED_PROMPTS)))
         working = _working_bytes(blueprint, memory, limits) + _FIXED_BYTES[gpu]
         room = free - weights - working
         needs = f"{size_text(weights)} of {spec.dtype} weights and {size_text(working)} of working space"
@@ -101,7 +105,8 @@ def _graphed_kinds(config: EngineConfig) -> tuple[bool, ...]:
 
 def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits) -> int:
     spec = blueprint.target.spec
-    numbers = max(_activations(part.spec, limits.step_tokens) for part in blueprint.parts)
+    graphed = limits.graphed_tokens * (limits.graphed_tokens > GRAPHED_PROMPTS)  # large graphs keep their own space
+    numbers = max(_activations(part.spec, limits.step_tokens + graphed) for part in blueprint.parts)
     kept = limits.rows * KEPT_STATES * spec.hidden_size if blueprint.parts[-1].spec.follows else 0
     activations = (numbers + kept) * ITEM_BYTES[spec.dtype]
     sampling = (limits.decode_tokens + SCORED_AT_ONCE) * spec.vocab_size * 16 * (spec.task == "generate")

@@ -60,7 +60,8 @@ def probe(model: Hosted, spec: ModelSpec, length: int, device: torch.device) -> 
 
     model.cut_off_head()
     if spec.task == "generate":
-        ours, theirs = model.logits(hidden), own.logits[0]
+        with watch:
+            ours, theirs = model.logits(hidden), own.logits[0]
         if ours.shape[1] != spec.vocab_size:
             raise ConfigError(f"it has {ours.shape[1]} logits for a vocabulary of {spec.vocab_size}")
     elif spec.task == "classify":

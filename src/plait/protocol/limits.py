@@ -5,6 +5,7 @@ import msgspec
 MAX_DRAFTS = 62  # a verify row's ancestors fit one signed 64-bit mask
 SLACK = 2 * (MAX_DRAFTS + 2)  # positions past a request's end that steps already queued may still reach
 GRAPHED_DECODES = 512  # tokens; above this a step is bound by arithmetic, and no draft is cheap
+GRAPHED_PROMPTS = 1536  # tokens, and more where layers are so small that the host cannot launch them fast enough
 SCORED_AT_ONCE = 128  # prompt positions; a whole prompt times the vocabulary would not fit
 KEPT_STATES = MAX_DRAFTS + 2  # hidden states for each row of a prediction layer: more than it lags by, or a round has
 EXPANDED_KEYS = 16384  # latents that a GPU turns into keys and values at a time, for prompts to attend to
@@ -49,6 +50,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     short_step_tokens: int = 1 << 62  # what prompts fill a step up to while streams wait for it
     request_tokens: int  # the longest request, prompt and output together
     drafts: Drafts = Drafts()
+    graphed_tokens: int = GRAPHED_PROMPTS  # the largest step with prompts that a graph is sure to serve
     graphed_keys: int = 1 << 62  # no graph serves a step whose prompts' sequences are longer together
     graphed_kinds: tuple[bool, ...] = (False, True)  # by whether a step has prompts, those that may be captured
     memory: MemoryUse = MemoryUse()

@@ -4,6 +4,7 @@ A step with prompts takes two passes. The first ends with the last layer that st
 runs only on the tokens whose output is read, each of which attends like a decode.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,7 +17,7 @@ from plait.ops.types import Batch, Shape, Table
 from plait.protocol.limits import Limits
 from plait.runner.embeds import Given
 from plait.state.context import StepContext, Views
-from plait.state.graphs import Graphs, bucketed
+from plait.state.graphs import Graphs, Outputs, bucketed
 from plait.state.staging import Staging
 
 Carried = tuple[Tensor, ...]  # each has a row for each token
@@ -41,6 +42,7 @@ class Passes:
         allowed = graphed.graphed_kinds if graphed else ()
         firsts = [shape for shape in kinds if shape.prompts in allowed and (shape.prompts or spec.task == "generate")]
         self._firsts = Graphs(firsts, self._first)
+        self._plain = [shape for shape in firsts if not (shape.prompts or shape.drafts)]
         # A tail has a decode's shape, but belongs to a step with prompts.
         tails = [shape for shape in kinds if not shape.prompts and spec.read_token and True in allowed]
         samples = self._front(bucketed(tails[-1])[-1])[0] if tails else ()
@@ -52,6 +54,15 @@ class Passes:
     def replays(self) -> tuple[int, int]:
         """Of the first passes' graphs, and of the tails'."""
         return self._firsts.replays, self._tails.replays
+
+    def after_decodes(self, then: Callable[[Tensor, Batch], Outputs]) -> Graphs[Outputs]:
+        """Graphs that go on from the hidden states of each graph of plain decodes."""
+
+        def run(shape: Shape) -> Outputs:
+            carried, context = self._firsts.outputs(shape)
+            return then(carried[0], context.batch)
+
+        return Graphs(self._plain, run)
 
     def run(self, shape: Shape, wanted: int | None, given: Given) -> tuple[Tensor, Batch]:
         """The hidden states and the batch of the `wanted` tokens, or if None of all, both perhaps with padding."""
@@ -98,5 +109,5 @@ def _largest_steps(limits: Limits) -> list[Shape]:
     for drafts in (False, True) if limits.drafts.depth else (False,):
         decodes = limits.decode_tokens if drafts else min(limits.rows, limits.step_tokens)
         kinds.append(Shape(decodes, decodes, False, drafts))
-        kinds.append(Shape(limits.step_tokens, decodes, True, drafts, keys=limits.graphed_keys))
+        kinds.append(Shape(limits.graphed_tokens, decodes, True, drafts, keys=limits.graphed_keys))
     return kinds

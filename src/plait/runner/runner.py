@@ -44,6 +44,7 @@ class _Forwarded:
     samples: _Samples | None
     scores: list[tuple[int, PendingLogprobs]]  # by row
     vectors: tuple[list[int], Tensor] | None
+    drawn: Tensor | None = None  # on the host, if a graph has sampled and committed already
 
 
 class Runner:
@@ -70,12 +71,20 @@ class Runner:
         graphed = graphs and kit.device.type == "cuda" and kit.ops.name == "cuda"
         views = layer_views(self.arena, self.tables, limits)
         self.passes = Passes(model, kit.ops, views, table, self._staging, limits if graphed else None, kit.spec)
+        self.draws = self.passes.after_decodes(self._draw)
         self._shared = Shared(kit.ops, table, views, self._staging.layout, self._sampler, limits, graphed)
         self.drafter = make_drafter(self._shared) if make_drafter else None
         self._reader = self.drafter if isinstance(self.drafter, ReadsPrompts) else None
 
     def forward(self, plan: StepPlan) -> None:
         plan, hidden, batch = self.hidden_states(plan)
+        plain = not (plan.starts or plan.depth or plan.guided) and self._sampler.needs_only_the_table(plan.rows)
+        if plain and (tokens := self.draws.replay(batch.shape)) is not None:
+            count = len(plan.rows)
+            if self.drafter:
+                self.drafter.observe(hidden[:count], batch.places[:, :count], None)
+            self._forwarded = _Forwarded(plan, None, [], None, self._staging.receive(tokens[:count]))
+            return
         samples = self._samples(plan, hidden, batch) if plan.samples else None
         vectors = (plan.pools, self._pool(plan, hidden, batch)) if plan.pools else None
         self._forwarded = _Forwarded(plan, samples, self._score_prompts(plan, hidden), vectors)
@@ -88,7 +97,8 @@ class Runner:
         """Finishes the step that `forward` began."""
         assert self._forwarded is not None
         step, self._forwarded = self._forwarded, None
-        plan, drawn, logprobs = step.plan, None, None
+        plan, logprobs = step.plan, None
+        drawn: Tensor | Paths | None = step.drawn
         if samples := step.samples:
             tokens = self._sampler.draw(
                 samples.logits, samples.places, samples.rows, plan.longest, samples.ancestors, masks
@@ -128,6 +138,11 @@ class Runner:
             self._reader.read_prompts(plan, hidden)
         self.arena.copy(plan.saves)
         return plan, hidden, batch
+
+    def _draw(self, hidden: Tensor, batch: Batch) -> Tensor:
+        tokens = self._sampler.draw_by_table(self.model.logits(hidden), batch.places)
+        self.ops.commit(tokens, batch.places, self.tables.table)
+        return tokens
 
     def _mark(self) -> torch.cuda.Event | None:
         return None if self._stream is None else self._stream.record_event()

@@ -41,6 +41,15 @@ class Sampler:
         if request.logprobs:
             self.logprob_options[row] = request.logprobs
 
+    def needs_only_the_table(self, rows: list[int]) -> bool:
+        """Whether `draw_by_table` serves these rows."""
+        others = self._penalized.union(self._biases, self.logprob_options)
+        return not others or others.isdisjoint(rows)
+
+    def draw_by_table(self, logits: Tensor, places: Tensor) -> Tensor:
+        """It asks the host nothing, so a graph can hold it."""
+        return self._ops.sample(logits, places, self._table, self._ops.cutoff(logits, places, self._table))
+
     def adjust(self, logits: Tensor, places: Tensor, rows: list[int], longest: int, ancestors: Tensor | None) -> Tensor:
         """With penalties and biases. `rows` has each sample's, and `ancestors` is needed only in trees."""
         if not self._penalized.isdisjoint(rows):

@@ -14,7 +14,7 @@ class Standalone:
     def __init__(self, shared: Shared, model: Model, recurrent: bool) -> None:
         self._shared, self._model = shared, model
         self._follower = Follower(shared, self._run, model.logits, recurrent)
-        largest = Shape(shared.limits.step_tokens, 0, prompts=True, keys=shared.limits.graphed_keys)
+        largest = Shape(shared.limits.graphed_tokens, 0, prompts=True, keys=shared.limits.graphed_keys)
         self._prompts = shared.graphs(largest, self._run_prompts)
 
     def propose(self, plan: StepPlan) -> None:

@@ -13,7 +13,7 @@ from plait.protocol.limits import GRAPHED_DECODES
 from plait.state.dry_run import dry_run, is_dry
 
 _DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, GRAPHED_DECODES + 1, 32))
-_PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536)
+_PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 
 Outputs = TypeVar("Outputs")
 
@@ -58,6 +58,10 @@ class Graphs(Generic[Outputs]):
     def __call__(self, shape: Shape) -> Outputs:
         outputs = self.replay(shape)
         return self._run(shape) if outputs is None else outputs
+
+    def outputs(self, bucket: Shape) -> Outputs:
+        """Where that graph leaves them."""
+        return self._graphs[bucket][1]
 
     def replay(self, shape: Shape) -> Outputs | None:
         """None if the step is too large for any graph, or must launch no kernel."""

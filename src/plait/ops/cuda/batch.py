@@ -74,5 +74,5 @@ def _commit(
 ) -> None:  # fmt: skip
     sample = tl.program_id(0)
     row, position = tl.load(places + sample), tl.load(places + places_stride + sample)
-    tl.store(tokens + row.to(tl.int64) * tokens_stride + position + 1, tl.load(sampled + sample))
-    tl.store(lengths + row, position + 2)
+    tl.store(tokens + row.to(tl.int64) * tokens_stride + position + 1, tl.load(sampled + sample), mask=row > 0)
+    tl.store(lengths + row, position + 2, mask=row > 0)
