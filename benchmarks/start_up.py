@@ -19,11 +19,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any
 
-SHARD_BYTES, READ_BYTES, READERS = 4 << 30, 16 << 20, 8
+SHARD_BYTES = 4 << 30
 LIBRARIES = ("torch._dynamo", "triton", "torch", "transformers")  # the first counts, where one imports another
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
@@ -123,14 +124,16 @@ def phase_of(frame: FrameType | None) -> str | None:
         if name == "<module>" and module.startswith("plait"):
             return "import plait"
         if module.startswith("plait.") and module.split(".")[1] not in ("ops", "layers", "models") and name[0] != "<":
-            return f"{module[6:]}.{name}" + (f":{line}" if name in ("__init__", "dry_run", "_load") else "")
+            return f"{module[6:]}.{name}" + (f":{line}" if name in ("__init__", "dry_run", "result") else "")
     return None
 
 
 def weights(folder: Path) -> None:
+    """Plain reads have as many threads as loading, and buffers that are ready. Only the first load pins its own."""
     import psutil
     import torch
 
+    from plait.checkpoint.reader import PIECE_BYTES, THREADS
     from plait.layers.kit import Kit
     from plait.ops import ops_for
     from plait.runner.device import choose_device
@@ -138,24 +141,20 @@ def weights(folder: Path) -> None:
     from plait.state.ranks import OneRank
 
     blueprint, device, process = blueprint_of(folder), choose_device("auto"), psutil.Process()
-    part, ops, files = (
-        blueprint.target,
-        ops_for(device),
-        [os.open(p, os.O_RDONLY) for p in folder.glob("*.safetensors")],
-    )
-    loader, size, own = (
-        _loader(part, blueprint.memory, False),
-        sum(os.fstat(f).st_size for f in files),
-        threading.local(),
-    )
+    part, ops = blueprint.target, ops_for(device)
+    files = [os.open(path, os.O_RDONLY) for path in folder.glob("*.safetensors")]
+    loader, size = _loader(part, blueprint.memory, False), sum(os.fstat(file).st_size for file in files)
+    buffers: SimpleQueue[bytearray] = SimpleQueue()
+    for _ in range(THREADS):
+        buffers.put(bytearray(PIECE_BYTES))
 
     def read_piece(file: int, offset: int) -> None:
-        own.buffer = getattr(own, "buffer", None) or bytearray(READ_BYTES)
-        os.preadv(file, [own.buffer], offset)
+        os.preadv(file, [buffer := buffers.get()], offset)
+        buffers.put(buffer)
 
     def read() -> None:
-        pieces = [(file, offset) for file in files for offset in range(0, os.fstat(file).st_size, READ_BYTES)]
-        with ThreadPoolExecutor(READERS) as pool:
+        pieces = [(file, offset) for file in files for offset in range(0, os.fstat(file).st_size, PIECE_BYTES)]
+        with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(read_piece, *zip(*pieces, strict=True)))
 
     def load() -> None:
@@ -182,7 +181,7 @@ def weights(folder: Path) -> None:
     read()
     for cached in (True, True, False):
         plain, loaded = rate(read, cached), rate(load, cached)
-        rates = f"{READERS} threads read {plain:.2f} GB/s, loading {loaded:.2f} GB/s, {loaded / plain:.0%}"
+        rates = f"{THREADS} threads read {plain:.2f} GB/s, loading {loaded:.2f} GB/s, {loaded / plain:.0%}"
         print(f"{size / 1e9:.1f} GB {'cached' if cached else 'uncached'}: {rates}", flush=True)
     print(f"Host memory: {held[0] / 1e9:.2f} GB before, {max(held) / 1e9:.2f} GB at most")
 

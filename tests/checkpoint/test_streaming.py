@@ -25,8 +25,9 @@ THROUGH = torch.device(DEVICE)
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(sources, "_SLICE_ELEMENTS", 3000)
-    monkeypatch.setattr(reader, "_PIECE_BYTES", 5001)
-    monkeypatch.setattr(reader, "_BUFFERS", 3)
+    monkeypatch.setattr(reader, "PIECE_BYTES", 5001)
+    monkeypatch.setattr(reader, "_BATCH_BYTES", 9000)
+    monkeypatch.setattr(reader, "_AHEAD_BYTES", 30_000)
 
 
 def opened(folder):
