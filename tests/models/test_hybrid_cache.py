@@ -84,8 +84,8 @@ def test_a_template_that_drops_old_thoughts_resumes_at_the_last_user_message(tin
         "{% if messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}"
         "{{ message.content.split('</think>')[-1] }}{% else %}{{ message.content }}{% endif %}",
     )
-    with plait.Engine(tiny(name).folder, dtype="float32", max_total_tokens=1000, chunked_prefill_size=32) as engine:
-        engine._frontend.intake.tokenizer.published.chat_template = template
+    options = {"max_total_tokens": 1000, "chunked_prefill_size": 32, "chat_template": template}
+    with plait.Engine(tiny(name).folder, dtype="float32", **options) as engine:
         chat = [{"role": "system", "content": "s" * 270}, {"role": "user", "content": "u" * 40}]
         opened = engine.chat(chat, greedy(1))["meta_info"]["prompt_tokens"]
         for call in range(12):

@@ -17,7 +17,7 @@ from plait.engine.loop import core_for
 from plait.protocol.messages import Vocabulary
 from plait.runner.load import load_runner
 from plait.text.chat import Chat
-from plait.text.tokenizer import Tokenizer
+from tests.support.tokenizers import tokenizer_from
 
 
 def spec_of(folder, **options):
@@ -43,7 +43,7 @@ class OpenEngine:
         self.core = core_for(self.runner, clock=count().__next__)
         self.cache = self.core.scheduler.cache
         spec = blueprint.target.spec
-        tokenizer = Tokenizer(blueprint.target.source, spec.context_length) if text else None
+        tokenizer = tokenizer_from(blueprint.target.source, spec.context_length) if text else None
         self.intake = Intake(
             config, spec, self.runner.limits, (text and (tokenizer, Chat(tokenizer, config))) or None, count()
         )

@@ -9,8 +9,8 @@ import llguidance
 from plait.config.engine import EngineConfig
 from plait.config.source import ModelSource
 from plait.text.chat import Chat, ChatOptions
-from plait.text.tokenizer import Tokenizer
 from tests.support.dialects import SAMPLES, TOOLS, joined
+from tests.support.tokenizers import tokenizer_from
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -18,7 +18,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def loaded(published):
     with TemporaryDirectory() as folder:
         published.save_pretrained(folder)
-        return Tokenizer(ModelSource(folder, Path(folder), on_hub=False), context_length=100_000)
+        return tokenizer_from(ModelSource(folder, Path(folder), on_hub=False), context_length=100_000)
 
 
 @cache

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from plait.config.source import ModelSource
-from plait.text.tokenizer import Tokenizer
 from tests.support.checkpoints import byte_tokenizer
+from tests.support.tokenizers import tokenizer_from
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +19,7 @@ def load(tmp_path_factory):
         published.save_pretrained(folder)
         path = folder / "tokenizer_config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | settings))
-        return Tokenizer(ModelSource(str(folder), folder, on_hub=False), context_length=1024)
+        return tokenizer_from(ModelSource(str(folder), folder, on_hub=False), context_length=1024)
 
     return run
 

@@ -47,7 +47,7 @@ def refusing(template, condition):
 
 def test_a_chat_has_transformers_ids_and_one_bos():
     prompt = chat_of("hermes").prompt(HELLO, ChatOptions(tools=TOOLS))
-    apply = tokenizer_of("hermes").published.apply_chat_template
+    apply = SAMPLES["hermes"].tokenizer().apply_chat_template
     assert prompt.ids == apply(HELLO, tools=TOOLS, add_generation_prompt=True)["input_ids"]
     assert prompt.ids.count(BOS) == 1
     assert prompt.ids[: prompt.reusable] == apply(HELLO, tools=TOOLS)["input_ids"]

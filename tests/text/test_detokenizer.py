@@ -36,7 +36,7 @@ def test_deltas_join_to_the_text_however_the_tokens_arrive(tokenizer, step):
 @settings(max_examples=200, deadline=None, database=None)
 @given(st.lists(st.integers(0, 299), max_size=30), st.integers(1, 5), st.booleans())
 def test_any_ids_decode_as_transformers_decodes_them(byte_level, ids, step, skip_special):
-    expected = byte_level.published.decode(ids, skip_special_tokens=skip_special)
+    expected = byte_tokenizer().decode(ids, skip_special_tokens=skip_special)
     assert "".join(deltas(byte_level, ids, step=step, skip_special=skip_special)) == expected
 
 

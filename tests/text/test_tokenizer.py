@@ -4,12 +4,12 @@ from tokenizers import processors
 
 from plait import RequestError
 from plait.config.source import ModelSource, find_model
-from plait.text.tokenizer import Tokenizer
 from tests.support.checkpoints import BOS, SMOL, byte_tokenizer
+from tests.support.tokenizers import tokenizer_from
 
 
 def test_raw_text_gets_one_bos(byte_level):
-    expected = byte_level.published.encode("Hi")
+    expected = byte_tokenizer().encode("Hi")
     assert byte_level.encode_raw("Hi") == byte_level.encode_raw("<s>Hi") == expected
     assert expected.count(BOS) == 1
 
@@ -49,13 +49,13 @@ def test_transformers_chooses_the_class_by_the_models_own_name(tiny, monkeypatch
     monkeypatch.setattr(
         transformers.AutoTokenizer, "from_pretrained", lambda *a, **k: seen.append(k["config"]) or load(*a, **k)
     )
-    Tokenizer(ModelSource("someone/model", tiny().folder, on_hub=False), 1024)
+    tokenizer_from(ModelSource("someone/model", tiny().folder, on_hub=False), 1024)
     assert [(config.name_or_path, config.model_type) for config in seen] == [("someone/model", "llama")]
 
 
 @pytest.mark.hub
 def test_a_published_tokenizer_encodes_and_decodes_as_in_transformers():
-    tokenizer, published = Tokenizer(find_model(SMOL), 8192), transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer, published = tokenizer_from(find_model(SMOL), 8192), transformers.AutoTokenizer.from_pretrained(SMOL)
     text = "Il était 12345 fois ,\n\n    从前有座山 🙂<|im_end|>"
     assert tokenizer.encode_raw(text) == published.encode(text)
     assert b"".join(map(tokenizer.token_bytes, published.encode(text))).decode() == text

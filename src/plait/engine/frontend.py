@@ -1,6 +1,6 @@
 """A running engine as its callers see it, whether its step loop is in a thread or a process."""
 
-import gc
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -9,15 +9,16 @@ import msgspec
 from plait import __version__
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
-from plait.config.source import find_tokenizer
+from plait.config.source import ModelSource, find_tokenizer
 from plait.engine.client import Client
 from plait.engine.intake import Intake, preferred_params
 from plait.engine.link import Link, signals_deferred
 from plait.engine.quota import SERVER_QUEUE, Quota
 from plait.engine.streams import Streams
-from plait.runner.early import wake_gpu
+from plait.runner.early import collector_paused
 from plait.text.chat import Chat
-from plait.text.tokenizer import Tokenizer, has_tokenizer
+from plait.text.published import has_tokenizer, loading
+from plait.text.tokenizer import Tokenizer
 
 
 class Frontend:
@@ -29,6 +30,7 @@ class Frontend:
             preferred_params(config)  # so that it is refused before a long load
             self._blueprint = draw_up(config)
             self.spec, text = self._blueprint.target.spec, self._start(link)
+            link.proceed()
             self.ready = self.client.ready.result()
             self.intake = Intake(config, self.spec, self.ready.limits, text, self.client.keys, quota)
             queue = config.max_queued_requests or (SERVER_QUEUE if quota else None)
@@ -40,29 +42,23 @@ class Frontend:
             raise
 
     def _start(self, link: Link) -> tuple[Tokenizer, Chat] | None:
-        """A bad tokenizer must not wait for the model, so that loads beside it only where it can be cut short."""
-        collects = gc.isenabled()
-        gc.disable()  # imports and a vocabulary are millions of objects, which it would walk again and again
-        try:
-            if not link.apart:
-                wake_gpu(self.config.device)
-                text = self._load_text()
+        """The tokenizer loads beside torch's import and the engine's first steps."""
+        config, spec, source = self.config, self._blueprint.target.spec, self._tokenizer_source()
+        with collector_paused(), loading(source) if source else nullcontext() as published:
             with signals_deferred():
                 link.start(self._blueprint, self.client.deliver)
-            return self._load_text() if link.apart else text
-        finally:
-            if collects:
-                gc.enable()
+            if published is None:
+                return None
+            tokenizer = Tokenizer(published(), spec.context_length, spec.kin.needs_bos, config.allow_auto_truncate)
+            return tokenizer, Chat(tokenizer, config)
 
-    def _load_text(self) -> tuple[Tokenizer, Chat] | None:
-        config, spec = self.config, self._blueprint.target.spec
-        if config.skip_tokenizer_init:
+    def _tokenizer_source(self) -> ModelSource | None:
+        if (config := self.config).skip_tokenizer_init:
             return None
         source = find_tokenizer(config, self._blueprint.target.source)
         if config.load_format == "dummy" and not (config.tokenizer_path or has_tokenizer(source)):
             return None  # random weights need only config.json
-        tokenizer = Tokenizer(source, spec.context_length, spec.kin.needs_bos, clips=config.allow_auto_truncate)
-        return tokenizer, Chat(tokenizer, config)
+        return source
 
     def info(self) -> dict[str, Any]:
         spec, limits = self.spec, self.ready.limits

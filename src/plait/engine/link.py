@@ -4,20 +4,24 @@ import gc
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Protocol
 
 from plait.config.blueprint import Blueprint
 from plait.protocol.messages import Command, Event, Stop, Submit
+from plait.runner.early import wake_gpu
 from plait.runner.threads import release_team
 
 
 class Link(Protocol):
-    apart: bool  # whether the loop has a process of its own, which closing ends even while it loads
-
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         """Begins loading, and returns at once. `deliver` is called from another thread."""
+        ...
+
+    def proceed(self) -> None:
+        """The callers' side is sound. A load that closing cannot cut short reads no weights before this."""
         ...
 
     def send(self, command: Command) -> None:
@@ -47,19 +51,19 @@ def signals_deferred() -> Iterator[None]:
 class ThreadLink:
     """With the loop in its own thread, callers share batches, and an interrupt never lands inside a step."""
 
-    apart = False
-
     def __init__(self) -> None:
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._wanted: Future[None] = Future()
 
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
+        wake_gpu(blueprint.config.device)
         import torch
 
         from plait.engine.loop import run_engine
 
         def run() -> None:
-            run_engine(blueprint, self._inbox, deliver)
+            run_engine(blueprint, self._inbox, deliver, self._wanted.result)
             if torch.cuda.is_initialized():
                 gc.collect()
                 torch.cuda.empty_cache()
@@ -67,12 +71,16 @@ class ThreadLink:
         self._thread = threading.Thread(target=run, name="plait-engine", daemon=True)
         self._thread.start()
 
+    def proceed(self) -> None:
+        self._wanted.set_result(None)
+
     def send(self, command: Command) -> None:
         if isinstance(command, Submit):
             release_team()
         self._inbox.put(command)
 
     def close(self) -> None:
+        self._wanted.cancel()
         self.send(Stop())
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()

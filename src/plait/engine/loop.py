@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import closing
 from queue import Empty, SimpleQueue
 
@@ -24,14 +25,19 @@ from plait.scheduler.scheduler import Scheduler
 _IDLE_SECONDS, _COMPILING_SECONDS = 0.25, 0.002
 
 
-def run_engine(blueprint: Blueprint, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
+def run_engine(
+    blueprint: Blueprint,
+    inbox: SimpleQueue[Command],
+    send: Callable[[Event], None],
+    wait: Callable[[], None] = lambda: None,
+) -> None:
     try:
-        runner = load_runner(blueprint, rehearsed=True)
+        runner = load_runner(blueprint, rehearsed=True, wait=wait)
         core = core_for(runner, not blueprint.config.disable_radix_cache)
         send(Ready(runner.limits, str(runner.device)))
         with torch.inference_mode(), closing(core.guides):
             _serve(core, inbox, send)
-    except ConfigError as error:
+    except (ConfigError, CancelledError) as error:
         send(Failed(str(error), refused=True))
     except Exception as error:
         logging.getLogger(__name__).exception("The engine failed.")

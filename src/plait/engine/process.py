@@ -39,8 +39,6 @@ def open_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socke
 
 
 class ProcessLink:
-    apart = True
-
     def __init__(self, watchdog_seconds: float) -> None:
         self.child: subprocess.Popen[bytes] | None = None
         self._watchdog_seconds = watchdog_seconds
@@ -67,6 +65,9 @@ class ProcessLink:
         ]
         for thread in self._threads:
             thread.start()
+
+    def proceed(self) -> None:
+        """The child has not waited, since closing ends it even while it loads."""
 
     def send(self, command: Command) -> None:
         self._outbox.put(msgspec.msgpack.encode(command))  # here, so that a failure is the sender's alone

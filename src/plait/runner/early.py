@@ -1,7 +1,25 @@
-"""What a GPU's start needs and can do outside the interpreter's lock, begun while torch is still to be imported."""
+"""Shortens the seconds in which torch is imported, and begins beside them what needs no interpreter lock."""
 
 import ctypes
+import gc
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Imports make millions of lasting objects, which it would walk again and again."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            if not gc.get_freeze_count():  # these two make all objects old without walking them
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()
 
 
 def wake_gpu(device: str) -> None:

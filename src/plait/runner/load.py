@@ -54,8 +54,15 @@ def survey_model(spec: ModelSpec, memory: MemoryPlan | None = None) -> tuple[Sur
     return survey, build_model(kit)
 
 
-def load_runner(blueprint: Blueprint, ops: Ops | None = None, rehearsed: bool = False) -> Runner:
-    """`ops` replaces the device's own back end. One that is not `rehearsed` compiles some kernels at first use."""
+def load_runner(
+    blueprint: Blueprint, ops: Ops | None = None, rehearsed: bool = False, wait: Callable[[], None] = lambda: None
+) -> Runner:
+    """`ops` replaces the device's own back end. One that is not `rehearsed` compiles some kernels at first use.
+
+    It calls `wait` before whatever is slow, which may raise to give up.
+    """
+    if any(part.fallback for part in blueprint.parts):
+        wait()  # also because two threads cannot import transformers at once
     device, memory = choose_device(blueprint.config.device), blueprint.memory
     parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
     for part, plan in parts:
@@ -75,14 +82,16 @@ def load_runner(blueprint: Blueprint, ops: Ops | None = None, rehearsed: bool = 
             fields = replace(part.spec.fields, values={**part.spec.fields.values, "tie_word_embeddings": False})
             untied = replace(part, spec=replace(part.spec, fields=fields))
             blueprint = replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts))
-            return load_runner(blueprint, ops, rehearsed)
+            return load_runner(blueprint, ops, rehearsed, wait)
         kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device, home == "pinned"))
+    wait()
     try:
         models: list[Any] = []
         for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):
             _LOG.info("Loading %s of weights from %s onto %s", size_text(loader.bytes), part.source.name, device)
             with part.errors():  # the drafter first, since it fails sooner
                 models.insert(0, loader.build(kit))
+        torch.cuda.empty_cache()  # of what the weights came through, which a capture could not free
         graphs = all(loader.replayable for loader in loaders)
         if graphs and device.type == "cuda" and limits.graphed_kinds:
             _LOG.info("Compiling kernels and capturing graphs, which is slowest the first time")

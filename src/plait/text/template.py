@@ -1,6 +1,5 @@
-"""A chat template, which runs in Jinja's sandbox, and what trying it shows that it takes."""
+"""A chat template, and what trying it shows that it takes."""
 
-import inspect
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -22,14 +21,17 @@ _FUNCTION_DEFAULTS = {"description": "", "parameters": {"type": "object", "prope
 
 
 class Template:
+    reserved = frozenset(
+        ("self", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt", "continue_final_message")
+    )
+
     def __init__(self, tokenizer: Tokenizer, given: str | None) -> None:
         """`given` is a file or Jinja text, to use in place of the model's own template."""
-        self._apply = tokenizer.published.apply_chat_template
-        self._given = None if given is None else _read(given)
-        own = self._given or tokenizer.published.chat_template or ""
-        self.text: str = "\n".join(own.values()) if isinstance(own, Mapping) else own
-        self.reserved = {"messages", *inspect.signature(self._apply).parameters} - {"documents"}
-        if self._given:
+        own = (tokenizer.published.chat_template or "") if given is None else _read(given)
+        self._named = {"default": own} if isinstance(own, str) else own
+        self._tokens = tokenizer.published.special_tokens_map
+        self.text = "\n".join(self._named.values())
+        if given is not None:
             self._check_syntax()
 
     def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
@@ -79,7 +81,7 @@ class Template:
     def takes_text_with_calls(self) -> bool:
         """Some refuse it beside a thought, and some write it after the results, where it ends the turn."""
         user, asking, result = self._loop()
-        text = self._tried([user, asking | {"content": "@text@", "thinking": "thought"}, result])
+        text = self._tried([user, asking | {"content": "@text@", "thinking": "so", "reasoning_content": "so"}, result])
         return bool(text) and "@text@" not in text.partition("@result0@")[2]
 
     @cached_property
@@ -117,7 +119,13 @@ class Template:
             return ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], **variables: Any) -> str:
-        return str(self._apply(messages, tools=tools or None, chat_template=self._given, tokenize=False, **variables))
+        from plait.text.sandbox import run_template  # a start need not wait for Jinja
+
+        if (name := "tool_use" if tools and "tool_use" in self._named else "default") not in self._named:
+            raise LookupError(f"none of {', '.join(self._named)} is the default; give one as chat_template")
+        return run_template(
+            self._named[name], self._tokens | variables | {"messages": messages, "tools": tools or None}
+        )
 
     def _check_syntax(self) -> None:
         from jinja2 import TemplateSyntaxError

@@ -2,20 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
-from plait.config.fields import read_fields
-from plait.config.source import ModelSource
-from plait.protocol.errors import ConfigError, RequestError, cause_of, valid_unicode
-from plait.text.encoding import encoding_of, trimmed_template
+from plait.protocol.errors import RequestError, valid_unicode
+from plait.text.published import Published
 
 MAX_COUNTED = 4_000_000  # characters, or ids
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_TIKTOKEN = "tiktoken.model"
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_FILES = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "config.json")
 _CUT_TOKENS = 1024  # more than cutting a text in the middle of a token can add to its count
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -26,16 +17,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, source: ModelSource, context_length: int, needs_bos: bool = False, clips: bool = False) -> None:
+    def __init__(self, published: Published, context_length: int, needs_bos: bool = False, clips: bool = False) -> None:
         """If it `clips`, a text far past the context is cut short, and not refused."""
-        self.published = _load(source)
-        self.backend = self.published.backend_tokenizer
+        self.published, self.backend = published, published.backend
         self.backend.no_truncation()
         self.backend.no_padding()
         self.context_length, self._clips = context_length, clips
-        self._bos: int | None = self.published.bos_token_id
-        self._wants_bos = needs_bos or read_fields(source.folder / "tokenizer_config.json").flag("add_bos_token")
-        self.eos_id: int | None = self.published.eos_token_id
+        self._bos, self.eos_id = published.bos_token_id, published.eos_token_id
+        self._wants_bos = needs_bos or published.add_bos_token
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {entry.content: token for token, entry in added.items() if entry.special}
         self.special_ids = frozenset(self.special_tokens.values())
@@ -117,60 +106,3 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
         return list(encoding.ids)
-
-
-def has_tokenizer(source: ModelSource) -> bool:
-    source.fetch(_FILES)
-    return any((source.folder / name).is_file() for name in _VOCABULARIES)
-
-
-def _load(source: ModelSource) -> Any:
-    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
-
-    way_out = "restore its tokenizer files, or use skip_tokenizer_init and give token ids"
-    if not has_tokenizer(source):
-        source.fetch([_TIKTOKEN])
-        if (source.folder / _TIKTOKEN).exists():
-            raise ConfigError(
-                f"{source.name} has only a {_TIKTOKEN}, which needs code from its folder; "
-                "convert it to a tokenizer.json, or use skip_tokenizer_init and give token ids."
-            )
-        raise ConfigError(f"{source.name} has no tokenizer; {way_out}.")
-    paths = [path for name in _FILES if (path := source.folder / name).is_file()]
-    # transformers picks the class by these three. It would refuse the whole config for keys that do not matter here.
-    fields = read_fields(source.folder / "config.json")
-    model_type = fields.read(str, "model_type", default="")
-    try:
-        config = CONFIG_MAPPING[model_type]()
-    except (KeyError, ImportError, TypeError, ValueError):  # it is unknown, or has no defaults that stand alone
-        config = PreTrainedConfig()
-    config.name_or_path, config.tokenizer_class = source.name, fields.read(str, "tokenizer_class", default=None)
-    with TemporaryDirectory() as clean:
-        for path in paths:
-            Path(clean, path.name).write_bytes(_cleaned(path))
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
-            tokenizer.backend_tokenizer  # noqa: B018 (a tokenizer written in Python has none)
-        except Exception as error:  # tokenizers raises plain exceptions
-            for path in paths:
-                if path.suffix == ".json":
-                    read_fields(path)  # names the file, if that is where the fault is
-            cause = cause_of(error).replace(clean, source.name)
-            raise ConfigError(f"The tokenizer of {source.name} cannot be loaded ({cause}); {way_out}.") from None
-    return tokenizer
-
-
-def _cleaned(path: Path) -> bytes:
-    """Without what editors add: transformers refuses a BOM in JSON, and puts a template's into every prompt."""
-    try:
-        data = path.read_bytes()
-        if path.suffix == ".model":
-            return data
-        text = data.decode(encoding_of(data))
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"{path} is not readable as UTF-8 ({error}); save it so, or download it again.") from None
-    if path.suffix == ".txt":
-        text = text.replace("\r\n", "\n")
-    if path.suffix == ".jinja":
-        text = trimmed_template(text)
-    return text.encode()
