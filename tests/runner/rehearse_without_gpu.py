@@ -40,9 +40,12 @@ def stub_kernels():
             **dict.fromkeys(("launch_metadata", "_init_handles"), lambda *args: None),
         )
 
-    triton.compiler.compile, new_empty = compile_nothing, torch.Tensor.new_empty
-    # A dry run must not index with what it never wrote. Elsewhere, zeros stand for what a kernel writes.
-    torch.Tensor.new_empty = lambda *args, **options: new_empty(*args, **options).fill_(10_000 * is_dry())
+    triton.compiler.compile = compile_nothing
+    with dry_run():  # which must not index with what it never wrote
+        for _ in range(20):  # freed ones are soon handed out again
+            assert not torch.ones(1).new_empty(99).any() and not torch.empty_like(torch.ones(99)).any()
+            torch.ones(99)
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # zeros stand for what a kernel writes
     torch.nn.functional.linear = lambda x, weight, bias=None: x.new_zeros(len(x), len(weight))
     torch.Tensor.addmm_ = lambda residual, *factors: residual
 

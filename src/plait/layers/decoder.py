@@ -15,6 +15,7 @@ from plait.layers.linear import Around
 from plait.layers.mlp import GatedMLP
 from plait.layers.vocabulary import Vocabulary
 from plait.state.context import StepContext
+from plait.state.dry_run import is_dry
 
 Block = Callable[[Tensor, StepContext], Tensor]
 Layer = tuple[Block, Callable[..., Tensor]]  # a block that has state, and one that takes each token alone
@@ -42,6 +43,10 @@ class Decoder:
         self._embed = embed or (lambda context: vocabulary.embed(context.batch.ids))
         last = max(layer for layer, states in enumerate(kit.spec.layers) if not isinstance(states[0], SharedFrom))
         self._front, self._tail = layers[:last], layers[last + 1 :]
+        # A dry run needs one layer of each kind, since the others have the same kernels.
+        kinds = [(kit.spec.layers[at], kit.spec.ropes[at], *map(type, layer)) for at, layer in enumerate(layers)]
+        self._dry_front = list(dict(zip(kinds[:last], self._front, strict=True)).values())
+        self._dry_tail = list(dict(zip(kinds[last + 1 :], self._tail, strict=True)).values())
         self._last_mixer, self._last_mlp = layers[last]  # of the last layer that stores state
 
     def embed(self, context: StepContext) -> Tensor:
@@ -49,14 +54,14 @@ class Decoder:
 
     def forward(self, x: Tensor, context: StepContext) -> tuple[Tensor, ...]:
         side = (self._side_input(x, context.batch.ids),) if self._side_input else ()
-        for mixer, mlp in self._front:
+        for mixer, mlp in self._dry_front if is_dry() else self._front:
             x = mlp(mixer(x, context), context, *side)
         return self._last_mixer(x, context), *side
 
     def finish(self, carried: tuple[Tensor, ...], context: StepContext) -> Tensor:
         x, *side = carried
         x = self._last_mlp(x, context, *side)
-        for mixer, mlp in self._tail:
+        for mixer, mlp in self._dry_tail if is_dry() else self._tail:
             x = mlp(mixer(x, context), context, *side)
         return self._ops.norm(x, self._norm)
 

@@ -2,16 +2,18 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from plait.config.logs import Meter
 
 _MOST_THREADS = 16  # a part of each compilation holds the interpreter's lock
+_ZEROS: dict[Any, Any] = {torch.Tensor.new_empty: torch.Tensor.new_zeros, torch.empty_like: torch.zeros_like}
 _TURN = threading.Lock()
 _THREAD = threading.local()
 
@@ -30,7 +32,7 @@ def dry_run() -> Iterator[None]:
     needed: dict[tuple[Any, ...], Any] = {}
 
     def note(kernel: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
-        if not kernel.__module__.startswith("plait."):
+        if not (is_dry() and kernel.__module__.startswith("plait.")):  # such as another engine's
             return launch(kernel, *args, grid=grid, warmup=warmup, **options)
         # Triton would describe and hash a kernel anew at every launch until it is compiled.
         _, specialization, rest = kernel.device_caches[device][-1](*args, **options)
@@ -45,26 +47,20 @@ def dry_run() -> Iterator[None]:
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     pool = ThreadPoolExecutor(threads, "plait-compile", driver.set_current_device, (device,))
     with _TURN, pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-        launch = triton.JITFunction.run
-        with ExitStack() as stack:
-            stack.callback(setattr, _THREAD, "dry", False)
-            _THREAD.dry = True
-            stack.enter_context(_diverted(triton.JITFunction, "run", note))
-            # What a kernel would have written then reads as padding, so torch can index with it.
-            stack.enter_context(_diverted(torch.Tensor, "new_empty", torch.Tensor.new_zeros))
-            stack.enter_context(_diverted(torch, "empty_like", torch.zeros_like))
-            yield
+        # Triton's own hooks can skip a launch only while its kernel is not yet compiled.
+        launch, triton.JITFunction.run, _THREAD.dry = triton.JITFunction.run, note, True
+        try:
+            with _Zeroed():
+                yield
+        finally:
+            triton.JITFunction.run, _THREAD.dry = launch, False
         meter = Meter(f"Compiling {len(needed)} kernels", len(needed))
         for _ in pool.map(load, needed.values()):
             meter.advance()
 
 
-@contextmanager
-def _diverted(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Other threads, such as another engine's, still reach the real function."""
-    real = getattr(owner, name)
-    setattr(owner, name, lambda *args, **options: (stand_in if is_dry() else real)(*args, **options))
-    try:
-        yield
-    finally:
-        setattr(owner, name, real)
+class _Zeroed(TorchFunctionMode):
+    """In this thread, what a kernel would have written reads as padding, so torch can index with it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _ZEROS.get(func, func)(*args, **kwargs or {})
