@@ -27,20 +27,21 @@ class NoDriver:
 def compile_all(capability, shared_bytes):
     triton.runtime.driver.set_active(NoDriver(capability))
     for module in (attention, clusters, convolve, delta, experts, latent, linear, rowwise, within):
-        module.card = lambda device: card.Card(132, shared_bytes, pdl=capability >= 90)
+        module.card = lambda device: card.Card(132, shared_bytes, capability // 10)
     kernels, launch = [], JITFunction.run
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **{**options, "warmup": True}))
 
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
 
-    for rows in (1, 64):
+    for rows in (1, 32, 64, 2048):
         CUDA.linear(empty(rows, 1024), empty(6144, 1024), norm=Norm(empty(1024), 1e-6), gate="silu")
         CUDA.linear(empty(rows, 3072), empty(1024, 3072), residual=empty(rows, 1024))
     tables = TokenTable(Limits(slabs=1, rows=256, step_tokens=1, request_tokens=64), 1, torch.device("cpu"))
     layout = Layout(*(torch.zeros(size, dtype=torch.int32) for size in (3, 256, 256, 257)))
     cache, norm = PagedKV(empty(2, 8, 16, 128), empty(2, 8, 16, 128), tables.pages[0]), Norm(empty(128), 1e-6)
-    for shape, window in ((Shape(1, 1, False), None), (Shape(256, 256, False), None), (Shape(1024, 8, True, True), 99)):
+    unlimited = (Shape(1, 1, False), Shape(64, 64, False), Shape(256, 256, False), Shape(4096, 0, True))
+    for shape, window in (*((shape, None) for shape in unlimited), (Shape(1024, 8, True, True), 99)):
         batch = CUDA.prepare(layout, tables.table, shape)
         q, *kv = empty(shape.tokens, 32, 128).split([16, 8, 8], dim=1)
         CUDA.attention(q, kv, batch, cache, Attend(1.0, torch.empty(64, 128), 64, window, norm, norm))

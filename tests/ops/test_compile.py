@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(90, 227 << 10), (89, 99 << 10)])
+@pytest.mark.parametrize(
+    ("capability", "shared_bytes"), [(80, 163 << 10), (89, 99 << 10), (90, 227 << 10), (100, 227 << 10)]
+)
 def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), str(shared_bytes)]
@@ -20,4 +22,5 @@ def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     assert {"_one_row", "_few_rows", "decode", "merge", "prefill", "_within", "_cutoff", "_race"} <= names
     assert {"_convolve", "_keep_tail", "_delta_step", "solve_chunks", "carry_chunks"} <= names
     assert {"choose", "pair_up", "pair_down", "grouped", "attend", "per_head", "expand", "_ngrams"} <= names
+    assert ("_gated" in names) == (capability == 90)
     assert [kernel for kernel in kernels if kernel[1] > shared_bytes] == []

@@ -6,7 +6,7 @@ import torch
 
 from plait.ops.reference import REFERENCE
 from plait.ops.types import Norm
-from tests.support.kernels import DTYPES, assert_near, randn, tuned
+from tests.support.kernels import DEVICE, DTYPES, GPU, assert_near, randn, tuned
 
 FUSIONS = [set(), {"norm", "bias"}, {"norm", "gated"}, {"residual"}, {"norm", "bias", "gated", "gelu", "residual"}]
 
@@ -46,6 +46,22 @@ def test_products_of_odd_sizes(dtype, rows, inputs, outputs):
 def test_products_of_real_sizes(dtype, rows):
     check(tuned(), dtype, rows, 4096, 14336, {"norm", "gated"})
     check(tuned(), dtype, rows, 3072, 1024, {"residual"})
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("fused", [{"norm", "gated"}, {"gated", "gelu", "residual"}])
+def test_many_rows_take_their_gate_inside_the_product_on_hopper(dtype, fused, monkeypatch):
+    """The last band of rows is short, and no size is a whole number of tiles."""
+    ops = tuned()
+    from plait.ops.cuda import card, linear
+
+    if GPU and card.card(DEVICE).generation != 9:
+        pytest.skip("only Hopper takes this kernel")
+    if not GPU:
+        monkeypatch.setattr(linear, "card", lambda device: card.Card(4, 227 << 10, 9))
+        monkeypatch.setattr(card.Card, "launch", {"PDL": False})
+    monkeypatch.setattr(linear.rowwise, "activate", None)
+    check(ops, dtype, 17 * 128 + 5, 72, 2056 if GPU else 136, fused - ({"norm"} if not GPU else set()))
 
 
 @pytest.mark.gpu

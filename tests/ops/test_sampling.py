@@ -47,6 +47,17 @@ def test_tuned_sampling_draws_the_same_tokens(dtype, shift):
         assert tokens.tolist() == REFERENCE.sample(scores, places, table, reference).tolist()
 
 
+@pytest.mark.parametrize("shape", ["flat", "peaked", "clustered", "tied"])
+def test_the_floor_is_found_however_the_best_tokens_lie_among_the_groups(shape):
+    table, places = settings([(1, 20, 0.95, 0), (0.6, 0, 0.9, 0), (1, 300, 1, 0)])
+    scores = randn(3, VOCABULARY if GPU else 9_001, dtype=torch.bfloat16, scale=0.5 if shape == "flat" else 5)
+    scores = {"clustered": scores.sort().values, "tied": scores.round()}.get(shape, scores)
+    scores = scores if GPU else scores.half()
+    scores[:, 5] = math.nan
+    own, reference = (ops.cutoff(scores, places, table)[:, None] for ops in (tuned(), REFERENCE))
+    assert torch.equal(scores >= own, scores >= reference)
+
+
 def test_the_highest_perturbed_score_is_the_token_drawn():
     table, places = settings(FILTERS[:4])
     scores = randn(4, VOCABULARY, scale=3)

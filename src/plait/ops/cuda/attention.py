@@ -64,9 +64,11 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
             )  # fmt: skip
     if shape.prompts:
         tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes)
-        prefill[(heads, ceil_div(shape.tokens, tile.rows) + tiles.SPARE_TILES)](
+        together = math.gcd(group, 4)
+        prefill[(heads // together, ceil_div(shape.tokens * together, tile.rows) + tiles.SPARE_TILES)](
             out, *store, layout.sizes, layout.rows, layout.starts, layout.offsets, scale, attend.sinks,
-            SEQUENCES=power_of_two(len(layout.rows)), ROWS=tile.rows, KEYS=tile.depth,
-            PART=width // tile.splits, num_warps=tile.warps, num_stages=tile.stages, **seeing, **common,
+            SEQUENCES=power_of_two(len(layout.rows)), ROWS=tile.rows, KEYS=tile.depth, HEADS=together,
+            PART=width // tile.splits, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+            **seeing, **common,
         )  # fmt: skip
     return out

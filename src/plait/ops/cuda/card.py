@@ -27,20 +27,20 @@ FUSE = {"enable_fp_fusion": True}  # for every launch: Triton 3.9 warns unless i
 class Card:
     processors: int
     shared_bytes: int
-    pdl: bool
+    generation: int  # the major number of its compute capability
 
     @property
     def launch(self) -> dict[str, bool]:
         """Launch arguments for a kernel that has a `PDL` parameter."""
-        return FUSE | ({"PDL": True, "launch_pdl": True} if self.pdl else {"PDL": False})
+        return FUSE | ({"PDL": True, "launch_pdl": True} if self.generation >= 9 else {"PDL": False})
 
 
 @cache
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
-        return Card(processors=4, shared_bytes=227 << 10, pdl=False)
+        return Card(processors=4, shared_bytes=227 << 10, generation=0)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major)
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -21,6 +21,7 @@ from plait.ops.cuda.card import (
     prefetch,
     wait_for_previous,
 )
+from plait.ops.cuda.gated import gated_product
 from plait.ops.cuda.rowwise import activated
 from plait.ops.types import Activation, Norm
 
@@ -84,10 +85,14 @@ def _many_rows(
 ) -> Tensor:
     if residual is not None and bias is None and not gate:
         return residual.addmm_(x, weight.T)
-    y = torch.nn.functional.linear(x, weight, bias)
-    if gate:
-        first, second = y.chunk(2, dim=1)
-        y = rowwise.activate(first, gate, second)
+    gpu, plain = card(x.device), bias is None and x.is_contiguous()
+    if gate and plain and (tile := tiles.gated(gpu, len(x), len(weight) // 2, x.shape[1], x.element_size())):
+        y = gated_product(x, weight, gate, gpu, tile)
+    else:
+        y = torch.nn.functional.linear(x, weight, bias)
+        if gate:
+            first, second = y.chunk(2, dim=1)
+            y = rowwise.activate(first, gate, second)
     return y if residual is None else y.add_(residual)
 
 

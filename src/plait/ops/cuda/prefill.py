@@ -34,25 +34,30 @@ def prefill(
     out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar,
     sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, scale: Scalar, sinks: Pointer,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr,
-    CAP: constexpr, SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr, PART: constexpr, PDL: constexpr,
+    CAP: constexpr, SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr, HEADS: constexpr, PART: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
-    """A head too wide for the registers is done in several passes, each for PART columns of the result."""
+    """A tile has several HEADS of fewer tokens, so that less of it is masked.
+
+    A head too wide for the registers is done in several passes, each for PART columns of the result.
+    """
+    TOKENS: tl.constexpr = ROWS // HEADS
     let_next_start(PDL)
-    query_head = tl.program_id(0)
-    head, ends = query_head // GROUP, tile_ends(sizes, offsets, SEQUENCES, ROWS, True)
+    query_head = tl.program_id(0) * HEADS
+    head, ends = query_head // GROUP, tile_ends(sizes, offsets, SEQUENCES, TOKENS, True)
     wait_for_previous(PDL)
 
     # Last tiles first: they have the most keys.
-    for turn in range(tl.program_id(1), tl.max(ends), tl.num_programs(1)):
-        sequence, skipped, first_token, left = find_tile(ends, offsets, tl.max(ends) - 1 - turn, ROWS)
+    for turn in tl.range(tl.program_id(1), tl.max(ends), tl.num_programs(1), disable_licm=True):
+        sequence, skipped, first_token, left = find_tile(ends, offsets, tl.max(ends) - 1 - turn, TOKENS)
         first_slot = tl.load(starts + sequence) + skipped
-        last_slot = first_slot + tl.minimum(left, ROWS) - 1
+        last_slot = first_slot + tl.minimum(left, TOKENS) - 1
         pages = table + tl.load(rows + sequence) * table_stride
 
-        members, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+        members, heads, dims = tl.arange(0, ROWS) // HEADS, tl.arange(0, ROWS) % HEADS, tl.arange(0, WIDTH)[None, :]
         own = first_slot + members
         origin = out + (first_token.to(tl.int64) * KV_HEADS * GROUP + query_head) * DIM
-        places, live = members[:, None] * (KV_HEADS * GROUP * DIM), (members < left)[:, None]
+        places, live = (members * (KV_HEADS * GROUP) + heads)[:, None] * DIM, (members < left)[:, None]
         q = tl.load(origin + (places + dims), mask=live & (dims < DIM), other=0)
 
         # Every query of the tile sees the keys from `clear` to `diagonal`.
@@ -79,7 +84,7 @@ def prefill(
                 diagonal, stop, oldest, stop, scale, part, DIM, WIDTH, PART, WINDOW, CAP, KEYS,
             )  # fmt: skip
             if sinks is not None:
-                mixed, peak, total = drain(mixed, peak, total, tl.load(sinks + query_head))
+                mixed, peak, total = drain(mixed, peak, total, tl.load(sinks + query_head + heads))
             columns = part + tl.arange(0, PART)[None, :]
             mixed /= tl.maximum(total, 1e-30)[:, None]
             tl.store(origin + (places + columns), mixed, mask=live & (columns < DIM))

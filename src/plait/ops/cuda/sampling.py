@@ -13,6 +13,7 @@ from plait.ops.types import Masks, Table
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(reference.MIX_FIRST), tl.constexpr(reference.MIX_SECOND)
 _SERIES_BELOW = tl.constexpr(1 / 64)  # where log(1 - u) loses digits and a short series does not
 _RACE_BLOCK = 2048
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def mask(scores: Tensor, masks: Masks) -> Tensor:
@@ -65,13 +66,23 @@ def _mix(x: Block) -> Block:
 
 
 @triton.jit
+def _log(x: Block) -> Block:
+    """Within 2e-7, or a few last bits, in one instruction where `tl.log` takes twenty."""
+    if _INTERPRETED:
+        y = tl.log2(x)
+    else:
+        y = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1)
+    return y * 0.6931471805599453
+
+
+@triton.jit
 def _gumbel(seed_low: Scalar, seed_high: Scalar, index: Scalar, ids: Block) -> Block:
     first = _mix(seed_low + _mix(index + 1))
     second = _mix(seed_high ^ _mix(first + index))
     bits = _mix(_mix(ids + first) ^ second)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))
-    return -tl.log(tl.where(uniform < _SERIES_BELOW, series, -tl.log(1 - uniform)))
+    return -_log(tl.where(uniform < _SERIES_BELOW, series, -_log(1 - uniform)))
 
 
 @triton.jit(do_not_specialize=["places_stride"])

@@ -19,6 +19,7 @@ class Tile:
     warps: int
     stages: int = 1
     splits: int = 1  # programs that share the loop
+    registers: int | None = None  # a thread's, where fewer let another program onto the processor
 
 
 @cache
@@ -38,10 +39,17 @@ def few_rows(card: Card, rows: int, outputs: int, inputs: int, gated: bool, item
     programs, splits, large = ceil_div(outputs, 64), 1, card.shared_bytes > _LARGE_SHARED
     while not gated and splits < 8 and 2 * splits * programs <= card.processors and inputs >= 1024 * max(splits, 2):
         splits *= 2
-    if large and rows <= 16 and not gated and programs <= card.processors:
+    if large and rows <= 32 and not gated and programs <= card.processors:  # so large that no two share a processor
         return Tile(64, 512 // item_bytes, warps=4, stages=3, splits=splits)
     stages = 4 if large and (rows <= 16 or programs <= 4 * card.processors) else 3
     return Tile(64, (256 if large or not gated else 128) // item_bytes, warps=4, stages=stages, splits=splits)
+
+
+def gated(card: Card, rows: int, outputs: int, inputs: int, item_bytes: int) -> Tile | None:
+    """None where cuBLAS and a separate gate are faster, or rows are not aligned for Hopper's copy engine."""
+    fits = card.generation == 9 and item_bytes == 2 and outputs % 8 == inputs % 8 == 0
+    many = rows >= 512 and rows * outputs >= 2 * card.processors * 128 * 128
+    return Tile(128, 64, warps=8, stages=4) if fits and many else None
 
 
 @cache
@@ -54,6 +62,8 @@ def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int
         return Tile(rows, min(keys, 32), warps, 3, splits)
     # With more programs, those of one processor cover each other's waits.
     twice = programs <= 2 * card.processors and 5 * keys * power_of_two(head_dim) * item_bytes < card.shared_bytes
+    if item_bytes == 2 and head_dim <= 128 and programs > 6 * card.processors:
+        return Tile(rows, min(keys, 64), 2, 5 if head_dim <= 64 else 3)
     return Tile(rows, keys, warps, 5 if twice else 3, splits)
 
 
@@ -77,6 +87,8 @@ def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
     """`splits` is the number of passes over the keys, each for 256 columns of the result at most."""
     keys, passes = _keys_that_fit(card, head_dim, item_bytes), max(power_of_two(head_dim) // 256, 1)
     fast = card.shared_bytes > _LARGE_SHARED and item_bytes == 2 and 64 < head_dim <= 512
+    if fast and tokens > 2048 and head_dim <= 128:  # one program's products run during the other's softmax
+        return Tile(128, 64, warps=8, stages=2, registers=128)
     if fast and (tokens > 2048 or head_dim > 256):
         return Tile(128, keys, warps=8, stages=3, splits=passes)
     if fast and head_dim > 128:
