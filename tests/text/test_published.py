@@ -19,8 +19,10 @@ from plait.text.published import loading
 try:
     with loading(find_model(sys.argv[1])) as published:
         [helper] = psutil.Process().children()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.raise_signal(signal.SIGINT)
+        helper.suspend()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        published()
 except KeyboardInterrupt:
     assert not helper.is_running() and not os.listdir(tempfile.gettempdir())
 
@@ -30,6 +32,7 @@ with plait.Engine(sys.argv[1], dtype="float32", device="cpu", max_total_tokens=6
     published = engine._frontend.intake.tokenizer.published
     print(json.dumps(vars(published) | {"backend": published.backend.to_str()}))
 
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 try:
     plait.Engine(sys.argv[1], tokenizer_path=sys.argv[2], device="cpu", log_level="info")
 except plait.ConfigError as error:
@@ -39,7 +42,7 @@ except plait.ConfigError as error:
 
 def test_a_script_without_a_guard_gets_transformers_tokenizer_and_never_imports_it(tiny, tmp_path, monkeypatch):
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    (broken := shutil.copytree(tiny().folder, tmp_path / "broken") / "tokenizer.json").write_text("{")
+    (broken := shutil.copytree(tiny().folder, tmp_path / "broken") / "tokenizer.json").write_text("{}")
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
     run = subprocess.run([sys.executable, script, tiny().folder, broken.parent], capture_output=True, text=True)
@@ -48,7 +51,7 @@ def test_a_script_without_a_guard_gets_transformers_tokenizer_and_never_imports_
     found, expected = json.loads(answer), tiny().tokenizer
     assert Backend.from_str(found.pop("backend")).to_str() == expected.backend_tokenizer.to_str()
     assert found == {name: getattr(expected, name) for name in found} | {"add_bos_token": False}
-    assert str(broken) in refusal
+    assert str(broken.parent) in refusal and "settings.json" not in refusal
 
 
 def test_a_setting_that_the_backends_json_leaves_out(load):

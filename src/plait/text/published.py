@@ -50,9 +50,10 @@ def loading(source: ModelSource) -> Iterator[Callable[[], Published]]:
         from tokenizers import Tokenizer
 
         try:
-            if helper is None or helper.wait() != 0:
+            written = Path(folder, "settings.json")
+            if helper is None or helper.wait() or not written.exists():  # all end with 0 where SIGCHLD is ignored
                 resolve.resolve(folder)
-            settings = json.loads(Path(folder, "settings.json").read_bytes())
+            settings = json.loads(written.read_bytes())
             backend = Tokenizer.from_file(os.path.join(folder, "backend.json"))
         except Exception as error:  # tokenizers raises plain exceptions
             for path in paths:
@@ -71,7 +72,8 @@ def loading(source: ModelSource) -> Iterator[Callable[[], Published]]:
         helper = None
         if "transformers" not in sys.modules and sys.executable:
             with suppress(OSError):
-                helper = stack.enter_context(_start(folder))
+                helper = _start(folder)
+                stack.callback(helper.wait)  # which `with` skips after a Ctrl-C in `wait`
                 stack.callback(helper.kill)
         yield result
 
