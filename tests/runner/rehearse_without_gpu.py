@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -26,7 +27,7 @@ from plait.state.dry_run import dry_run, is_dry
 from tests.support.no_gpu import pretend
 
 FEATURES = [{}, {}, {}, {"top_p": 0.5}, {"frequency_penalty": 1}, {"logit_bias": {3: 1}, "top_k": 4}]
-COMPILED, LAUNCHED_DRY, KERNELS = [], [], set()
+COMPILED, LAUNCHED_DRY, KERNELS, LOADERS = [], [], set(), set()
 
 
 def stub_kernels():
@@ -36,8 +37,9 @@ def stub_kernels():
         COMPILED.append(f"{source.name} { ({names[path[0]]: value for path, value in source.constants.items()}) }")
         return SimpleNamespace(
             run=lambda *args: is_dry() and LAUNCHED_DRY.append(source.name),
-            **dict.fromkeys(("function", "packed_metadata")),
-            **dict.fromkeys(("launch_metadata", "_init_handles"), lambda *args: None),
+            _init_handles=lambda: LOADERS.add(threading.current_thread()),
+            launch_metadata=lambda *args: None,
+            **dict.fromkeys(("function", "packed_metadata", "src", "metadata")),
         )
 
     triton.compiler.compile = compile_nothing
@@ -130,4 +132,5 @@ if __name__ == "__main__":
     check_another_engines_thread()
     for options in json.loads(sys.argv[1]):
         print(json.dumps(check(options, int(sys.argv[2]))), flush=True)
+    assert {threading.main_thread()} == LOADERS, "launchers that load at once can be mixed up"
     assert not {"torch._dynamo", "transformers"} & sys.modules.keys(), "these take seconds to import"

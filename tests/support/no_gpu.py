@@ -18,6 +18,7 @@ def pretend(capability=90, shared_bytes=227 << 10):
             get_current_device=lambda: 0,
             set_current_device=lambda device: None,
             get_current_stream=lambda device: 0,
+            launcher_cls=lambda source, metadata: None,
         )
     )
     for name, module in list(sys.modules.items()):

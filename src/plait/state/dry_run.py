@@ -40,9 +40,11 @@ def dry_run() -> Iterator[None]:
             needed[key] = launch(kernel, *args, grid=grid, warmup=True, **options)
         return None
 
-    def load(kernel: Any) -> None:
+    def build(kernel: Any) -> Any:
         with suppress(Exception):  # it is raised again by the launch that needs the kernel
-            (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel)._init_handles()
+            kernel = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
+            driver.launcher_cls(kernel.src, kernel.metadata)  # which leaves its C module in Triton's cache
+            return kernel
 
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     pool = ThreadPoolExecutor(threads, "plait-compile", driver.set_current_device, (device,))
@@ -55,8 +57,14 @@ def dry_run() -> Iterator[None]:
         finally:
             triton.JITFunction.run, _THREAD.dry = launch, False
         meter = Meter(f"Compiling {len(needed)} kernels", len(needed))
-        for _ in pool.map(load, needed.values()):
+        built = []
+        for kernel in pool.map(build, needed.values()):
+            built.append(kernel)
             meter.advance()
+        # Triton's launchers are modules of one name, so of two that are loaded at once, one may get the other's code.
+        for kernel in filter(None, built):
+            with suppress(Exception):
+                kernel._init_handles()
 
 
 class _Zeroed(TorchFunctionMode):
