@@ -99,3 +99,16 @@ def test_quantized_weights_leave_out_the_vocabulary_and_what_is_skipped(tiny, se
 def test_lookup_tables_go_to_the_host_where_the_engine_puts_them():
     plan = plan_of(preset_of("longcat-flash-lite", context_length=4096), "h100")
     assert plan.fit.fits and plan.fit.host_bytes == pytest.approx(63e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("preset", "options", "tokens"),
+    [
+        ("qwen3-0.6b", {}, 8192),
+        ("qwen3-0.6b", {"disable_cuda_graph": True}, 1536),
+        ("llama-3.2-1b", {}, 2048),
+        ("llama-3.1-8b", {}, 1536),
+    ],
+)
+def test_long_steps_have_graphs_where_launching_takes_longer_than_padding(preset, options, tokens):
+    assert choose_limits(preset_of(preset, **options), gpu=True, free=80 << 30, weights=0).graphed_tokens == tokens

@@ -10,7 +10,16 @@ from plait.config.routing import expert_shape
 from plait.config.spec import ModelSpec
 from plait.config.weights import count_weights
 from plait.protocol.errors import ConfigError, size_text
-from plait.protocol.limits import EXPANDED_KEYS, GRAPHED_PROMPTS, KEPT_STATES, SCORED_AT_ONCE, Drafts, Limits, MemoryUse
+from plait.protocol.limits import (
+    EXPANDED_KEYS,
+    GRAPHED_PROMPTS,
+    KEPT_STATES,
+    PROMPT_BUCKETS,
+    SCORED_AT_ONCE,
+    Drafts,
+    Limits,
+    MemoryUse,
+)
 
 _MOST_SLABS = 1 << 20  # a tiny model has no use for all of a large GPU
 _ROWS = {True: 256, False: 64}  # by whether the device is a GPU, as are those below
@@ -40,7 +49,10 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
     config, spec, memory = blueprint.config, blueprint.target.spec, blueprint.memory
     drafts = blueprint.speculation.drafts if blueprint.speculation else Drafts()
     usual_rows = min(_ROWS[gpu], (_ADAPTIVE_ROUND_TOKENS if drafts.adaptive else _ROUND_TOKENS) // drafts.nodes)
-    launched = int(_LAUNCH_FLOPS * len(spec.layers) / Cost(spec).token_flops) if gpu else 0
+    kinds = _graphed_kinds(config)
+    # A graph with its padding must take no longer than launching the step would.
+    launched = _LAUNCH_FLOPS * len(spec.layers) / Cost(spec).token_flops if gpu and True in kinds else 0
+    graphed = max(bucket for bucket in PROMPT_BUCKETS if bucket <= max(launched, GRAPHED_PROMPTS))
     for divisor in _SHRINKING:
         chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu] // divisor
         if chunk < 0:
@@ -49,7 +61,7 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
             chunk = max(chunk, spec.context_length, 0 if config.chunked_prefill_size else _ENCODER_STEP_TOKENS)
         rows = min(config.max_running_requests or usual_rows // divisor, chunk)
         limits = Limits(slabs=0, rows=rows, step_tokens=chunk, request_tokens=0, drafts=drafts)
-        limits = replace(limits, graphed_tokens=min(chunk, max(launched, GRAPHED_PROMPTS)))
+        limits = replace(limits, graphed_tokens=min(chunk, graphed))
         working = _working_bytes(blueprint, memory, limits) + _FIXED_BYTES[gpu]
         room = free - weights - working
         needs = f"{size_text(weights)} of {spec.dtype} weights and {size_text(working)} of working space"
@@ -95,7 +107,7 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
         limits = replace(limits, short_step_tokens=_SHORT_STEP_TOKENS[gpu])
     slabs += max(spare, 0)
     use = MemoryUse(free, weights, working, slabs * memory.slab_bytes if memory.groups else 0)
-    return replace(limits, slabs=slabs, request_tokens=longest, graphed_kinds=_graphed_kinds(config), memory=use)
+    return replace(limits, slabs=slabs, request_tokens=longest, graphed_kinds=kinds, memory=use)
 
 
 def _graphed_kinds(config: EngineConfig) -> tuple[bool, ...]:

@@ -6,6 +6,7 @@ MAX_DRAFTS = 62  # a verify row's ancestors fit one signed 64-bit mask
 SLACK = 2 * (MAX_DRAFTS + 2)  # positions past a request's end that steps already queued may still reach
 GRAPHED_DECODES = 512  # tokens; above this a step is bound by arithmetic, and no draft is cheap
 GRAPHED_PROMPTS = 1536  # tokens, and more where layers are so small that the host cannot launch them fast enough
+PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 SCORED_AT_ONCE = 128  # prompt positions; a whole prompt times the vocabulary would not fit
 KEPT_STATES = MAX_DRAFTS + 2  # hidden states for each row of a prediction layer: more than it lags by, or a round has
 EXPANDED_KEYS = 16384  # latents that a GPU turns into keys and values at a time, for prompts to attend to

@@ -9,18 +9,17 @@ import torch
 
 from plait.config.logs import Meter
 from plait.ops.types import Shape
-from plait.protocol.limits import GRAPHED_DECODES
+from plait.protocol.limits import GRAPHED_DECODES, PROMPT_BUCKETS
 from plait.state.dry_run import dry_run, is_dry
 
 _DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, GRAPHED_DECODES + 1, 32))
-_PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 
 Outputs = TypeVar("Outputs")
 
 
 def bucketed(largest: Shape) -> list[Shape]:
     """The shapes that serve every small step of this kind."""
-    buckets = _PROMPT_BUCKETS if largest.prompts else _DECODE_BUCKETS
+    buckets = PROMPT_BUCKETS if largest.prompts else _DECODE_BUCKETS
     return [
         replace(largest, tokens=tokens, decodes=min(tokens, largest.decodes) if largest.prompts else tokens)
         for tokens in buckets[: bisect_left(buckets, largest.tokens) + 1]
