@@ -74,8 +74,7 @@ def decode(
     if WINDOW is not None:
         oldest = tl.maximum(position - WINDOW + 1, 0)
     begin, end = share_of_keys(oldest, slot + (0 if STORES else 1), KEYS)
-    if parts is not None:  # few programs, so latency counts
-        prefetch_keys(keys, values, pages, page_stride, head, begin, slot, DIM, WIDTH, KEYS, PDL)
+    prefetch_keys(keys, values, pages, page_stride, head, begin, slot, DIM, WIDTH, KEYS, PDL)
 
     dims, members = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)
     heads = (token.to(tl.int64) * KV_HEADS + head) * GROUP + members

@@ -61,7 +61,8 @@ def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int
     if head_dim > 128 and splits >= 16:  # small passes, so that a short context still reaches many processors
         return Tile(rows, min(keys, 32), warps, 3, splits)
     # With more programs, those of one processor cover each other's waits.
-    twice = programs <= 2 * card.processors and 5 * keys * power_of_two(head_dim) * item_bytes < card.shared_bytes
+    few = programs <= (4 if head_dim <= 128 else 2) * card.processors
+    twice = few and 5 * keys * power_of_two(head_dim) * item_bytes < card.shared_bytes
     if item_bytes == 2 and head_dim <= 128 and programs > 6 * card.processors:
         return Tile(rows, min(keys, 64), 2, 5 if head_dim <= 64 else 3)
     return Tile(rows, keys, warps, 5 if twice else 3, splits)
@@ -86,9 +87,9 @@ def verify(card: Card, tokens: int, kv_heads: int, group: int, head_dim: int, it
 def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
     """`splits` is the number of passes over the keys, each for 256 columns of the result at most."""
     keys, passes = _keys_that_fit(card, head_dim, item_bytes), max(power_of_two(head_dim) // 256, 1)
-    fast = card.shared_bytes > _LARGE_SHARED and item_bytes == 2 and 64 < head_dim <= 512
+    fast = card.shared_bytes > _LARGE_SHARED and item_bytes == 2 and 32 < head_dim <= 512
     if fast and tokens > 2048 and head_dim <= 128:  # one program's products run during the other's softmax
-        return Tile(128, 64, warps=8, stages=2, registers=128)
+        return Tile(128, 64, warps=8, stages=2 if head_dim > 64 else 3, registers=128)
     if fast and (tokens > 2048 or head_dim > 256):
         return Tile(128, keys, warps=8, stages=3, splits=passes)
     if fast and head_dim > 128:
