@@ -138,19 +138,19 @@ def test_shutdown_ends_waiting_calls_and_refuses_new_ones(own, stalled):
 
 
 @pytest.mark.parametrize("end", ["shutdown", "drop"])
-def test_an_ended_engine_frees_its_model_without_a_garbage_collection(tiny, monkeypatch, request, end):
-    runners, forward = weakref.WeakSet(), Runner.forward
-    monkeypatch.setattr(Runner, "forward", lambda self, plan: runners.add(self) or forward(self, plan))
+def test_an_ended_engine_frees_its_model_though_the_collector_is_off(tiny, monkeypatch, request, end):
+    models, forward = weakref.WeakSet(), Runner.forward
+    monkeypatch.setattr(Runner, "forward", lambda self, plan: models.add(self.model) or forward(self, plan))
     gc.disable()
     request.addfinalizer(gc.enable)
     engine = plait.Engine(tiny().folder, max_total_tokens=512, skip_tokenizer_init=True)
     engine.generate(None, greedy(2), [5])
-    assert len(runners) == 1
+    assert len(models) == 1
     if end == "shutdown":
         engine.shutdown()
     else:
         del engine
-    assert len(runners) == 0
+    assert len(models) == 0
 
 
 def test_a_stream_keeps_its_engine_alive(tiny):
@@ -181,3 +181,11 @@ def test_a_script_needs_no_main_guard_no_shutdown_and_no_http_stack(tiny, tmp_pa
     )
     run = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "1 []\n", "")
+
+
+def test_a_mistake_about_text_is_refused_before_any_weight_is_fetched(tiny, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("plait.runner.load.list_tensors", lambda *arguments: fetched.append(arguments))
+    with pytest.raises(plait.ConfigError, match="typo"):
+        plait.Engine(tiny().folder, tool_call_parser="typo")
+    assert fetched == []

@@ -69,8 +69,8 @@ def test_one_running_request_at_a_time_goes_by_priority(start):
 @pytest.mark.parametrize(("size", "steps"), [(16, [16, 16, 8]), (-1, [40])])
 def test_chunked_prefill_size(start, tiny, monkeypatch, size, steps):
     counts, forward, prompt = [], Runner.forward, random_ids(40)
-    monkeypatch.setattr(Runner, "forward", lambda self, plan: counts.extend(plan.counts) or forward(self, plan))
     with start(chunked_prefill_size=size) as engine:
+        monkeypatch.setattr(Runner, "forward", lambda self, plan: counts.extend(plan.counts) or forward(self, plan))
         tiny().assert_greedy(prompt, engine.generate(None, greedy(1), prompt))
     assert counts == steps
 

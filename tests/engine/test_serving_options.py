@@ -49,7 +49,7 @@ def test_auto_truncation_cuts_the_output_and_then_the_prompt(tiny):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_only_a_stream_shortens_the_steps_of_a_prompt_beside_it(tiny, stream):
-    engine = OpenEngine(tiny().folder)
+    engine = OpenEngine(tiny().folder, device="cpu")
     engine.submit([[1]], greedy(20), stream=stream)
     engine.core.step()
     engine.submit([random_ids(600)], greedy(1))

@@ -64,8 +64,8 @@ class ThreadLink:
 
         def run() -> None:
             run_engine(blueprint, self._inbox, deliver, self._wanted.result)
+            gc.collect()  # graphs and their owners refer to each other
             if torch.cuda.is_initialized():
-                gc.collect()
                 torch.cuda.empty_cache()
 
         self._thread = threading.Thread(target=run, name="plait-engine", daemon=True)

@@ -34,6 +34,10 @@ def wake_gpu(device: str) -> None:
 
     def make_context() -> None:
         """The one that torch will use."""
+        from importlib.metadata import version
+
+        if version("torch").endswith("+cpu"):
+            return
         index, handle = int(device.partition(":")[2] or 0), ctypes.c_int()
         if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(handle), index) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), handle)

@@ -73,6 +73,7 @@ def load_runner(
     tables = sum(loader.table_bytes for loader in loaders)
     home = table_home(blueprint, device, tables, free - size)
     limits = choose_limits(blueprint, gpu=device.type == "cuda", free=free, weights=size + tables * (home == "device"))
+    wait()
     kits = []
     for (part, plan), loader in zip(parts, loaders, strict=True):
         with part.errors():
@@ -84,7 +85,6 @@ def load_runner(
             blueprint = replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts))
             return load_runner(blueprint, ops, rehearsed, wait)
         kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device, home == "pinned"))
-    wait()
     try:
         models: list[Any] = []
         for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):

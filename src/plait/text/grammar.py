@@ -81,7 +81,7 @@ def _ebnf_rule(source: str) -> str:
     if source.count("::=") > MAX_RULES:
         raise RequestError(f"ebnf may have at most {MAX_RULES:,} rules; merge some.")
     if _ONE_WAY.search(source):
-        raise RequestError("ebnf cannot use stop= or max_tokens=, which drafts cannot undo; use suffix= or lazy.")
+        raise RequestError("ebnf cannot use stop= or max_tokens=; use suffix= or lazy.")
     try:
         return f"%lark {{\n{any_to_lark(source)}\n}}"
     except Exception as error:  # the converter raises plain ones
