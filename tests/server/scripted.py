@@ -25,6 +25,9 @@ class Script:
             Ready(Limits(slabs=64, rows=2, step_tokens=512, request_tokens=blueprint.target.spec.context_length), "cpu")
         )
 
+    def proceed(self):
+        pass
+
     def send(self, command):
         if isinstance(command, Flush):
             self.deliver(Flushed(command.key, True))
