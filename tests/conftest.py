@@ -21,6 +21,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # every engine ends with a collection, which would walk all that the tests import
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
