@@ -52,14 +52,13 @@ def main() -> None:
     given = parser.parse_args()
     for preset in given.presets:
         with preset_folder(preset) as folder, Engine(folder, load_format="dummy") as engine:
-            workloads = [named_workload(name, None) for name in given.workload or USUAL]
-            plain = [run(engine, workload, 0) for workload in workloads]  # the profiler slows all that follows it
-            for workload, unprofiled in zip(workloads, plain, strict=True):
+            run(engine, named_workload("prefill", None), 0)  # to warm up
+            for workload in (named_workload(name, None) for name in given.workload or USUAL):
                 (seconds, span, spent), kinds = timeline(engine, workload), Counter[str]()
                 for name, own in spent.items():
                     kinds[next(kind for kind, pattern in KINDS.items() if re.match(f".*({pattern})", name))] += own
                 kinds |= {"gaps": span - spent.total(), "before and after": seconds - span}
-                print(f"{preset} {workload.name}: {seconds * 1e3:.1f} ms, {unprofiled * 1e3:.1f} without the profiler")
+                print(f"{preset} {workload.name}: {seconds * 1e3:.1f} ms")
                 print("  " + ", ".join(f"{kind} {own / seconds:.1%}" for kind, own in kinds.items()))
                 print(
                     "  " + ", ".join(f"{name[:28]} {own * 1e3:.1f}" for name, own in spent.most_common(12)), flush=True
