@@ -87,7 +87,8 @@ def test_more_short_prompts_than_the_grid_has_programs():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "window"), [((32, 8, 128), None), ((28, 4, 80), 500), ((8, 1, 256), 512), ((8, 1, 512), None)]
+    ("heads", "window"),
+    [((32, 8, 128), None), ((28, 4, 80), 500), ((8, 1, 256), 512), ((8, 1, 512), None), ((32, 8, 64), None)],
 )
 def test_real_sizes(dtype, heads, window):
     decodes = [(length, 1) for length in range(5, 3000, 41)]

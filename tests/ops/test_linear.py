@@ -50,8 +50,9 @@ def test_products_of_real_sizes(dtype, rows):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("fused", [{"norm", "gated"}, {"gated", "gelu", "residual"}])
-def test_many_rows_take_their_gate_inside_the_product_on_hopper(dtype, fused, monkeypatch):
-    """The last band of rows is short, and no size is a whole number of tiles."""
+@pytest.mark.parametrize(("rows", "share"), [(17 * 128 + 5, 34), (70, 30), (131, 30), (201, 126)])
+def test_many_rows_take_their_gate_inside_the_product_on_hopper(dtype, fused, rows, share, monkeypatch):
+    """Each tile, by a processor's share of the outputs. No size is a whole number of tiles, or of bands of them."""
     ops = tuned()
     from plait.ops.cuda import card, linear
 
@@ -61,7 +62,8 @@ def test_many_rows_take_their_gate_inside_the_product_on_hopper(dtype, fused, mo
         monkeypatch.setattr(linear, "card", lambda device: card.Card(4, 227 << 10, 9))
         monkeypatch.setattr(card.Card, "launch", {"PDL": False})
     monkeypatch.setattr(linear.rowwise, "activate", None)
-    check(ops, dtype, 17 * 128 + 5, 72, 2056 if GPU else 136, fused - ({"norm"} if not GPU else set()))
+    outputs = share * card.card(DEVICE).processors // 8 * 8
+    check(ops, dtype, rows, 200, outputs, fused - ({"norm"} if not GPU else set()))
 
 
 @pytest.mark.gpu

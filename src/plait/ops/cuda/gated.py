@@ -8,19 +8,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from plait.ops.cuda.card import Card, Scalar, ceil_div, let_next_start, wait_for_previous
 from plait.ops.cuda.rowwise import activated
-from plait.ops.cuda.tiles import Tile
+from plait.ops.cuda.tiles import GATED_ROWS, Tile
 from plait.ops.types import Activation
 
-_ROWS = tl.constexpr(128)
+_ROWS = tl.constexpr(GATED_ROWS)
 _BAND = tl.constexpr(16)  # tiles of rows that pass the same weights together, which keeps both in the L2 cache
 
 
 def gated_product(x: Tensor, weight: Tensor, gate: Activation, gpu: Card, tile: Tile) -> Tensor:
     (rows, inputs), outputs = x.shape, len(weight) // 2
     out, describe = x.new_empty(rows, outputs), TensorDescriptor.from_tensor
-    _gated[(min(gpu.processors, ceil_div(rows, _ROWS.value) * ceil_div(outputs, tile.rows)),)](
-        describe(x, [_ROWS.value, tile.depth]), describe(weight.view(2, outputs, inputs), [2, tile.rows, tile.depth]),
-        describe(out, [_ROWS.value, tile.rows]), rows,
+    _gated[(min(gpu.processors, ceil_div(rows, GATED_ROWS) * ceil_div(outputs, tile.rows)),)](
+        describe(x, [GATED_ROWS, tile.depth]), describe(weight.view(2, outputs, inputs), [2, tile.rows, tile.depth]),
+        describe(out, [GATED_ROWS, tile.rows]), rows,
         OUTPUTS=outputs, INPUTS=inputs, GATE=gate, TILE=tile.rows, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip
@@ -41,6 +41,7 @@ def _gated(
         band = tile // (_BAND * ACROSS) * _BAND
         within, height = tile - band * ACROSS, tl.minimum(down - band, _BAND)
         row, column = (band + within % height) * _ROWS, within // height * TILE
+        row = tl.maximum(tl.minimum(row, count - _ROWS), 0)  # overlapping the tile before is faster than overhanging
         both = tl.zeros([_ROWS, 2 * TILE], tl.float32)
         for begin in range(0, INPUTS, DEPTH):
             both = tl.dot(x.load([row, begin]), weight.load([0, column, begin]).reshape(2 * TILE, DEPTH).T, both)

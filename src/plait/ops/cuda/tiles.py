@@ -6,6 +6,7 @@ from functools import cache
 from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
+GATED_ROWS = 128  # of inputs, in a tile of the gated product
 SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
 EXPANDED_FROM = 80  # queries for each latent; with fewer, the absorbed form is faster
 _USUAL_NODES = 5  # of a verify row
@@ -20,6 +21,9 @@ class Tile:
     stages: int = 1
     splits: int = 1  # programs that share the loop
     registers: int | None = None  # a thread's, where fewer let another program onto the processor
+
+
+_GATED = (Tile(32, 128, warps=8, stages=4), Tile(64, 64, warps=8, stages=6), Tile(128, 64, warps=8, stages=4))
 
 
 @cache
@@ -47,9 +51,16 @@ def few_rows(card: Card, rows: int, outputs: int, inputs: int, gated: bool, item
 
 def gated(card: Card, rows: int, outputs: int, inputs: int, item_bytes: int) -> Tile | None:
     """None where cuBLAS and a separate gate are faster, or rows are not aligned for Hopper's copy engine."""
-    fits = card.generation == 9 and item_bytes == 2 and outputs % 8 == inputs % 8 == 0
-    many = rows >= 512 and rows * outputs >= 2 * card.processors * 128 * 128
-    return Tile(128, 64, warps=8, stages=4) if fits and many else None
+    if card.generation != 9 or item_bytes != 2 or outputs % 8 or inputs % 8:
+        return None
+    if rows > 2 * GATED_ROWS:
+        return _GATED[-1] if rows >= 512 and rows * outputs >= 2 * card.processors * 128 * 128 else None
+    for tile in _GATED:  # the narrowest that gives no processor a second turn
+        programs = ceil_div(rows, GATED_ROWS) * ceil_div(outputs, tile.rows)
+        if programs <= card.processors:
+            return tile if programs >= 0.7 * card.processors else None
+    busy = programs / (ceil_div(programs, card.processors) * card.processors)
+    return _GATED[-1] if rows > 192 and busy >= 0.8 else None
 
 
 @cache
