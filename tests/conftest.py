@@ -7,6 +7,8 @@ import torch
 
 from tests.support.interpreter import hasten
 
+LONGEST_FILES = ("test_compile.py", "test_same_answers.py", "test_drafts.py")
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # the GPU's kernels then run on the CPU; must be set before they are imported
     hasten()
@@ -16,7 +18,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name != "test_compile.py")  # the longest file must not begin last
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)  # or one worker would run them alone at the end
     gc.collect()
     gc.freeze()  # every engine ends with a collection, which would walk all that the tests import
 
