@@ -2,16 +2,21 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test
+.PHONY: serve test lint pytest
 
 serve: .venv/.serve
 	$(BIN)/plait serve --model-path "$(MODEL)" $(ARGS)
 
 test: .venv/.test
+	$(MAKE) --jobs 2 --no-print-directory lint pytest
+
+lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .venv/.torch:

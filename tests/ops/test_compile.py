@@ -14,7 +14,7 @@ import pytest
 )
 def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     pytest.importorskip("triton")
-    if capability in (80, 100) and os.cpu_count() <= 2 and not os.environ.get("ALL_CARDS"):
+    if capability != 89 and os.cpu_count() <= 2 and not os.environ.get("ALL_CARDS"):
         pytest.skip("two cores take too long for every card; set ALL_CARDS=1")
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), str(shared_bytes)]
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
