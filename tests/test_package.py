@@ -50,7 +50,8 @@ with plait.Engine({str(tiny().folder)!r}, dtype="float32", max_total_tokens=64, 
     [token] = engine.generate(input_ids=[1, 2], sampling_params=dict(temperature=0, max_tokens=1))["output_ids"]
 print(plait.__file__, token, *sys.modules, sep="\\n")
 """
-    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
     origin, token, *loaded = python("-c", script, **elsewhere).splitlines()
     assert Path(origin).is_relative_to(site) and int(token) == tiny().logprobs([1, 2])[-1].argmax()
     assert not HTTP_STACK & set(loaded)

@@ -33,8 +33,9 @@ def test_the_fused_layout(tiny, name, tmp_path):
 
 def test_fused_weights_for_the_identity_experts_are_left_out(tiny, tmp_path):
     checkpoint = tiny("longcat")
-    state = checkpoint.model.state_dict()
-    more = {name: torch.cat([x, x[:3]]) for name, x in state.items() if name.endswith("gate_up_proj")}
+    state, config = checkpoint.model.state_dict(), checkpoint.model.config
+    choices = config.n_routed_experts + config.zero_expert_num  # some releases of transformers hold them all already
+    more = {name: torch.cat([x, x])[:choices] for name, x in state.items() if name.endswith("gate_up_proj")}
     check(checkpoint, rewritten(checkpoint, tmp_path, lambda _: state | more))
 
 
