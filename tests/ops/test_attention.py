@@ -62,6 +62,13 @@ def test_heads_too_wide_for_one_pass(dtype):
     Step(([(40, 1)], [(16, 70)], 1), (2, 1, 400), dtype, normed=True).vary(50, 200, v_norm=True).check_tuned()
 
 
+@pytest.mark.parametrize(("heads", "window"), [((2, 1, 200), 40), ((4, 4, 80), None)])
+def test_a_lone_decode_in_many_small_programs(heads, window):
+    """A wide head's parts are merged by several programs; with more KV heads, each split takes several passes."""
+    for length in (0, 300):
+        Step(([(length, 1)], [], 0), heads, torch.float16, window, normed=True).check_tuned()
+
+
 @pytest.mark.parametrize("dtype", WIDE_UNLESS_GPU)
 @pytest.mark.parametrize("name", ["decodes", "trees"])
 def test_with_no_pair_to_turn_keys_are_stored_as_they_come(dtype, name):

@@ -42,6 +42,8 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
     if shape.decodes:
         if shape.drafts:
             tile, programs = tiles.verify(gpu, shape.decodes, kv_heads, group, dim, item_bytes)
+        elif shape.tokens == 1:
+            tile, programs = tiles.lone_decode(gpu, kv_heads, group, dim, item_bytes, attend.window), 1
         else:
             tile, programs = tiles.decode(gpu, shape.decodes * kv_heads, group, dim, item_bytes), shape.decodes
         parts = totals = None
@@ -58,9 +60,10 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         else:
             decode[grid](*inputs, parts, totals, layout.sizes, scale, attend.sinks, V_NORM=attend.v_norm, **options)
         if tile.splits > 1:
-            merge[(heads, shape.decodes)](
+            merging = tiles.merge(max(tile.splits, 16), dim)  # so that small batches share one kernel
+            merge[(heads, shape.decodes, ceil_div(dim, merging.depth))](
                 parts, totals, out, None if fused and not shape.drafts else layout.sizes, tile.splits,
-                DIM=dim, WIDTH=power_of_two(dim), SPLITS=max(power_of_two(tile.splits), 16), **gpu.launch,
+                DIM=dim, TILE=merging.depth, SPLITS=merging.rows, num_warps=merging.warps, **gpu.launch,
             )  # fmt: skip
     if shape.prompts:
         tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes)

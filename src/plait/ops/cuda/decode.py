@@ -118,12 +118,12 @@ def decode(
 @triton.jit(do_not_specialize=["splits"])
 def merge(
     parts: Pointer, totals: Pointer, out: Pointer, sizes: Pointer, splits: Scalar,
-    DIM: constexpr, WIDTH: constexpr, SPLITS: constexpr, PDL: constexpr,
+    DIM: constexpr, TILE: constexpr, SPLITS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
     token = tl.program_id(1)
     head = token * tl.num_programs(0) + tl.program_id(0)
-    index, dims = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    index, dims = tl.arange(0, SPLITS), tl.program_id(2) * TILE + tl.arange(0, TILE)
     wait_for_previous(PDL)
     if sizes is not None:  # noqa: SIM102 (the outer test is decided when compiling)
         if token >= tl.load(sizes + 2):

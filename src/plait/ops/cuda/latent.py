@@ -14,8 +14,6 @@ from plait.ops.cuda.rotate import PAGE
 from plait.ops.types import Batch, Latent, PagedKV
 from plait.protocol.limits import EXPANDED_KEYS
 
-_MERGED = 2048  # numbers in one program, whose one warp adds them without a barrier
-
 
 def latent(q: Tensor, kv: Tensor, batch: Batch, cache: PagedKV, layer: Latent) -> Tensor:
     """Prompts are expanded, unless they are too short to repay the making of their sequences' keys."""
@@ -49,11 +47,11 @@ def attend_absorbed(q: Tensor, turned: Tensor, batch: Batch, cache: PagedKV, lay
         KEYS=tile.depth, num_warps=tile.warps, num_stages=tile.stages, **_widths(layer), **gpu.launch,
     )  # fmt: skip
     if tile.splits > 1:
-        splits = power_of_two(tile.splits)
-        columns = min(_MERGED // splits, power_of_two(rank))
-        latent_absorbed.merge[(tokens * heads, ceil_div(rank, columns))](
-            parts, totals, out, tile.splits, RANK=rank, TILE=columns, SPLITS=splits, num_warps=1, **gpu.launch
-        )
+        merging = tiles.merge(tile.splits, rank)
+        latent_absorbed.merge[(tokens * heads, ceil_div(rank, merging.depth))](
+            parts, totals, out, tile.splits, RANK=rank, TILE=merging.depth, SPLITS=merging.rows,
+            num_warps=merging.warps, **gpu.launch,
+        )  # fmt: skip
     return out
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
+from plait.config.memory import PAGE
 from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
@@ -77,6 +78,25 @@ def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int
     if item_bytes == 2 and head_dim <= 128 and programs > 6 * card.processors:
         return Tile(rows, min(keys, 64), 2, 5 if head_dim <= 64 else 3)
     return Tile(rows, keys, warps, 5 if twice else 3, splits)
+
+
+@cache
+def lone_decode(card: Card, kv_heads: int, group: int, head_dim: int, item_bytes: int, window: int | None) -> Tile:
+    """Many small programs, since those with much shared memory slow the one-row products around them."""
+    tile, width = decode(card, kv_heads, group, head_dim, item_bytes), power_of_two(head_dim)
+    if item_bytes != 2:
+        return tile
+    keys = min(64 if width <= 64 or (width == 128 and kv_heads <= 2) else 32, tile.depth)
+    warps, splits = min(max(tile.rows * width // 1024, 2), 8), min(ceil_div(4 * card.processors, kv_heads), 64)
+    one_pass = window is not None and window + PAGE <= keys * splits
+    return Tile(tile.rows, keys, warps, 1 if one_pass else 3, splits)
+
+
+@cache
+def merge(parts: int, width: int) -> Tile:
+    """`rows` are one head's parts, and `depth` their columns in one program, whose warp adds them without a barrier."""
+    rows = power_of_two(parts)
+    return Tile(rows, min(power_of_two(width), 2048 // rows), warps=1)
 
 
 @cache
