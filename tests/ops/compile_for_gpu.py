@@ -41,7 +41,8 @@ def compile_all(capability, shared_bytes):
     layout = Layout(*(torch.zeros(size, dtype=torch.int32) for size in (3, 256, 256, 257)))
     cache, norm = PagedKV(empty(2, 8, 16, 128), empty(2, 8, 16, 128), tables.pages[0]), Norm(empty(128), 1e-6)
     unlimited = (Shape(1, 1, False), Shape(64, 64, False), Shape(256, 256, False), Shape(4096, 0, True))
-    for shape, window in (*((shape, None) for shape in unlimited), (Shape(1024, 8, True, True), 99)):
+    windowed = (Shape(1, 1, False), Shape(1024, 8, True, True))
+    for shape, window in [(shape, None) for shape in unlimited] + [(shape, 99) for shape in windowed]:
         batch = CUDA.prepare(layout, tables.table, shape)
         q, *kv = empty(shape.tokens, 32, 128).split([16, 8, 8], dim=1)
         CUDA.attention(q, kv, batch, cache, Attend(1.0, torch.empty(64, 128), 64, window, norm, norm))
