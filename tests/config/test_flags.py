@@ -12,6 +12,7 @@ from plait.config.engine import EngineConfig
 from plait.config.sizing import choose_limits, usable_bytes
 from tests.support.checkpoints import greedy, random_ids
 from tests.support.cores import OpenEngine, preset_of
+from tests.support.kernels import GPU
 
 GIB = 1 << 30
 SMALL = {"device": "cpu", "dtype": "float32", "skip_tokenizer_init": True, "max_total_tokens": "1K"}
@@ -98,13 +99,13 @@ def test_the_kinds_of_step_that_may_be_captured(options, decodes, prompts):
     assert (False in kinds, True in kinds) == (decodes, prompts)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("drafter", [False, True])
 @pytest.mark.parametrize(("options", "decodes", "prompts"), GRAPH_OPTIONS)
 def test_only_those_kinds_are_replayed(tiny, options, decodes, prompts, drafter):
     drafting = {"speculative_draft_model_path": tiny().folder, "speculative_num_steps": 2} if drafter else {}
     engine, prompt = OpenEngine(tiny().folder, max_running_requests=2, **options, **drafting), random_ids(9)
     tiny().assert_greedy(prompt, engine.generate(prompt, greedy(8)))
+    prompts &= GPU  # a CPU has no tapes for them
     firsts, tails = engine.runner.passes.replays
     assert (firsts - prompts > 0, tails) == (decodes, prompts)
     if drafter:

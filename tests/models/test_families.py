@@ -5,7 +5,7 @@ import torch
 
 import plait
 from tests.support.checkpoints import HYBRIDS, MIXTURES, RECURRENT, VARIANTS, greedy, random_ids
-from tests.support.cores import OpenEngine, meta
+from tests.support.cores import OpenEngine, assert_replayed, meta
 from tests.support.kernels import GPU, tuned
 
 
@@ -50,9 +50,7 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
     assert sum(meta(run(crowd, tokens), "num_retractions")) > 0
     steps = 50 if name in MIXTURES else 100
     assert engine.core.overlapped_steps > steps
-    if GPU:
-        firsts, tails = engine.runner.passes.replays
-        assert engine.runner.ops is tuned() and firsts > steps and tails
+    assert_replayed(engine, steps)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])

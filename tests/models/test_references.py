@@ -6,9 +6,8 @@ import pytest
 
 import plait
 from tests.support.checkpoints import REFERENCES, Oracle, greedy
-from tests.support.cores import OpenEngine, meta
+from tests.support.cores import OpenEngine, assert_replayed, meta
 from tests.support.jet import PlainJet
-from tests.support.kernels import GPU, tuned
 
 NAMES = ["jet-nemotron", "gemma4", "longcat-ngram"]
 
@@ -64,8 +63,7 @@ def test_under_preemption(name):
     prompts, salts = [case["prompt_ids"] for case in cases], [str(index) for index in range(len(cases))]
     results = engine.generate(prompts, greedy(24), return_logprob=True, cache_salt=salts)
     assert sum(meta(check(cases, results), "num_retractions")) > 0
-    if GPU:
-        assert engine.runner.ops is tuned() and min(engine.runner.passes.replays) > 0
+    assert_replayed(engine, 1)
 
 
 def test_the_plain_jet_nemotron_is_the_authors_model():

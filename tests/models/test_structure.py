@@ -68,7 +68,7 @@ def test_models_do_arithmetic_only_through_ops(tiny, name):
 
         return run
 
-    ops = replace(REFERENCE, **{f.name: unwatched(getattr(REFERENCE, f.name)) for f in fields(REFERENCE)[1:]})
+    ops = replace(REFERENCE, **{f.name: unwatched(getattr(REFERENCE, f.name)) for f in fields(REFERENCE)[2:]})
     runner, plan = prompt_step(tiny(name), ops, OneRank())
     runner.tables.update(plan)
     with Arithmetic() as arithmetic:

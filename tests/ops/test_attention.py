@@ -80,6 +80,7 @@ def test_with_no_pair_to_turn_keys_are_stored_as_they_come(dtype, name):
 
 
 @pytest.mark.parametrize("name", ["decodes", "mixed", "trees"])
+@pytest.mark.only("reference")
 def test_the_reference_scores_a_few_queries_at_a_time_to_the_same_result(name, monkeypatch):
     step = Step(name, HEADS["odd"], torch.float32).vary(12, 12, cap=3.0, sinks=randn(6))
     whole = step.run(REFERENCE, step.planes)[1]
@@ -116,6 +117,7 @@ def test_pages_past_four_billion_elements():
 
 
 @pytest.mark.parametrize(("name", "window"), [("mixed", None), ("mixed", 20), ("trees", None), ("trees", 3)])
+@pytest.mark.only("reference")
 def test_the_reference_is_attention(name, window):
     step = Step(name, HEADS["odd"], torch.float32, window)
     _, actual = step.run(REFERENCE, step.planes)

@@ -12,6 +12,7 @@ import pytest
 @pytest.mark.parametrize(
     ("capability", "shared_bytes"), [(80, 163 << 10), (89, 99 << 10), (90, 227 << 10), (100, 227 << 10)]
 )
+@pytest.mark.only("cuda")
 def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     pytest.importorskip("triton")
     if capability != 89 and os.cpu_count() <= 2 and not os.environ.get("ALL_CARDS"):

@@ -20,7 +20,7 @@ TREE, CHAIN = [0, 0, 0, 1, 1, 2, 3, 6, 7], [0, *range(8)]  # the parent of each 
 
 
 @pytest.fixture(params=["tuned", "reference"])
-def ops(request):
+def ops(request, back_end):
     return tuned() if request.param == "tuned" else REFERENCE
 
 

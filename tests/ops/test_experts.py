@@ -9,7 +9,7 @@ from plait.config.routing import Routing
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.experts import route
 from plait.ops.types import Clamp, Mixture, Norm, Router
-from tests.support.kernels import DEVICE, DTYPES, WIDE_UNLESS_GPU, assert_near, ints, randn, tuned
+from tests.support.kernels import DEVICE, DTYPES, WIDE_UNLESS_GPU, assert_near, ints, packed, randn, tuned
 
 GROUPED = {"groups": 3, "kept_groups": 2}
 ROUTINGS = {
@@ -42,10 +42,11 @@ def check(mixture, tokens, padding=0, residual=True):
     x = randn(tokens + padding, mixture.down.shape[1], dtype=mixture.down.dtype)
     x[tokens:] = torch.nan
     rows, onto = ints([1] * tokens + [0] * padding), randn(*x.shape, dtype=x.dtype, scale=0.05) if residual else None
-    actual = tuned().experts(x, rows, mixture, onto)[:tokens]
+    own = replace(mixture, gate_up=packed(tuned(), mixture.gate_up, True), down=packed(tuned(), mixture.down))
+    actual = tuned().experts(x, rows, own, onto)[:tokens]
     assert actual.dtype == x.dtype
     assert_near(actual, REFERENCE.experts(x, rows, mixture, onto)[:tokens])
-    assert torch.equal(actual, tuned().experts(x, rows, mixture, onto)[:tokens])
+    assert torch.equal(actual, tuned().experts(x, rows, own, onto)[:tokens])
 
 
 @pytest.mark.parametrize("dtype", WIDE_UNLESS_GPU)
@@ -70,6 +71,7 @@ def test_norms(tokens, name, own):
 
 
 @pytest.mark.parametrize("name", ["softmax", "sigmoid"])
+@pytest.mark.only("cuda")
 def test_ties_go_to_the_first_nan_to_real_experts_and_padding_to_none(name):
     tuned()
     from plait.ops.cuda import experts

@@ -8,7 +8,7 @@ import torch
 from plait.config.latent import LatentShape
 from plait.ops.reference import REFERENCE
 from plait.ops.types import Latent, Norm, PagedKV
-from tests.support.kernels import DTYPES, WIDE_UNLESS_GPU, assert_near, randn, tuned
+from tests.support.kernels import DTYPES, WIDE_UNLESS_GPU, assert_finite, assert_near, randn
 from tests.support.steps import Step
 
 ODD, REAL = LatentShape(40, 24, 12, 20), LatentShape(512, 128, 64, 128)
@@ -29,13 +29,13 @@ class LatentStep(Step):
     def run(self, ops, planes):
         batch = ops.prepare(self.layout, self.table, self.shape)
         out = ops.latent(self.q, self.kv, batch, PagedKV(planes[:, 0], planes[:, 0], self.pages), self.layer)
-        assert out.isfinite().all()
+        assert_finite(ops, out, self.live)
         return batch, out[: self.live]
 
 
 @pytest.fixture
 def expansions(monkeypatch):
-    tuned()
+    pytest.importorskip("triton")
     from plait.ops.cuda import latent
 
     calls, expand = [], latent._attend_expanded
@@ -52,12 +52,15 @@ def test_decodes_drafts_and_short_chunks_are_absorbed(dtype, name, adjacent, exp
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("span", [4096, 50])
-def test_prompts_are_expanded_also_after_cached_tokens_and_in_several_passes(dtype, span, expansions, monkeypatch):
+def test_prompts_are_expanded_also_after_cached_tokens_and_in_several_passes(
+    dtype, span, expansions, monkeypatch, back_end
+):
     monkeypatch.setattr("plait.ops.cuda.latent.EXPANDED_KEYS", span)
     LatentStep(CHUNKS, 2, ODD, dtype, keys=250).check_tuned()  # a graph knows only a bound on the keys
-    assert expansions
+    assert bool(expansions) == (back_end == "cuda")
 
 
+@pytest.mark.only("reference")
 def test_the_references_two_forms_agree(monkeypatch):
     step, results = LatentStep(CHUNKS, 11, ODD, torch.float32), []
     for absorbed in (True, False):

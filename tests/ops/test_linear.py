@@ -6,12 +6,12 @@ import torch
 
 from plait.ops.reference import REFERENCE
 from plait.ops.types import Norm
-from tests.support.kernels import DEVICE, DTYPES, GPU, assert_near, randn, tuned
+from tests.support.kernels import DEVICE, DTYPES, GPU, assert_near, packed, randn, tuned
 
 FUSIONS = [set(), {"norm", "bias"}, {"norm", "gated"}, {"residual"}, {"norm", "bias", "gated", "gelu", "residual"}]
 
 
-def check(ops, dtype, rows, inputs, outputs, fused, packed=True):
+def check(ops, dtype, rows, inputs, outputs, fused):
     torch.manual_seed(rows)
     height = outputs * (2 if "gated" in fused else 1)
     x, weight = randn(rows, inputs, dtype=dtype), randn(height, inputs, dtype=dtype, scale=inputs**-0.5)
@@ -20,7 +20,7 @@ def check(ops, dtype, rows, inputs, outputs, fused, packed=True):
     def run(ops, kind):
         return ops.linear(
             x.to(kind),
-            ops.pack(weight.to(kind)) if packed else weight.to(kind),
+            packed(ops, weight.to(kind), "gated" in fused),
             bias.to(kind) if "bias" in fused else None,
             norm=Norm(scale.to(kind), 1e-5) if "norm" in fused else None,
             gate=("gelu" if "gelu" in fused else "silu") if "gated" in fused else None,
@@ -51,6 +51,7 @@ def test_products_of_real_sizes(dtype, rows):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("fused", [{"norm", "gated"}, {"gated", "gelu", "residual"}])
 @pytest.mark.parametrize(("rows", "share"), [(17 * 128 + 5, 34), (70, 30), (131, 30), (201, 126)])
+@pytest.mark.only("cuda")
 def test_many_rows_take_their_gate_inside_the_product_on_hopper(dtype, fused, rows, share, monkeypatch):
     """Each tile, by a processor's share of the outputs. No size is a whole number of tiles, or of bands of them."""
     ops = tuned()
@@ -76,20 +77,10 @@ def test_float32_stays_exact_when_the_process_allows_tf32():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2101, 37), (9, 576, 2000), (70, 51, 1031)])
-def test_the_reference_keeps_its_accuracy_in_16_bits(dtype, packed, rows, inputs, outputs):
-    check(REFERENCE, dtype, rows, inputs, outputs, {"norm", "bias", "gated", "residual"}, packed)
-
-
-@pytest.mark.parametrize("largest", [1e3, 1e6])
-def test_a_cpu_without_16_bit_products_packs_what_float16_can_hold(monkeypatch, largest):
-    monkeypatch.setattr("plait.ops.reference.linear._cpu_multiplies", lambda dtype: False)
-    x, weight = torch.randn(5, 70).bfloat16(), torch.randn(33, 70).bfloat16()
-    weight[3, 4] = largest
-    packed = REFERENCE.pack(weight)
-    assert (packed is weight) == (largest > 65504 or torch.backends.quantized.engine != "x86")
-    assert_near(REFERENCE.linear(x, packed), x.double() @ weight.double().T)
+@pytest.mark.only("reference")
+def test_the_reference_keeps_its_accuracy_in_16_bits(dtype, rows, inputs, outputs):
+    check(REFERENCE, dtype, rows, inputs, outputs, {"norm", "bias", "gated", "residual"})
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from torch.nn.functional import silu, softplus
 from plait.ops.reference import REFERENCE
 from plait.ops.types import Delta, Layout, Shape, States
 from tests.support.jet import delta_rule
-from tests.support.kernels import DEVICE, DTYPES, assert_near, ints, randn, token_table, tuned
+from tests.support.kernels import DEVICE, DTYPES, assert_finite, assert_near, ints, randn, token_table, tuned
 
 STEPS = {  # decode rows, the lengths of prompt chunks, padding
     "decodes": (3, [], 2),
@@ -44,7 +44,8 @@ class Step:
         for ops in (tuned(), REFERENCE):
             self.states.buffer[self.pages] = self.initial
             out = run(ops, ops.prepare(self.layout, self.table, self.shape))
-            assert out.isfinite().all() and out.dtype == as_precise_as
+            assert_finite(ops, out, len(expected))
+            assert out.dtype == as_precise_as
             assert_near(out[: len(expected)], expected, slack=2)  # the chunked form rounds several times over
             assert_near(self.states.buffer[self.pages].flatten(1).to(as_precise_as), final.flatten(1))
             size = self.initial[0].numel()

@@ -66,6 +66,7 @@ def test_the_highest_perturbed_score_is_the_token_drawn():
     assert reference.argmax(1).tolist() == REFERENCE.sample(scores, places, table, None).tolist()
 
 
+@pytest.mark.only("reference")
 def test_the_filters_keep_what_transformers_keeps():
     filters = FILTERS[1:]
     table, places = settings(filters)
@@ -88,6 +89,7 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary():
 
 
 @pytest.mark.parametrize("vary", ["seed", "high word", "index"])
+@pytest.mark.only("reference")
 def test_draws_follow_the_softmax(vary):
     logits, draws = torch.tensor([2.0, 1, 0, 0, -1, 0.5]), 4000
     keys = {"seed": lambda n: (n, 0, 0), "high word": lambda n: (7, n, 3), "index": lambda n: (7, 0, n)}[vary]
@@ -96,6 +98,7 @@ def test_draws_follow_the_softmax(vary):
     assert ((winners.bincount(minlength=6) - expected) ** 2 / expected).sum() < 20.5  # chi-squared at 0.001
 
 
+@pytest.mark.only("reference")
 def test_noise_is_finite_and_depends_only_on_the_token():
     noise = gumbel(-5, 12, 9, torch.arange(1_000_000))
     assert noise.isfinite().all()

@@ -5,7 +5,6 @@ import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -53,13 +52,8 @@ def stub_kernels():
 
 
 def graphed_runner(blueprint):
-    staging, passes, shared = runner_module.Staging, runner_module.Passes, runner_module.Shared
-    limits = []
-    runner_module.Staging = lambda *args: limits.append(args[0]) or staging(*args)
-    runner_module.Passes = lambda *args: passes(*args[:5], limits[0], *args[6:])
-    runner_module.Shared = lambda *args: replace(shared(*args), graphed=True)
+    runner_module._REPLAYERS["cpu", "cuda"] = runner_module.Graphs
     runner = load_runner(blueprint, CUDA)
-    runner_module.Staging, runner_module.Passes, runner_module.Shared = staging, passes, shared
     runner.runs_ahead = True
     return runner
 

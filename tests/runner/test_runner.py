@@ -105,7 +105,7 @@ def test_plain_decodes_are_sampled_by_a_graph_to_the_same_tokens(tiny):
     eager = engine.generate(prompts, params, return_logprob=True)
     assert engine.runner.draws.replays == 0
     assert [own["output_ids"] for own in engine.generate(prompts, params)] == [own["output_ids"] for own in eager]
-    assert engine.runner.draws.replays == 11 * GPU
+    assert engine.runner.draws.replays == (11 if GPU else 6)  # a CPU records at the first step of each size
 
 
 REAL_SHAPES = {

@@ -7,7 +7,7 @@ import pytest
 from plait.config.memory import PAGE
 from plait.config.states import Windowed
 from tests.support.checkpoints import HYBRIDS, greedy, random_ids
-from tests.support.cores import OpenEngine, meta
+from tests.support.cores import OpenEngine, assert_replayed, meta
 from tests.support.drafters import (
     ASSISTANTS,
     CHAIN,
@@ -21,7 +21,7 @@ from tests.support.drafters import (
     noise,
     watch_drafts,
 )
-from tests.support.kernels import GPU, tuned
+from tests.support.kernels import GPU
 from tests.support.prediction import PREDICTING, PlainPrediction
 
 FAMILIES = ["llama", "mistral", "qwen2-mixed", "qwen3", *HYBRIDS, "gemma4-unified"]
@@ -96,9 +96,7 @@ def test_batched_on_cache_hits_and_under_preemption(tiny, alone, name, drafter, 
     engine.runner.runs_ahead = GPU
     warm = check(engine.generate(PROMPTS[::4], PARAMS[::4], return_logprob=True), mixed[::4])
     assert meta(warm, "cached_tokens")[0] == 336
-    if GPU:
-        firsts, tails = engine.runner.passes.replays
-        assert engine.runner.ops is tuned() and firsts and bool(tails) != (drafter == "prediction")
+    assert_replayed(engine, 1, tails=drafter != "prediction")
 
     engine.squeeze(pages=8)
     assert sum(meta(check(engine.generate(*CROWD, return_logprob=True), crowded), "num_retractions")) > 0

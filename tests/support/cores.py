@@ -95,3 +95,10 @@ class OpenEngine:
 
 def meta(results, key):
     return [result["meta_info"][key] for result in results]
+
+
+def assert_replayed(engine, steps, tails=True):
+    """By the device's tuned ops. Only a GPU replays the tails of steps with prompts."""
+    runner = engine.runner
+    assert runner.ops.name == runner.device.type
+    assert runner.passes.replays[0] >= steps and bool(runner.passes.replays[1]) == (tails and runner.ops.name == "cuda")

@@ -10,7 +10,7 @@ import torch
 from plait.config.memory import PAGE, pages_for
 from plait.ops.reference import REFERENCE
 from plait.ops.types import Attend, Layout, Norm, PagedKV, Shape
-from tests.support.kernels import DEVICE, assert_near, ints, randn, token_table, tuned
+from tests.support.kernels import DEVICE, assert_finite, assert_near, ints, randn, token_table, tuned
 
 TREE = [0, 0, 0, 1, 1, 2, 3, 6, 7]  # the parent of each node
 STEPS = {  # (computed, new) of decode rows, the same of prompt rows, padding
@@ -78,7 +78,7 @@ class Step:
         q, *kv = self.qkv.clone().unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], dim=1)
         cache = PagedKV(planes[:, 0], planes[:, 1], self.pages)
         out = ops.attention(q, tuple(kv) if stores else None, batch, cache, self.attend)
-        assert out.isfinite().all()
+        assert_finite(ops, out, self.live)
         return batch, out[: self.live]
 
     def check_tuned(self):

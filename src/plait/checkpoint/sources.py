@@ -1,10 +1,12 @@
 """Where a model's weights come from: nowhere (to survey them), a random generator, or files."""
 
 import math
+import mmap
 import re
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from plait.checkpoint.files import FLOATS, INTEGERS, Slice, StoredTensor
+from plait.checkpoint.files import FLOATS, INTEGERS, Slice, StoredTensor, damaged
 from plait.checkpoint.reader import streamed
 from plait.config.logs import Meter
+from plait.config.quantization import rounded_bytes
 from plait.layers.kit import Weight
 from plait.protocol.errors import ConfigError
 
 _SLICE_ELEMENTS = 1 << 26
+_MAPPED_ELEMENTS = 1 << 19  # at a time, since a file's pages count as the process's memory while they are mapped
 
 Fill = tuple[Weight, tuple[slice, ...]]
 
@@ -39,7 +43,7 @@ class Survey:
         if weight.lookup:
             self.table_bytes += target.nbytes
         else:
-            self.bytes += target.nbytes
+            self.bytes += int(target.numel() * rounded_bytes(weight.bits)) if weight.bits else target.nbytes
 
     def mapped(self, weight: Weight) -> None:
         return None
@@ -94,8 +98,6 @@ class RandomWeights:
 
 
 class FileWeights:
-    """A file's pages stay in memory while it is open, so it is opened anew after each slice's worth of numbers."""
-
     def __init__(
         self, stored: Mapping[str, StoredTensor], wanted: Sequence[Fill] = (), through: torch.device | None = None
     ) -> None:
@@ -103,14 +105,15 @@ class FileWeights:
         self._stored, self._through = stored, through
         total = sum(math.prod(axis.stop - axis.start for axis in share) for _, share in wanted)
         self._meter = Meter("Reading weights", total)
-        self._files: dict[Path, Any] = {}
-        self._touched = 0
+        self._files: dict[Path, mmap.mmap] = {}  # only the last one read
         self._due = deque(wanted if through else ())
-        self._ahead = self._read(chain.from_iterable(_slices(stored[weight.name], share) for weight, share in wanted))
+        self._ahead = self._read(
+            chain.from_iterable(self._slices(stored[weight.name], share) for weight, share in wanted)
+        )
 
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         due, done = self._due and self._due[0] == (weight, share) and self._due.popleft(), 0
-        for own in _slices(self._stored[weight.name], share):
+        for own in self._slices(self._stored[weight.name], share):
             rows = next(self._ahead) if due else self._mapped_rows(own)
             target[done : (done := done + len(rows))].copy_(rows)
             self._meter.advance(rows.numel())
@@ -123,36 +126,42 @@ class FileWeights:
 
     def views(self) -> dict[str, Tensor]:
         """Every tensor where it lies in its file."""
-        return {name: self._whole(stored) for name, stored in self._stored.items()}
+        opened: Callable[[Path], Any] = cache(lambda path: safe_open(path, framework="pt"))  # which knows more types
+        return {name: own.part(opened(own.path).get_tensor(own.name)) for name, own in self._stored.items()}
 
     def same_values(self, first: StoredTensor, second: StoredTensor) -> bool:
         if first is second or first.shape != second.shape or second.dtype not in FLOATS:
             return first is second
-        indices = (index for _, index in _slices(first, (slice(0, first.shape[0]),)))
+        indices = (index for _, index in self._slices(first, (slice(0, first.shape[0]),)))
         with closing(self._read((stored, index) for index in indices for stored in (first, second))) as both:
             return all(torch.equal(rows, next(both)) for rows in both)
 
     def _read(self, slices: Iterable[Slice]) -> Generator[Tensor, None, None]:
         return streamed(slices, self._through) if self._through else (self._mapped_rows(own) for own in slices)
 
+    def _slices(self, stored: StoredTensor, share: tuple[slice, ...]) -> Iterator[Slice]:
+        rows, numbers = share[0], _SLICE_ELEMENTS if self._through else _MAPPED_ELEMENTS
+        step = max(1, numbers // math.prod(stored.shape[1:]))
+        for first in range(rows.start, rows.stop, step):
+            yield stored, (slice(first, min(first + step, rows.stop)), *share[1:])
+
     def _mapped_rows(self, own: Slice) -> Tensor:
-        if self._touched >= _SLICE_ELEMENTS:
-            self._files, self._touched = {}, 0
-        rows = self._whole(own[0])[own[1][0]]
-        self._touched += rows.numel()
-        return rows[(slice(None), *own[1][1:])]
+        """It lets go of the pages that were read before."""
+        rows = self._whole(own[0])[own[1]]
+        self._files[own[0].path].madvise(mmap.MADV_DONTNEED)
+        return rows
 
     def _whole(self, stored: StoredTensor) -> Tensor:
         """A view of the file, of which nothing has been read yet."""
-        if stored.path not in self._files:
-            self._files[stored.path] = safe_open(stored.path, framework="pt")
-        return stored.part(self._files[stored.path].get_tensor(stored.name))
-
-
-def _slices(stored: StoredTensor, share: tuple[slice, ...]) -> Iterator[Slice]:
-    rows, step = share[0], max(1, _SLICE_ELEMENTS // math.prod(stored.shape[1:]))
-    for first in range(rows.start, rows.stop, step):
-        yield stored, (slice(first, min(first + step, rows.stop)), *share[1:])
+        try:
+            if stored.path not in self._files:
+                with stored.path.open("rb") as file:
+                    self._files = {stored.path: mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)}
+            dtype, count = (FLOATS | INTEGERS)[stored.dtype], math.prod(stored.file_shape)
+            flat = torch.frombuffer(self._files[stored.path], dtype=dtype, count=count, offset=stored.offset)
+        except (OSError, ValueError) as error:
+            raise damaged(stored.path, error) from None
+        return stored.part(flat.view(stored.file_shape))
 
 
 def some_names(names: list[str]) -> str:

@@ -8,10 +8,16 @@ from typing import Any
 from plait.config.fields import Fields
 from plait.protocol.errors import ConfigError, shown, unknown_name
 
+AT_LOAD = ("int8", "int4")  # what plait rounds to itself
+LOAD_GROUP = 32
+HEAD_BITS = 8  # of the output layer with either, since every logit bears its error
+
 _FORMATS: dict[str, tuple[int, int | None]] = {  # bits, and the weights that share a scale, unless the config says
-    **dict.fromkeys(("fp8", "int8", "modelopt_fp8", "w8a8_fp8", "w8a8_int8", "fbgemm_fp8"), (8, None)),
+    **dict.fromkeys(("fp8", "modelopt_fp8", "w8a8_fp8", "w8a8_int8", "fbgemm_fp8"), (8, None)),
     **dict.fromkeys(("awq", "gptq", "w4afp8"), (4, 128)),
-    **dict.fromkeys(("int4", "mxfp4"), (4, 32)),
+    "int8": (8, LOAD_GROUP),
+    "int4": (4, LOAD_GROUP),
+    "mxfp4": (4, 32),
     **dict.fromkeys(("nvfp4", "modelopt_fp4", "modelopt_mixed"), (4, 16)),
     "mxfp8": (8, 32),
 }
@@ -51,6 +57,11 @@ class Quantization:
     @cached_property
     def _skipped_parts(self) -> list[list[str]]:
         return [glob.strip("*").split("*") for name in self.skipped for glob in _globs(name)]
+
+
+def rounded_bytes(bits: int) -> float:
+    """Of a weight that was rounded at load, with its share of the scale."""
+    return bits / 8 + 2 / LOAD_GROUP
 
 
 def _globs(name: str) -> list[str]:

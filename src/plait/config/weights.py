@@ -10,6 +10,7 @@ from plait.config.fields import Fields
 from plait.config.heads import Heads
 from plait.config.kinds import FULL, MLP, MOE, RECURRENT
 from plait.config.memory import ITEM_BYTES
+from plait.config.quantization import AT_LOAD, HEAD_BITS, rounded_bytes
 from plait.config.routing import Routing, expert_shape, has_experts
 from plait.config.spec import ModelSpec
 from plait.config.states import DeltaShape
@@ -63,6 +64,8 @@ def stored_bytes(spec: ModelSpec, weights: Matrices, ranks: int = 1) -> float:
         names = (f"{prefix}.layers.{weights.layer}.{module}" for prefix in _PREFIXES for module in modules)
         if not any(quantization.skips(name) for name in names):
             each = quantization.weight_bytes(weights.role == "experts")
+    elif quantization and quantization.at_load and quantization.method in AT_LOAD and weights.role == "head":
+        each = rounded_bytes(HEAD_BITS)
     return weights.numbers * (each or ITEM_BYTES[spec.dtype]) / min(ranks, weights.ways)
 
 

@@ -41,6 +41,8 @@ def main() -> None:
     threading.excepthook = _exit_with_thread
     threading.Thread(target=exit_with_parent, daemon=True).start()
     threading.Thread(target=receive, daemon=True).start()
+    # Idle threads would spin for milliseconds, on cores that the server needs for each token.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     with collector_paused():
         wake_gpu(launch.config.device)
         from plait.engine.loop import run_engine  # slow, so only now that the parent is watched
@@ -58,7 +60,7 @@ def main() -> None:
     start_logging(logging.ERROR)  # the parent has given the blueprint's warnings
     blueprint = draw_up(launch.config, sources)
     start_logging(launch.log_level)
-    run_engine(blueprint, inbox, send)
+    run_engine(blueprint, inbox, send, beside_server=True)
     threading.Event().wait()  # the parent ends this process once it has read why the loop did
 
 

@@ -19,7 +19,7 @@ from plait.protocol.messages import Command, Event, Failed, Flushed, Load, Progr
 from plait.protocol.request import Output
 from plait.runner.load import load_runner
 from plait.runner.runner import Runner
-from plait.runner.threads import release_team
+from plait.runner.threads import release_team, thread_count
 from plait.scheduler.scheduler import Scheduler
 
 _IDLE_SECONDS, _COMPILING_SECONDS = 0.25, 0.002
@@ -30,8 +30,11 @@ def run_engine(
     inbox: SimpleQueue[Command],
     send: Callable[[Event], None],
     wait: Callable[[], None] = lambda: None,
+    beside_server: bool = False,
 ) -> None:
     try:
+        if (threads := thread_count(torch.get_num_threads(), beside_server)) != torch.get_num_threads():
+            torch.set_num_threads(threads)
         runner = load_runner(blueprint, rehearsed=True, wait=wait)
         core = core_for(runner, not blueprint.config.disable_radix_cache)
         send(Ready(runner.limits, str(runner.device)))

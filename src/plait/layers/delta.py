@@ -100,7 +100,7 @@ class DynamicDelta:
             )
             return kit.load([rows]).view(-1, shape.taps, *inputs).transpose(0, 1).contiguous().flatten(0, 1)
 
-        self._tap_weight, self._tap_bias = kit.ops.pack(tap_by_tap("weight", seeds)), tap_by_tap("bias")
+        self._tap_weight, self._tap_bias = kit.pack(tap_by_tap("weight", seeds)), tap_by_tap("bias")
         out = Contract(kit, f"{name}.o_proj", shape.channels, around, unit=shape.value_dim)
         self._rule = _Rule(kit, name, layer, shape, norms(f"{name}.o_norm", shape.value_dim), out)
 

@@ -63,19 +63,16 @@ class Experts:
         mlps = [(f"{name}.{expert}", routing.width, 0) for expert in range(routing.experts)]
         mlps += [(f"{shared}", routing.shared_width, part * routing.width) for part in range(routing.shared)]
         [width] = kit.heights([Weight(name, (routing.width,), 0)])
-        gate_up = torch.empty(len(mlps), 2, width, hidden, dtype=kit.dtype, device=kit.device)
-        down = gate_up.new_empty(len(mlps), hidden, width)
-        gate_up[routing.experts :] = down[routing.experts :] = 0  # a shared MLP's last part may be narrower
-        for index, (mlp, whole, first) in enumerate(mlps):
-            section = range(first, min(first + routing.width, whole))
-            rows = Weight("", (whole, hidden), 0, section=section)
-            [own] = kit.heights([rows])
-            for half, part in enumerate(_HALVES):
-                kit.fill(gate_up[index, half, :own], replace(rows, name=f"{mlp}.{part}.weight"))
-            kit.fill(
-                down[index, :, :own], replace(rows, name=f"{mlp}.down_proj.weight", shape=(hidden, whole), split=1)
-            )
-        self._mixture = Mixture(router, gate_up.flatten(1, 2), down, gate, norm)
+        gate_up: list[Weight | int] = []
+        down = []
+        for mlp, whole, first in mlps:
+            rows = Weight("", (whole, hidden), 0, section=range(first, min(first + routing.width, whole)))
+            [own] = kit.heights([rows])  # a shared MLP's last part may be narrower
+            for part in _HALVES:
+                gate_up += [replace(rows, name=f"{mlp}.{part}.weight"), width - own]
+            down.append(replace(rows, name=f"{mlp}.down_proj.weight", shape=(hidden, whole), split=1))
+        first_half = kit.matrix(gate_up, kit.bits, gated=True, stack=len(mlps))
+        self._mixture = Mixture(router, first_half, kit.matrix(down, kit.bits, stack=len(mlps)), gate, norm)
         if bias:
             biases = [Weight(f"{mlp}.{part}.bias", (whole,), 0) for mlp, whole, _ in mlps for part in _HALVES]
             last = kit.load([Weight(f"{mlp}.down_proj.bias", (hidden,)) for mlp, _, _ in mlps]).view(len(mlps), -1)

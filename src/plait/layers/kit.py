@@ -1,19 +1,24 @@
 """What a layer is built with: its weights' source, the back end and the ranks."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from plait.config.memory import MemoryPlan
+from plait.config.quantization import LOAD_GROUP
 from plait.config.spec import ModelSpec
 from plait.ops.interface import Ops
-from plait.ops.types import Norm
+from plait.ops.types import Matrix, Norm
 from plait.state.ranks import Ranks
 from plait.state.transfer import pinned
+
+_SLICE_NUMBERS = (
+    1 << 18
+)  # of a matrix at a time, on a CPU, where a second copy of it would count against the same memory
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Weight:
     ordering: bool = False  # it holds each of its indices once
     twin: str | None = None  # the name under which a checkpoint may hold a copy
     lookup: bool = False  # tokens read so little of it that it need not be on the device
+    bits: int | None = None  # that it is rounded to as it loads
 
     def share(self, ranks: Ranks) -> tuple[slice, ...]:
         """This rank's part."""
@@ -66,6 +72,11 @@ class Kit:
         dtype: torch.dtype = getattr(torch, self.spec.dtype)
         return dtype
 
+    @property
+    def bits(self) -> int | None:
+        """That the matrices of blocks are rounded to."""
+        return self.spec.quantization.bits if self.spec.quantization else None
+
     def heights(self, weights: Sequence[Weight]) -> list[int]:
         """The first axis of this rank's share of each."""
         return [rows.stop - rows.start for rows, *_ in (weight.share(self.ranks) for weight in weights)]
@@ -91,9 +102,51 @@ class Kit:
         self.fill(table, weight)
         return table
 
-    def matrix(self, weights: Sequence[Weight]) -> Tensor:
-        """Weights that only `linear` will read."""
-        return self.ops.pack(self.load(weights))
+    def matrix(
+        self, weights: Sequence[Weight | int], bits: int | None = None, *, gated: bool = False, stack: int = 0
+    ) -> Matrix:
+        """The weights' rows, for ops alone to read, perhaps as a `stack` of equal matrices.
+
+        A number stands for so many rows of zeros. Zeros also fill up a weight that is narrower than the others.
+        """
+        pieces = [own if isinstance(own, int) else replace(own, bits=bits) for own in weights]
+        sizes = [(own, 0) if isinstance(own, int) else _sizes(own.share(self.ranks)) for own in pieces]
+        height, width = sum(rows for rows, _ in sizes), max(columns for _, columns in sizes)
+        step = max(_SLICE_NUMBERS // width, 1) if self.device.type == "cpu" else height
+
+        def slices() -> Iterator[Tensor]:
+            part, done = torch.empty(0, width), 0
+            for piece, (rows, columns) in zip(pieces, sizes, strict=True):
+                first = 0
+                while first < rows:
+                    if not (at := done % step):
+                        part = torch.empty(min(step, height - done), width, dtype=self.dtype, device=self.device)
+                    count = min(rows - first, len(part) - at)
+                    if columns < width:
+                        part[at : at + count] = 0
+                    if isinstance(piece, Weight):
+                        top, inputs = piece.share(self.ranks)
+                        share = slice(top.start + first, top.start + first + count), inputs
+                        self.source.fill(part[at : at + count, :columns], piece, share)
+                    first, done = first + count, done + count
+                    if at + count == len(part):
+                        yield part
+
+        return self._packed((stack, height // stack, width) if stack else (height, width), slices(), bits, gated)
+
+    def pack(self, rows: Tensor, bits: int | None = None) -> Matrix:
+        """Of a matrix that had to be rearranged after it was loaded."""
+        return self._packed(rows.shape, iter([rows]), bits, False)
+
+    def _packed(self, shape: tuple[int, ...], slices: Iterator[Tensor], bits: int | None, gated: bool) -> Matrix:
+        if bits is None or self.device.type == "meta":
+            return self.ops.pack(shape, slices, gated)
+        return self.ops.pack(shape, (self.ops.quantize(rows, bits, LOAD_GROUP) for rows in slices), gated)
+
+
+def _sizes(share: tuple[slice, ...]) -> tuple[int, int]:
+    rows, columns = share
+    return rows.stop - rows.start, columns.stop - columns.start
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,15 @@ class Expand:
         *,
         bias: bool = False,
         gate: Activation | None = None,
-        arrange: Callable[[Tensor], Tensor] = lambda rows: rows,
+        arrange: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`arrange` puts the weights' rows in another order."""
         self._linear, self._norm, self._gate = kit.ops.linear, norm, gate
         self.widths = kit.heights(weights)  # of each projection's part of the result
-        rows = kit.load(weights)
-        self._weight = kit.ops.pack(rows if rows.is_meta else arrange(rows))  # that could import torch's compiler
+        if arrange and kit.device.type != "meta":  # where it could import torch's compiler
+            self._weight = kit.pack(arrange(kit.load(weights)), kit.bits)
+        else:
+            self._weight = kit.matrix(weights, kit.bits, gated=gate is not None)
         biases = [replace(w, name=w.name.removesuffix("weight") + "bias", shape=w.shape[:1]) for w in weights]
         self._bias = kit.load(biases) if bias else None
 
@@ -53,7 +55,7 @@ class Contract:
 
     def __init__(self, kit: Kit, name: str, inputs: int, around: Around, *, bias: bool = False, unit: int = 1) -> None:
         self._ops, self._ranks, self._around = kit.ops, kit.ranks, around
-        self._weight = kit.matrix([Weight(f"{name}.weight", (kit.spec.hidden_size, inputs), 1, unit)])
+        self._weight = kit.matrix([Weight(f"{name}.weight", (kit.spec.hidden_size, inputs), 1, unit)], kit.bits)
         self._bias = kit.load([Weight(f"{name}.bias", (kit.spec.hidden_size,))]) if bias else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class Join:
     ) -> None:
         self._linear, self._token_norm, self._hidden_norm = kit.ops.linear, token_norm, hidden_norm
         halves = kit.load([Weight(f"{name}.weight", (kit.spec.hidden_size, 2 * width))]).chunk(2, dim=1)
-        self._from_token, self._from_hidden = (kit.ops.pack(half.contiguous()) for half in halves)
+        self._from_token, self._from_hidden = (kit.pack(half.contiguous()) for half in halves)
 
     def __call__(self, embedded: Tensor, hidden: Tensor) -> Tensor:
         x = self._linear(embedded, self._from_token, norm=self._token_norm)

@@ -8,7 +8,7 @@ from torch import Tensor
 from plait.config.families.longcat_flash import GramShape
 from plait.layers.kit import Kit, Weight
 from plait.layers.vocabulary import LOUD
-from plait.ops.types import Grams
+from plait.ops.types import Grams, Matrix
 from plait.state.context import StepContext
 
 
@@ -23,7 +23,7 @@ def hash_factors(shape: GramShape, vocabulary: int) -> list[list[int]]:
 class NgramEmbedding:
     """Ranks take whole tables."""
 
-    def __init__(self, kit: Kit, name: str, shape: GramShape, words: Tensor) -> None:
+    def __init__(self, kit: Kit, name: str, shape: GramShape, words: Matrix) -> None:
         hidden, count = kit.spec.hidden_size, len(shape.heights)
         self._ops, self._ranks, self._words = kit.ops, kit.ranks, words
         [own], width = Weight(name, (count,), 0).share(kit.ranks), hidden // count
@@ -33,7 +33,7 @@ class NgramEmbedding:
             for table in range(count)[own]
         )
         projections = [Weight(f"{name}.post_projs.{table}.weight", (hidden, width)) for table in range(count)[own]]
-        self._projection = kit.ops.pack(kit.load(projections).view(-1, hidden, width).transpose(0, 1).flatten(1))
+        self._projection = kit.pack(kit.load(projections).view(-1, hidden, width).transpose(0, 1).flatten(1))
         numbers = (
             [table.data_ptr() for table in tables],
             shape.heights[own],

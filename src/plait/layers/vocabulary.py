@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from plait.config.quantization import HEAD_BITS
 from plait.layers.kit import Kit, Weight
+from plait.ops.types import Matrix
 from plait.protocol.errors import ConfigError
 
 HEAD = "lm_head.weight"
@@ -14,12 +16,20 @@ HEAD = "lm_head.weight"
 LOUD = 4.0
 
 
+def _head(kit: Kit, weight: Weight) -> Matrix:
+    return kit.matrix([weight], HEAD_BITS if kit.bits else None)
+
+
 class Embedding:
-    def __init__(self, kit: Kit, name: str, width: int, scale: float = 1.0, twin: str | None = None) -> None:
+    def __init__(
+        self, kit: Kit, name: str, width: int, scale: float = 1.0, twin: str | None = None, head: bool = False
+    ) -> None:
+        """If it is also the `head`, it is kept once, in the form that a product reads."""
         self._gather = kit.ops.gather
         self._scale = torch.tensor(scale, dtype=kit.dtype).item()  # models were trained with it rounded
         weight = Weight(f"{name}.weight", (kit.spec.vocab_size, width), twin=twin)
-        self.table = kit.load([replace(weight, deviation=LOUD / scale) if kit.spec.routing and not twin else weight])
+        weight = replace(weight, deviation=LOUD / scale) if kit.spec.routing and not twin else weight
+        self.table = _head(kit, weight) if head else kit.load([weight])
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self._gather(self.table, ids, self._scale)
@@ -35,9 +45,11 @@ class Vocabulary:
         spec, tied = kit.spec, kit.spec.fields.flag("tie_word_embeddings")
         self._ops, self._cap = kit.ops, cap
         twin = HEAD if tied and not always_tied and spec.task == "generate" else None
-        self.embed = Embedding(kit, "model.embed_tokens", spec.hidden_size, scale, twin)
+        self.embed = Embedding(
+            kit, "model.embed_tokens", spec.hidden_size, scale, twin, tied and spec.task == "generate"
+        )
         head = Weight(HEAD, (spec.vocab_size, spec.hidden_size))
-        self._head = self.embed.table if tied or spec.task != "generate" else kit.matrix([head])
+        self._head = self.embed.table if tied or spec.task != "generate" else _head(kit, head)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._ops.linear(hidden, self._head)

@@ -7,6 +7,10 @@ from plait.protocol.errors import ConfigError
 
 
 def ops_for(device: torch.device) -> Ops:
+    if device.type == "cpu":
+        from plait.ops.cpu import build, cpu_ops
+
+        return cpu_ops(build.chosen_tiles())
     if device.type != "cuda":
         from plait.ops.reference import REFERENCE
 

@@ -1,8 +1,8 @@
 """The signature of each op. `plait.ops.reference` defines what they compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -18,10 +18,12 @@ from plait.ops.types import (
     LayerNorm,
     Layout,
     Masks,
+    Matrix,
     Mixture,
     Norm,
     PagedKV,
     Paths,
+    Quantized,
     Shape,
     States,
     Table,
@@ -29,7 +31,7 @@ from plait.ops.types import (
 
 
 class GatherOp(Protocol):
-    def __call__(self, table: Tensor, indices: Tensor, scale: float = 1.0) -> Tensor: ...
+    def __call__(self, table: Matrix, indices: Tensor, scale: float = 1.0) -> Tensor: ...
 
 
 class NormOp(Protocol):
@@ -52,7 +54,7 @@ class LinearOp(Protocol):
     def __call__(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
@@ -66,6 +68,9 @@ class Ops:
     """A back end. In the sampling ops, `places` is `Batch.places` of the tokens whose logits are given."""
 
     name: str
+    # Calls a function that is no op, such as a collective, with the further arguments. It gives a tensor or None.
+    # A tape calls it again at this point of every replay.
+    pause: Callable[..., Any]
     prepare: Callable[[Layout, Table, Shape], Batch]
     catch_up: Callable[[Layout, Table], tuple[Layout, Tensor]]
     gather: GatherOp
@@ -75,7 +80,8 @@ class Ops:
     layer_norm: Callable[[Tensor, LayerNorm], Tensor]
     activate: ActivateOp
     cap: Callable[[Tensor, float], Tensor]
-    pack: Callable[[Tensor], Tensor]
+    quantize: Callable[[Tensor, int, int], Quantized]
+    pack: Callable[[tuple[int, ...], Iterable[Tensor | Quantized], bool], Matrix]
     linear: LinearOp
     clustered: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
     experts: Callable[[Tensor, Tensor, Mixture, Tensor | None], Tensor]

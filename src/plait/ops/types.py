@@ -1,9 +1,9 @@
 """The arguments that ops share. Integer tensors are int32 unless marked."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,28 @@ from plait.config.activation import Activation as Activation
 from plait.config.latent import LatentShape
 from plait.config.routing import Routing
 from plait.protocol.step import StepPlan
+
+Matrix: TypeAlias = Any  # what a back end's `pack` gave, which only its own ops can read
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Rows of weights, each of which is its group's scale times its code less its group's zero point."""
+
+    codes: Tensor  # [rows, inputs] uint8; with 4 bits half as many, of which the low half comes first
+    scales: Tensor  # [rows, groups] float16
+    zeros: Tensor | None  # [rows, groups] uint8; None: the middle code, 2 ** (bits - 1)
+    bits: int  # 4 or 8
+    group: int  # neighbouring inputs; the last group may have fewer
+    inputs: int
+    dtype: torch.dtype  # of the numbers that they stand for
+
+    def __getitem__(self, rows: Any) -> "Quantized":
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+
+    def __len__(self) -> int:
+        return len(self.codes)
 
 
 @dataclass(frozen=True)
@@ -167,8 +189,8 @@ class Mixture:
     """Gated MLPs, the routed ones and then the shared ones, and their router."""
 
     router: Router
-    gate_up: Tensor  # [experts, 2 * width, hidden]; the gate's rows come first
-    down: Tensor  # [experts, hidden, width]
+    gate_up: Matrix  # [experts, 2 * width, hidden]; the gate's rows come first
+    down: Matrix  # [experts, hidden, width]
     gate: Activation | Clamp
     norm: Norm | None = None
     gate_up_bias: Tensor | None = None

@@ -64,6 +64,11 @@ def load_runner(
     if any(part.fallback for part in blueprint.parts):
         wait()  # also because two threads cannot import transformers at once
     device, memory = choose_device(blueprint.config.device), blueprint.memory
+    if device.type != "cpu" and (quantization := blueprint.target.spec.quantization):
+        raise ConfigError(
+            f"Only the CPU has kernels for {quantization.method}; use the device cpu, or no quantization."
+        )
+    ops = ops or ops_for(device)
     parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
     for part, plan in parts:
         with part.errors():
@@ -84,7 +89,7 @@ def load_runner(
             untied = replace(part, spec=replace(part.spec, fields=fields))
             blueprint = replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts))
             return load_runner(blueprint, ops, rehearsed, wait)
-        kits.append(Kit(part.spec, plan, source, ops or ops_for(device), OneRank(), device, home == "pinned"))
+        kits.append(Kit(part.spec, plan, source, ops, OneRank(), device, home == "pinned"))
     try:
         models: list[Any] = []
         for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):

@@ -1,4 +1,4 @@
-"""Runs a model on the staged step, through graphs where the step is small enough.
+"""Runs a model on the staged step, through graphs or tapes where the step is small enough.
 
 A step with prompts takes two passes. The first ends with the last layer that stores state. The second, the tail,
 runs only on the tokens whose output is read, each of which attends like a decode.
@@ -6,6 +6,7 @@ runs only on the tokens whose output is read, each of which attends like a decod
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from plait.ops.types import Batch, Shape, Table
 from plait.protocol.limits import Limits
 from plait.runner.embeds import Given
 from plait.state.context import StepContext, Views
-from plait.state.graphs import Graphs, Outputs, bucketed
+from plait.state.graphs import bucketed
+from plait.state.replays import Outputs, Replays
 from plait.state.staging import Staging
 
 Carried = tuple[Tensor, ...]  # each has a row for each token
@@ -31,38 +33,40 @@ class Passes:
         views: Views,
         table: Table,
         staging: Staging,
-        graphed: Limits | None,
+        limits: Limits,
+        replayer: type[Replays[Any]],
         spec: ModelSpec,
     ) -> None:
-        """`graphed` has the limits of the steps to capture, if any are."""
         self._model, self._ops, self._views, self._table, self._staging = model, ops, views, table, staging
         # The layout is still empty, so every token of a captured step is padding.
-        kinds = _largest_steps(graphed) if graphed else []
+        kinds, self._replayer = _largest_steps(limits) if replayer.KINDS else [], replayer
         self._most_decodes = {shape.drafts: shape.decodes for shape in kinds}
-        allowed = graphed.graphed_kinds if graphed else ()
+        allowed = set(limits.graphed_kinds).intersection(replayer.KINDS)
         firsts = [shape for shape in kinds if shape.prompts in allowed and (shape.prompts or spec.task == "generate")]
-        self._firsts = Graphs(firsts, self._first)
+        self._firsts: Replays[tuple[Carried, StepContext]] = replayer(firsts, self._first)
         self._plain = [shape for shape in firsts if not (shape.prompts or shape.drafts)]
         # A tail has a decode's shape, but belongs to a step with prompts.
         tails = [shape for shape in kinds if not shape.prompts and spec.read_token and True in allowed]
         samples = self._front(bucketed(tails[-1])[-1])[0] if tails else ()
         self._tail_inputs = tuple(torch.zeros_like(sample) for sample in samples)
         in_order = self._in_order = torch.arange(len(samples[0]) if tails else 0, device=table.tokens.device)
-        self._tails = Graphs(tails, lambda shape: self._tail(self._tail_inputs, in_order[: shape.tokens], shape))
+        self._tails: Replays[tuple[Tensor, Batch]] = replayer(
+            tails, lambda shape: self._tail(self._tail_inputs, in_order[: shape.tokens], shape)
+        )
 
     @property
     def replays(self) -> tuple[int, int]:
-        """Of the first passes' graphs, and of the tails'."""
+        """Of the first passes, and of the tails."""
         return self._firsts.replays, self._tails.replays
 
-    def after_decodes(self, then: Callable[[Tensor, Batch], Outputs]) -> Graphs[Outputs]:
-        """Graphs that go on from the hidden states of each graph of plain decodes."""
+    def after_decodes(self, then: Callable[[Tensor, Batch], Outputs]) -> Replays[Outputs]:
+        """Replays that go on from the hidden states of each replay of plain decodes."""
 
         def run(shape: Shape) -> Outputs:
             carried, context = self._firsts.outputs(shape)
             return then(carried[0], context.batch)
 
-        return Graphs(self._plain, run)
+        return self._replayer(self._plain, run)
 
     def run(self, shape: Shape, wanted: int | None, given: Given) -> tuple[Tensor, Batch]:
         """The hidden states and the batch of the `wanted` tokens, or if None of all, both perhaps with padding."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,9 +23,14 @@ from plait.speculative.drafter import Drafter, ReadsPrompts, Shared
 from plait.speculative.verify import verify
 from plait.state.arena import Arena
 from plait.state.context import layer_views
+from plait.state.graphs import Graphs
+from plait.state.replays import Replays
 from plait.state.staging import Staging
 from plait.state.table import TokenTable
+from plait.state.tapes import Tapes
 from plait.state.transfer import download, upload
+
+_REPLAYERS: dict[tuple[str, str], type[Replays[Any]]] = {("cuda", "cuda"): Graphs, ("cpu", "cpu"): Tapes}
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class _Forwarded:
     samples: _Samples | None
     scores: list[tuple[int, PendingLogprobs]]  # by row
     vectors: tuple[list[int], Tensor] | None
-    drawn: Tensor | None = None  # on the host, if a graph has sampled and committed already
+    drawn: Tensor | None = None  # on the host, if a replay has sampled and committed already
 
 
 class Runner:
@@ -68,11 +74,11 @@ class Runner:
         self._forwarded: _Forwarded | None = None
         self._nodes: PendingNodes | None = None
         self._embeds, self._spec = GivenEmbeds(kit.device), kit.spec
-        graphed = graphs and kit.device.type == "cuda" and kit.ops.name == "cuda"
+        replayer = _REPLAYERS.get((kit.device.type, kit.ops.name), Replays) if graphs else Replays
         views = layer_views(self.arena, self.tables, limits)
-        self.passes = Passes(model, kit.ops, views, table, self._staging, limits if graphed else None, kit.spec)
+        self.passes = Passes(model, kit.ops, views, table, self._staging, limits, replayer, kit.spec)
         self.draws = self.passes.after_decodes(self._draw)
-        self._shared = Shared(kit.ops, table, views, self._staging.layout, self._sampler, limits, graphed)
+        self._shared = Shared(kit.ops, table, views, self._staging.layout, self._sampler, limits, replayer)
         self.drafter = make_drafter(self._shared) if make_drafter else None
         self._reader = self.drafter if isinstance(self.drafter, ReadsPrompts) else None
 

@@ -28,7 +28,7 @@ class Assisted:
         self._hidden = self._latest.new_zeros(most, width)  # what a pass reads and then replaces, by token
         self._stagings = {nodes: Staging(limits, device) for nodes in largest}
         self._graphs = {
-            nodes: shared.graphs(shape, partial(self._pass, self._stagings[nodes].layout))
+            nodes: shared.replays(shape, partial(self._pass, self._stagings[nodes].layout))
             for nodes, shape in largest.items()
         }
 
@@ -67,5 +67,5 @@ class Assisted:
         places = shared.ops.prepare(layout, shared.table, shape).places
         context = shared.context(layout, replace(shape, frozen=True))
         read, following = self._assistant(self._target.embed(context), hidden, context)
-        hidden.copy_(following)
+        shared.ops.pause(hidden.copy_, following)
         return read, places

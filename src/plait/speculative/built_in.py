@@ -6,7 +6,7 @@ from torch import Tensor
 from plait.layers.prediction import Predictor
 from plait.models import Model
 from plait.ops.reference.batch import slots_before
-from plait.ops.types import Paths
+from plait.ops.types import Batch, Paths
 from plait.protocol.limits import KEPT_STATES
 from plait.protocol.step import StepPlan
 from plait.speculative.drafter import Shared
@@ -46,8 +46,15 @@ class BuiltIn:
             self._ring[paths.rows[:, None], slots] = hidden[paths.samples]
 
     def _run(self, context: StepContext) -> Tensor:
-        rows, slots = context.batch.places[0], context.batch.slots
-        before = self._ring[rows, slots_before(rows, slots, context.table) % KEPT_STATES]
+        pause = self._shared.ops.pause
+        before: Tensor = pause(self._states_before, context)
         guesses = self._layer.finish(self._layer.forward(self._target.embed(context), before, context), context)
-        self._ring[rows, slots % KEPT_STATES] = guesses
+        pause(self._keep, guesses, context.batch)
         return guesses
+
+    def _states_before(self, context: StepContext) -> Tensor:
+        rows = context.batch.places[0]
+        return self._ring[rows, slots_before(rows, context.batch.slots, context.table) % KEPT_STATES]
+
+    def _keep(self, guesses: Tensor, batch: Batch) -> None:
+        self._ring[batch.places[0], batch.slots % KEPT_STATES] = guesses

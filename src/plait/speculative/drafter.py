@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from plait.protocol.limits import Limits
 from plait.protocol.step import StepPlan
 from plait.sampling.sampler import Sampler
 from plait.state.context import StepContext, Views
-from plait.state.graphs import Graphs, Outputs
+from plait.state.replays import Outputs, Replays
 
 
 class Drafter(Protocol):
@@ -50,10 +50,11 @@ class Shared:
     layout: Layout  # of the target's step
     sampler: Sampler
     limits: Limits
-    graphed: bool  # whether passes are to be captured
+    replayer: type[Replays[Any]]
 
     def context(self, layout: Layout, shape: Shape) -> StepContext:
         return StepContext(self.ops.prepare(layout, self.table, shape), self.views, self.table)
 
-    def graphs(self, largest: Shape, run: Callable[[Shape], Outputs]) -> Graphs[Outputs]:
-        return Graphs([largest] if self.graphed and largest.prompts in self.limits.graphed_kinds else [], run)
+    def replays(self, largest: Shape, run: Callable[[Shape], Outputs]) -> Replays[Outputs]:
+        wanted = largest.prompts in self.limits.graphed_kinds and largest.prompts in self.replayer.KINDS
+        return self.replayer([largest] * wanted, run)

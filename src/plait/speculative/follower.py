@@ -28,8 +28,10 @@ class Follower:
         self._tentative = recurrent or self._branches > 1  # without either, a draft's pass is a plain decode
         self.chunks, self._nodes = Staging(limits, device), Staging(limits, device)
         level = self._level_shape(min(limits.rows * self._branches, limits.decode_tokens))
-        self._catch_up = shared.graphs(self._lacking_shape(min(limits.step_tokens, GRAPHED_DECODES)), self._run_lacking)
-        self._levels = shared.graphs(level, self._run_level)
+        self._catch_up = shared.replays(
+            self._lacking_shape(min(limits.step_tokens, GRAPHED_DECODES)), self._run_lacking
+        )
+        self._levels = shared.replays(level, self._run_level)
 
     def stage_prompts(self, plan: StepPlan) -> Shape:
         own = StepPlan(rows=plan.rows[plan.decodes :], counts=plan.counts[plan.decodes :], starts=plan.starts)
@@ -62,7 +64,8 @@ class Follower:
     def _run_lacking(self, shape: Shape) -> tuple[Tensor, Tensor]:
         layout, last = self._shared.ops.catch_up(self._nodes.layout, self._shared.table)
         context, last = self._shared.context(layout, shape), last[: shape.tokens]
-        return self._shared.ops.gather(self._run(context), last), context.batch.places.index_select(1, last)
+        ops = self._shared.ops
+        return ops.gather(self._run(context), last), ops.pause(context.batch.places.index_select, 1, last)
 
     def _run_level(self, shape: Shape) -> tuple[Tensor, Tensor]:
         context = self._shared.context(self._nodes.layout, shape)

@@ -15,7 +15,7 @@ class Standalone:
         self._shared, self._model = shared, model
         self._follower = Follower(shared, self._run, model.logits, recurrent)
         largest = Shape(shared.limits.graphed_tokens, 0, prompts=True, keys=shared.limits.graphed_keys)
-        self._prompts = shared.graphs(largest, self._run_prompts)
+        self._prompts = shared.replays(largest, self._run_prompts)
 
     def propose(self, plan: StepPlan) -> None:
         if plan.starts:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Generic, TypeVar
 
 import torch
 
@@ -11,10 +10,9 @@ from plait.config.logs import Meter
 from plait.ops.types import Shape
 from plait.protocol.limits import GRAPHED_DECODES, PROMPT_BUCKETS
 from plait.state.dry_run import dry_run, is_dry
+from plait.state.replays import Outputs, Replays
 
 _DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, GRAPHED_DECODES + 1, 32))
-
-Outputs = TypeVar("Outputs")
 
 
 def bucketed(largest: Shape) -> list[Shape]:
@@ -26,13 +24,14 @@ def bucketed(largest: Shape) -> list[Shape]:
     ]
 
 
-class Graphs(Generic[Outputs]):
-    """`run` must do no harm on an empty layout. A replay's outputs are good only until the next replay."""
+class Graphs(Replays[Outputs]):
+    """`run` must do no harm on an empty layout."""
+
+    KINDS = (False, True)
 
     def __init__(self, largest: Iterable[Shape], run: Callable[[Shape], Outputs]) -> None:
-        self.replays = 0
-        self._run = run
-        self._buckets = {(shape.prompts, shape.drafts): bucketed(shape) for shape in largest}
+        super().__init__(largest, run)
+        self._buckets = {(shape.prompts, shape.drafts): bucketed(shape) for shape in self._largest}
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
         if not (shapes := [shape for shapes in self._buckets.values() for shape in shapes]):
             return
@@ -54,13 +53,8 @@ class Graphs(Generic[Outputs]):
                 meter.advance()
         torch.cuda.synchronize()
 
-    def __call__(self, shape: Shape) -> Outputs:
-        outputs = self.replay(shape)
-        return self._run(shape) if outputs is None else outputs
-
-    def outputs(self, bucket: Shape) -> Outputs:
-        """Where that graph leaves them."""
-        return self._graphs[bucket][1]
+    def outputs(self, shape: Shape) -> Outputs:
+        return self._graphs[shape][1]
 
     def replay(self, shape: Shape) -> Outputs | None:
         """None if the step is too large for any graph, or must launch no kernel."""

@@ -29,7 +29,6 @@ CUDA = replace(
     norm=rowwise.rms_norm,
     activate=rowwise.activate,
     cap=rowwise.cap,
-    pack=lambda weight: weight,
     linear=linear.linear,
     clustered=clusters.clustered,
     experts=experts.experts,

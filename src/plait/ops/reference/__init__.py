@@ -1,4 +1,4 @@
-"""Plain PyTorch that runs anywhere: the oracle for tuned ops, and the CPU's back end."""
+"""Plain PyTorch that runs anywhere: the oracle for tuned ops, and what a CPU without a compiler runs."""
 
 from plait.ops.interface import Ops
 from plait.ops.reference import (
@@ -9,6 +9,7 @@ from plait.ops.reference import (
     experts,
     linear,
     ngrams,
+    quantized,
     recurrent,
     rowwise,
     sampling,
@@ -16,6 +17,7 @@ from plait.ops.reference import (
 
 REFERENCE = Ops(
     name="reference",
+    pause=lambda work, *arguments: work(*arguments),
     prepare=batch.prepare,
     catch_up=batch.catch_up,
     gather=rowwise.gather,
@@ -25,6 +27,7 @@ REFERENCE = Ops(
     layer_norm=encoding.layer_norm,
     activate=rowwise.activate,
     cap=rowwise.cap,
+    quantize=quantized.quantize,
     pack=linear.pack,
     linear=linear.linear,
     clustered=linear.clustered,

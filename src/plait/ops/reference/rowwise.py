@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from plait.ops.types import Activation, Norm
+from plait.ops.reference.quantized import dequantize
+from plait.ops.types import Activation, Norm, Quantized
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -19,8 +20,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def gather(table: Tensor, indices: Tensor, scale: float = 1.0) -> Tensor:
-    rows = table.index_select(0, indices)
+def gather(table: Tensor | Quantized, indices: Tensor, scale: float = 1.0) -> Tensor:
+    rows = table.index_select(0, indices) if isinstance(table, Tensor) else dequantize(table[indices]).to(table.dtype)
     return rows if scale == 1 else rows.mul_(scale)
 
 

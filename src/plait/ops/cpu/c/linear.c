@@ -1,0 +1,178 @@
+// Products with a packed matrix. A row's result does not depend on the rows beside it.
+#include "functions.h"
+#include "packed.h"
+
+enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, NEAR_BYTES = 2048 };
+const i64 plait_block_rows = BLOCK_ROWS;
+
+typedef uint16_t half_words __attribute__((vector_size(4 * LANES)));
+typedef floats Sums[VECTORS];  // of one row and one panel
+
+// Some rows of inputs and half a panel or all of it. Meanwhile it asks for memory from `ahead` on, `pace` bytes a step.
+typedef struct {
+    const Packed *matrix;
+    const char *panel, *inputs, *ahead;
+    i64 stride, pace, first_vector;
+    Sums *sums;
+} Tile;
+
+INLINE words weights_of(int format, const char *vector, int pass) {
+    if (format == FLOAT16) return (words)from_float16(vector + pass * 2 * LANES);
+    words packed = *(const words *)vector;
+    if (passes(format) == 1) return packed;
+    if (format == BFLOAT16) return pass ? packed & 0xFFFF0000 : packed << 16;
+    if (format == INT8 && passes(format) == 2 && pass) return (words)((half_words)packed >> 8);
+    uint32_t lowest = inputs_per_word(format) == 4 ? 0x01010101 : inputs_per_word(format) == 2 ? 0x00010001 : 1;
+    return packed >> pass * weight_bits(format) & lowest * (2 * middle_code(format) - 1);
+}
+
+INLINE const uint32_t *row_words(const Tile *tile, int row) {
+    return (const uint32_t *)(tile->inputs + row * tile->stride);
+}
+
+// One step of the panel, from `weights`, with the inputs from word `at`. The sizes are known when it is compiled.
+INLINE void step(int format, int rows, int vectors, Tile *tile, const char *weights, i64 at, words (*sums)[VECTORS]) {
+    UNROLLED (int line = 0; line < vectors * 4 * LANES; line += CACHE_LINE) __builtin_prefetch(tile->ahead + line, 0, 2);
+    tile->ahead += tile->pace;
+    UNROLLED (int pass = 0; pass < passes(format); pass++) {
+        words own[VECTORS];
+        UNROLLED (int v = 0; v < vectors; v++) own[v] = weights_of(format, weights + v * sizeof(words), pass);
+        UNROLLED (int r = 0; r < rows; r++) {
+            words inputs = splat_word(row_words(tile, r)[at + pass]);
+            UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(format, sums[r][v], own[v], inputs);
+        }
+    }
+}
+
+#define EACH_SUM(r, v) UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++)
+
+INLINE void float_tile(int format, int rows, int vectors, Tile tile) {
+    words sums[LONGEST_TILE][VECTORS];
+    EACH_SUM(r, v) sums[r][v] = (words){0};
+    const char *weights = tile.panel + tile.first_vector * sizeof(words);
+    i64 end = parts(tile.matrix->inputs, weights_per_word(format)) * passes(format);
+    for (i64 at = 0; at < end; at += passes(format), weights += STEP_BYTES)
+        step(format, rows, vectors, &tile, weights, at, sums);
+    EACH_SUM(r, v) tile.sums[r][tile.first_vector + v] = (floats)sums[r][v];
+}
+
+INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
+    i64 groups = tile.matrix->groups, blocks = tile.matrix->blocks, length = block_words(tile.matrix), at = 0;
+    floats totals[LONGEST_TILE][VECTORS];
+    EACH_SUM(r, v) totals[r][v] = (floats){0};
+    const char *weights = tile.panel + tile.first_vector * sizeof(words);
+    for (i64 group = 0; group < groups; group++) {
+        const char *scales = weights - tile.first_vector * 2 * LANES;
+        weights += SCALE_BYTES;
+        __builtin_prefetch(tile.ahead, 0, 2);
+        tile.ahead += tile.pace / 2;
+        for (i64 block = 0; block < blocks; block++) {
+            words sums[LONGEST_TILE][VECTORS];
+            i64 first = at;
+            EACH_SUM(r, v) sums[r][v] = splat_word(row_words(&tile, r)[first + 1]);
+            for (at += 2; at < first + length; at += passes(format), weights += STEP_BYTES)
+                step(format, rows, vectors, &tile, weights, at, sums);
+            EACH_SUM(r, v) {
+                floats scale = from_float16(scales + v * 2 * LANES) * ((const float *)row_words(&tile, r))[first];
+                totals[r][v] += closing(format, sums[r][v]) * scale;
+            }
+        }
+    }
+    EACH_SUM(r, v) tile.sums[r][tile.first_vector + v] = totals[r][v];
+}
+
+// Few rows take the whole panel at once, to have enough sums under way.
+INLINE int tile_vectors(int rows) { return rows <= 2 ? VECTORS : VECTORS / 2; }
+
+INLINE void sized_tile(int format, int rows, const Tile *tile) {
+    if (rows > tile_rows(format)) return;
+    if (format >= INT8) integer_tile(format, rows, tile_vectors(rows), *tile);
+    else float_tile(format, rows, tile_vectors(rows), *tile);
+}
+
+#define ANY_TILE(name, format)                         \
+    static void name(int rows, const Tile *tile) {     \
+        switch (rows) {                                \
+            case 1: return sized_tile(format, 1, tile); \
+            case 2: return sized_tile(format, 2, tile); \
+            case 3: return sized_tile(format, 3, tile); \
+            case 4: return sized_tile(format, 4, tile); \
+            case 5: return sized_tile(format, 5, tile); \
+            case 6: return sized_tile(format, 6, tile); \
+            case 7: return sized_tile(format, 7, tile); \
+            case 8: return sized_tile(format, 8, tile); \
+        }                                              \
+    }
+
+ANY_TILE(float32_tile, FLOAT32)
+ANY_TILE(float16_tile, FLOAT16)
+ANY_TILE(bfloat16_tile, BFLOAT16)
+ANY_TILE(int8_tile, INT8)
+ANY_TILE(int4_tile, INT4)
+
+static void (*const TILES[])(int, const Tile *) = {float32_tile, float16_tile, bfloat16_tile, int8_tile, int4_tile};
+
+// A single tile reads just behind what it asks for. Several ask for the next panel, each for its share.
+static void multiply(const Packed *matrix, const char *panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
+    i64 tiles = parts(rows, tile_rows(matrix->format)), vectors = tile_vectors(rows), turns = tiles * VECTORS / vectors;
+    Tile tile = {matrix, panel, .stride = stride, .pace = STEP_BYTES / turns};
+    tile.ahead = panel + (turns == 1 ? NEAR_BYTES : matrix->panel_bytes);
+    for (; tile.first_vector < VECTORS; tile.first_vector += vectors)
+        for (i64 left = tiles, row = 0; left; left--) {
+            i64 own = parts(rows - row, left);
+            tile.inputs = inputs + row * stride, tile.sums = sums + row;
+            TILES[matrix->format](own, &tile);
+            tile.ahead += matrix->panel_bytes / turns, row += own;
+        }
+}
+
+// The tiles took every zero point to be the middle code.
+static void add_zero_points(const Packed *matrix, const char *panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
+    const char *zeros = panel + matrix->groups * group_bytes(matrix);
+    const char *group_sums = inputs + 4 * matrix->groups * matrix->blocks * block_words(matrix);
+    for (i64 group = 0; group < matrix->groups; group++)
+        for (int v = 0; v < VECTORS; v++) {
+            floats shift = from_float16(zeros + group * SCALE_BYTES + v * 2 * LANES);
+            shift *= from_float16(panel + group * group_bytes(matrix) + v * 2 * LANES);
+            for (i64 r = 0; r < rows; r++) sums[r][v] += shift * ((const float *)(group_sums + r * stride))[group];
+        }
+}
+
+typedef struct {
+    Packed matrix;
+    const char *inputs;
+    i64 stride, rows;
+    const int32_t (*blocks)[3];  // in a stack, the matrix, the first row and the rows of each block
+    Rows bias;                   // for each matrix
+    Activation gate;
+    Rows residual, out;
+} Linear;
+
+KERNEL(linear, Linear) {  // a task is a block of rows and a panel
+    const Packed *matrix = &job->matrix;
+    i64 block = task / matrix->panels, index = task % matrix->panels, outputs = matrix->outputs;
+    i64 which = 0, first = block * BLOCK_ROWS, rows = least(BLOCK_ROWS, job->rows - first);
+    if (job->blocks) which = job->blocks[block][0], first = job->blocks[block][1], rows = job->blocks[block][2];
+    if (!rows) return;
+
+    Sums sums[BLOCK_ROWS];
+    const char *panel = matrix->data + (which * matrix->panels + index) * matrix->panel_bytes;
+    const char *inputs = job->inputs + first * job->stride;
+    multiply(matrix, panel, inputs, job->stride, rows, sums);
+    if (matrix->zeros) add_zero_points(matrix, panel, inputs, job->stride, rows, sums);
+
+    i64 vectors = VECTORS >> matrix->gated, column = index * vectors * LANES;
+    Row bias = row_at(job->bias, which);
+    Activation gate = job->gate;
+    for (i64 r = 0; r < rows; r++) {
+        Row residual = row_at(job->residual, first + r), out = row_at(job->out, first + r);
+        for (i64 v = 0, at = column; v < vectors && at < outputs; v++, at += LANES) {
+            floats y = bias.data ? sums[r][v] + get(bias, at, outputs) : sums[r][v];
+            if (gate.kind) {
+                floats up = sums[r][v + VECTORS / 2];
+                y = activated(gate, y, bias.data ? up + get(from(bias, outputs), at, outputs) : up);
+            }
+            put(out, at, outputs, residual.data ? y + get(residual, at, outputs) : y);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+// What an instruction set supplies, in C that compilers turn into any CPU's vectors of 4 lanes, such as Arm's NEON.
+
+#ifdef __aarch64__
+typedef __fp16 float16;
+#else
+typedef _Float16 float16;
+#endif
+typedef float16 float16s __attribute__((vector_size(2 * LANES), aligned(1)));
+typedef uint16_t shorts __attribute__((vector_size(2 * LANES), aligned(1)));
+typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1)));
+
+INLINE words widen(const char *at) { return __builtin_convertvector(*(const shorts *)at, words); }
+INLINE floats from_float16(const char *at) { return __builtin_convertvector(*(const float16s *)at, floats); }
+INLINE void to_float16(char *at, floats x) { *(float16s *)at = __builtin_convertvector(x, float16s); }
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }  // b, if either is NaN
+INLINE bool any(ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+// Each lane must fit the narrower signed type.
+INLINE void narrow_to_16(char *at, ints x) { *(shorts *)at = __builtin_convertvector(x, shorts); }
+INLINE void narrow_to_8(char *at, ints x) { *(bytes *)at = __builtin_convertvector(x, bytes); }
+
+// The sum of each of four vectors' lanes.
+INLINE void sum_four(float *sums, const floats *x) {
+    UNROLLED (int i = 0; i < 4; i++) sums[i] = (x[i][0] + x[i][1]) + (x[i][2] + x[i][3]);
+}
+
+// The rest serves `linear.c`, for weights of the given format.
+
+// How many inputs one lane multiplies at once: a float32, two 16-bit numbers or four bytes.
+INLINE int inputs_per_word(int format) { return 1; }
+
+// The most rows whose sums stay in registers, at two vectors each. At least 5, so that no tile of several has under 3.
+INLINE int tile_rows(int format) { return format >= INT8 ? 6 : 8; }
+
+// A lane of a sum of integer products that starts at this value.
+INLINE uint32_t opening(int format, int32_t value) { return ((words)splat(value))[0]; }
+
+INLINE words multiply_add(int format, words sums, words weights, words inputs) {
+    floats factors = format >= INT8 ? __builtin_convertvector((ints)weights, floats) : (floats)weights;
+    return (words)((floats)sums + factors * (floats)inputs);
+}
+
+// The value of a sum of integer products.
+INLINE floats closing(int format, words sums) { return (floats)sums; }

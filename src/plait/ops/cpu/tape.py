@@ -1,0 +1,105 @@
+"""Records a step's jobs while it runs, so that later steps of its shape take one call.
+
+Jobs hold addresses, and read lengths, positions and pages from the tables there, so a tape serves any such step.
+"""
+
+import math
+import mmap
+import threading
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_QUERIES = frozenset(("__get__", "__len__", "data_ptr", "dim", "element_size", "numel", "size", "stride"))
+_VIEWS = frozenset(("__getitem__", "chunk", "flatten", "split_with_sizes", "transpose", "unflatten", "view"))
+_THREAD = threading.local()
+
+Run = Callable[["array[int]"], None]
+
+
+class Pool:
+    """Memory for the results of recorded ops. A block serves again once its tensor is gone, also in another tape."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[room := max(1 << (size - 1).bit_length(), mmap.PAGESIZE)]
+        block = free.pop() if free else mmap.mmap(-1, room, access=mmap.ACCESS_COPY)
+        owner = np.frombuffer(block, np.uint8, size)
+        weakref.finalize(owner, free.append, block).atexit = False
+        return torch.from_numpy(owner).view(dtype).view(shape)
+
+
+class Tape:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.calls: list[Callable[[], object]] = []  # runs of jobs, and the pauses between them
+        self._jobs: array[int] | None = None
+
+    @contextmanager
+    def record(self) -> Iterator[None]:
+        _THREAD.tape = self
+        try:
+            with _OnlyOps():
+                yield
+        finally:
+            _THREAD.tape = None
+
+    def replay(self) -> None:
+        for call in self.calls:
+            call()
+
+    def add(self, run: Run, job: "array[int]") -> None:
+        if self._jobs is None:
+            self._jobs = array("q")
+            self.calls.append(partial(run, self._jobs))
+        self._jobs.extend(job)
+
+    def pause(self, work: Callable[[], Tensor | None]) -> Tensor | None:
+        _THREAD.tape = self._jobs = None
+        result = work()
+        _THREAD.tape = self
+        self.calls.append(work if result is None else lambda: result.copy_(work()))  # type: ignore[arg-type]
+        return result
+
+
+def recording() -> Tape | None:
+    return getattr(_THREAD, "tape", None)
+
+
+def new(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Room for an op's result."""
+    tape = recording()
+    return tape.pool.take(shape, dtype) if tape else torch.empty(shape, dtype=dtype)
+
+
+def pause(work: Callable[..., Any], *arguments: Any) -> Any:
+    tape = recording()
+    return tape.pause(partial(work, *arguments)) if tape else work(*arguments)
+
+
+class _OnlyOps(TorchFunctionMode):
+    """Whatever torch computed or read while a tape recorded would be missing from every replay."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if (name := func.__name__) in _QUERIES or not recording() or (name in _VIEWS and _is_view(result, *args)):
+            return result
+        raise RuntimeError(f"A tape cannot record torch's {name}; compute through an op, or inside ops.pause.")
+
+
+def _is_view(result: Any, source: Tensor, index: Any = None, *others: Any) -> bool:
+    if any(isinstance(part, Tensor) for part in (index if isinstance(index, tuple) else (index,))):
+        return False
+    return not isinstance(result, Tensor) or result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()

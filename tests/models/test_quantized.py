@@ -1,0 +1,116 @@
+"""Weights that are rounded at load, against transformers on the same rounded numbers."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import plait
+from plait.config.weights import count_weights, stored_bytes
+from plait.ops.reference import REFERENCE
+from plait.ops.reference.quantized import dequantize, quantize
+from plait.runner.load import survey_model
+from tests.support.checkpoints import HYBRIDS, MIXTURES, Oracle, greedy, random_ids
+from tests.support.cores import OpenEngine, assert_replayed, meta, preset_of, spec_of
+from tests.support.drafters import CHAIN, blurred, drafted_by
+
+PROMPT = random_ids(330)
+
+
+def scores(engine, prompt):
+    result = engine.generate(prompt, greedy(0), return_logprob=True, logprob_start_len=0)
+    return torch.tensor([entry[0] for entry in result["meta_info"]["input_token_logprobs"][1:]])
+
+
+@pytest.mark.parametrize(("method", "bits"), [("int8", 8), ("int4", 4)])
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_the_reference_ops_equal_transformers_on_the_rounded_weights(tiny, name, method, bits):
+    model, prompt = copy.deepcopy(tiny(name).model), PROMPT[:40]
+    for key, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = dequantize(quantize(module.weight.data, 8 if key == "lm_head" else bits, 32))
+    engine = OpenEngine(tiny(name).folder, REFERENCE, device="cpu", quantization=method)
+    Oracle(model).assert_greedy(prompt, engine.generate(prompt, greedy(6), return_logprob=True))
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate(["llama-biased", *HYBRIDS, *MIXTURES])))
+def test_every_family_agrees_with_the_reference_ops_also_on_a_cache_hit(tiny, index, name):
+    options = {"device": "cpu", "quantization": ("int8", "int4")[index % 2]}
+    engine, reference = (OpenEngine(tiny(name).folder, ops, **options) for ops in (None, REFERENCE))
+    own, expected = (scores(either, PROMPT[:60]) for either in (engine, reference))
+    rounding = (expected - tiny(name).logprobs(PROMPT[:60])[range(59), PROMPT[1:60]]).abs().median()
+    assert rounding > 1e-3 and (own - expected).abs().median() < (2, 0.3)[index % 2] * rounding
+    cold, warm = (engine.generate(PROMPT, greedy(6), cache_salt="both") for _ in range(2))
+    assert meta([cold, warm], "cached_tokens") == [0, 320] and cold["output_ids"] == warm["output_ids"]
+    assert_replayed(engine, 8)
+
+
+@pytest.mark.parametrize("method", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3.5"])
+def test_drafts_change_no_answer(tiny, name, method):
+    options, prompt = {"device": "cpu", "quantization": method}, PROMPT[:30]
+    alone = OpenEngine(tiny(name).folder, **options).generate(prompt, greedy(30))
+    drafted = OpenEngine(tiny(name).folder, **options, **drafted_by(blurred(tiny(name)), CHAIN)).generate(
+        prompt, greedy(30)
+    )
+    assert drafted["output_ids"] == alone["output_ids"] and drafted["meta_info"]["spec_verify_ct"] < 29
+
+
+@pytest.mark.parametrize("method", ["int8", "int4"])
+@pytest.mark.parametrize("preset", ["llama-3.2-1b", "qwen3.5-9b", "qwen3-30b-a3b"])
+def test_the_plan_counts_the_bytes_that_are_loaded(preset, method):
+    spec = preset_of(preset, quantization=method, json_model_override_args={"num_hidden_layers": 4}).target.spec
+    planned = sum(stored_bytes(spec, weights) for weights in count_weights(spec))
+    assert survey_model(spec)[0].bytes == pytest.approx(planned, rel=0.005)
+
+
+def test_the_fallback_refuses_it(tiny):
+    with pytest.raises(plait.ConfigError, match=r"fallback cannot serve it: .* leave quantization out"):
+        plait.Engine(tiny().folder, model_impl="transformers", quantization="int8")
+
+
+@pytest.mark.gpu
+def test_a_gpu_refuses_it(tiny):
+    with pytest.raises(plait.ConfigError, match="Only the CPU has kernels for int4; use the device cpu"):
+        plait.Engine(tiny().folder, quantization="int4")
+
+
+PEAK = """
+import gc, sys
+from plait import Engine
+
+def kilobytes(field):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field))
+
+def serve(folder, method):
+    with Engine(folder, device="cpu", quantization=method, dtype="bfloat16", skip_tokenizer_init=True) as engine:
+        engine.generate(input_ids=list(range(40)), sampling_params={"max_new_tokens": 4})
+
+for method in ("int4", "int8", None):  # the smallest first, since the peak only grows
+    serve(sys.argv[1], method)  # which imports all that is needed
+    gc.collect()
+    before = kilobytes("VmRSS")
+    serve(sys.argv[2], method)
+    print(1024 * (kilobytes("VmHWM") - before))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of the peak")
+def test_loading_keeps_one_copy_of_the_weights(tiny, tmp_path):
+    """Of a tied model, whose largest matrix is a third of it."""
+    config = json.loads((tiny().folder / "config.json").read_text())
+    config |= {"hidden_size": 1024, "intermediate_size": 8192, "vocab_size": 32768, "num_hidden_layers": 3}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    row = torch.randn(8192).bfloat16() * 0.02
+    shapes = {name: weight.shape for name, weight in survey_model(spec_of(tmp_path))[0].weights.items()}
+    save_file(
+        {name: row[: own[-1]].expand(own).clone() for name, own in shapes.items()}, tmp_path / "model.safetensors"
+    )
+    peaks = subprocess.check_output([sys.executable, "-c", PEAK, tiny().folder, tmp_path], text=True).split()
+    for method, peak in zip(("int4", "int8", None), peaks, strict=True):
+        weights = survey_model(spec_of(tmp_path, quantization=method, dtype="bfloat16"))[0].bytes
+        assert 0.9 < int(peak) / weights < 1.3, method

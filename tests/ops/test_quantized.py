@@ -1,0 +1,120 @@
+"""Integer weights: the reference against the arithmetic written out, and the CPU's kernels against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from plait.ops.reference import REFERENCE
+from plait.ops.reference.quantized import dequantize, paired, quantize
+from plait.ops.types import Norm, Quantized
+from tests.ops.test_experts import ROUTINGS, mixture_of
+from tests.support.kernels import ints, packed, randn, tuned
+
+pytestmark = pytest.mark.only("cpu")
+ROUNDED_INPUTS = 1e-2  # of the kernels that round a block of inputs to 8 bits
+
+
+def random_matrix(outputs, inputs, bits, group, zeros, dtype=torch.float32):
+    """And its numbers."""
+    groups = -(-inputs // group)
+    codes, points = (torch.randint(1 << bits, (outputs, width), dtype=torch.uint8) for width in (inputs, groups))
+    scales, own = (torch.randn(outputs, groups) * inputs**-0.5 / (1 << bits - 1)).half(), torch.arange(inputs) // group
+    numbers = (codes.double() - (points[:, own] if zeros else 1 << bits - 1)) * scales[:, own]
+    stored = paired(codes) if bits == 4 else codes
+    return Quantized(stored, scales, points if zeros else None, bits, group, inputs, dtype), numbers
+
+
+def error(actual, expected):
+    return ((actual.double() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize(("inputs", "group"), [(96, 32), (301, 128), (75, 16), (131, 7), (100, 40), (77, 4096), (9, 1)])
+def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group):
+    torch.manual_seed(0)
+    matrix, numbers = random_matrix(71, inputs, bits, group, zeros)
+    x, ids = randn(53, inputs) * torch.linspace(1, 3, inputs), ints([70, 0, 33])
+    exact = torch.randint(-1, 2, x.shape) * x[:, :1]  # which rounding leaves as it is
+    for ops, tolerance in ((REFERENCE, 1e-6), (tuned(), 3 * ROUNDED_INPUTS)):
+        weight = packed(ops, matrix)
+        assert error(ops.linear(x, weight), x.double() @ numbers.T) < tolerance
+        torch.testing.assert_close(ops.linear(exact, weight).double(), exact.double() @ numbers.T, atol=3e-5, rtol=0)
+        assert error(ops.gather(weight, ids, 3.0), numbers[ids] * 3) < 1e-6
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_and_inputs_overflow_nothing(bits, sign):
+    """These inputs survive rounding, so the result is exact."""
+    matrix, _ = random_matrix(4, 64, bits, 32, False)
+    matrix.codes[0], matrix.codes[1], matrix.codes[2, ::2], matrix.codes[2, 1::2] = 255, 0, 255, 0
+    x = sign * torch.tensor([[1.0] * 64, [1, 1, -1, -1] * 16, [1, -1] * 32])
+    expected = x @ dequantize(matrix).T
+    torch.testing.assert_close(tuned().linear(x, packed(tuned(), matrix)), expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_with_a_norm_a_bias_a_gate_and_a_residual(bits, dtype):
+    torch.manual_seed(0)
+    matrix = quantize(randn(2 * 37, 200, dtype=dtype, scale=0.07), bits, 32)
+    x, bias, residual, scale = (randn(*shape, dtype=dtype) for shape in ((5, 200), (74,), (5, 37), (200,)))
+    own, reference = (
+        ops.linear(x, packed(ops, matrix, True), bias, norm=Norm(scale, 1e-6), gate="silu", residual=residual.clone())
+        for ops in (tuned(), REFERENCE)
+    )
+    assert own.dtype == dtype and error(own, reference.double()) < 2 * ROUNDED_INPUTS
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_experts(bits):
+    mixture = mixture_of(ROUTINGS["sigmoid"], 72, torch.float32)
+    x, rows = randn(60, 72), ints([1] * 60)
+
+    def run(ops):
+        halves = ((mixture.gate_up, True), (mixture.down, False))
+        gate_up, down = (ops.pack(w.shape, [quantize(w.flatten(0, 1), bits, 32)], gated) for w, gated in halves)
+        return ops.experts(x, rows, replace(mixture, gate_up=gate_up, down=down), None)
+
+    assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16, 8, 4])
+def test_a_row_has_the_same_result_in_any_batch_and_nan_spoils_no_other(kind):
+    dtype = torch.float32 if kind in (4, 8) else kind
+    x, weight = randn(61, 97, dtype=dtype), randn(70, 97, dtype=dtype)
+    x[1, 5], x[2] = torch.nan, 0
+    ops, weight = tuned(), packed(tuned(), quantize(weight, kind, 32) if kind in (4, 8) else weight)
+    whole = ops.linear(x, weight)
+    assert whole[1].isnan().all() and not whole[2].any() and whole[3:].isfinite().all()
+    for count in (*range(1, 18), 49):
+        assert torch.equal(ops.linear(x[-count:], weight), whole[-count:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_tied_embedding_reads_its_rows_back_from_the_packed_head(dtype):
+    table, ids = randn(131, 45, dtype=dtype), ints([130, 7, 64, 0])
+    assert torch.equal(tuned().gather(packed(tuned(), table), ids), table[ids])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "group"), [(96, 32), (301, 32), (5, 3)])
+def test_the_kernel_rounds_to_the_references_codes(bits, dtype, inputs, group):
+    rows = randn(9, inputs + 3, dtype=dtype, scale=0.03)[:, 3:]
+    rows[0], rows[1], rows[2, 1], rows[3] = 0, 1e-7, 6e4, rows[3].abs()
+    own, reference = (ops.quantize(rows, bits, group) for ops in (tuned(), REFERENCE))
+    assert torch.equal(own.scales, reference.scales) and torch.equal(dequantize(own), dequantize(reference))
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize(("bits", "expected"), [(8, 0.006), (4, 0.09)])
+def test_rounding_errs_as_little_as_its_steps_allow(bits, expected):
+    torch.manual_seed(0)
+    rows = torch.randn(64, 1001) * 0.02
+    rows[0], rows[1, :32] = 0, 1e-12
+    back = dequantize(quantize(rows, bits, 32))
+    assert not back[0].any() and back.isfinite().all()
+    assert 0.8 * expected < (back - rows).norm() / rows.norm() < expected
