@@ -9,6 +9,8 @@ from plait.ops.reference import REFERENCE
 from plait.ops.types import Layout, Shape
 from tests.support.kernels import DTYPES, assert_near, ints, randn, token_table, tuned
 
+pytestmark = pytest.mark.only("cuda")  # a CPU runs the reference
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from plait.ops.types import Grams
 from plait.state.arena import reserve
 from plait.state.transfer import pinned
 from tests.support.cores import preset_of
-from tests.support.kernels import DEVICE, ints, tuned
+from tests.support.kernels import DEVICE, GPU, ints, tuned
 from tests.support.ngrams import plain_rows
 from tests.support.steps import HEADS, TREE, Step
 
@@ -23,7 +23,7 @@ def grams_of(tables, heights, factors, eos):
 
 
 @BACK_ENDS
-@pytest.mark.parametrize("host", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("host", [False, pytest.param(True, marks=pytest.mark.skipif(not GPU, reason="pins memory"))])
 def test_a_token_is_hashed_with_its_own_past_and_a_draft_with_its_ancestors(ops, host):
     sequences = [(9, 9), (0, 4), (1, 1)], [(0, 5), (16, 4)]
     step, shape = Step((*sequences, 2), HEADS["odd"], torch.float32), GramShape((101, 103, 107), (2, 3, 4), 3)

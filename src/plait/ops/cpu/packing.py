@@ -18,7 +18,7 @@ from plait.ops.cpu.kernels import Kernels
 from plait.ops.types import Quantized
 
 _INTEGER_FORMATS = {8: 3, 4: 4}
-_LONGEST_BLOCK, _BLOCK_UNIT = 32, 8
+_BLOCK = 32
 _HUGE_PAGE, _REGION_BYTES = 2 << 20, 64 << 20
 
 
@@ -31,7 +31,6 @@ class Geometry(NamedTuple):
     gated: bool
     group: int = 0
     groups: int = 0
-    block: int = 0
     blocks: int = 0
     zeros: bool = False
     panels: int = 0
@@ -76,10 +75,9 @@ def _geometry(rows: Tensor | Quantized, outputs: int, inputs: int, gated: bool, 
         column = round_up(inputs * rows.element_size(), 4)
         return Geometry(structs.TYPES[rows.dtype], outputs, inputs, gated, panels=panels, panel_bytes=panel * column)
     group, zeros = min(rows.group, inputs), rows.zeros is not None
-    groups, blocks = math.ceil(inputs / group), math.ceil(group / _LONGEST_BLOCK)
-    block = round_up(math.ceil(group / blocks), _BLOCK_UNIT)
-    column = groups * (2 + 2 * zeros + blocks * block * rows.bits // 8)
-    sizes = group, groups, block, blocks, zeros, panels, panel * column
+    groups, blocks = math.ceil(inputs / group), math.ceil(group / _BLOCK)
+    column = groups * (2 + 2 * zeros + blocks * _BLOCK * rows.bits // 8)
+    sizes = group, groups, blocks, zeros, panels, panel * column
     return Geometry(_INTEGER_FORMATS[rows.bits], outputs, inputs, gated, *sizes)
 
 

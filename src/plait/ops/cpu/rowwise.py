@@ -29,9 +29,9 @@ def ngrams(kernels: Kernels, batch: Batch, table: Table, grams: Grams) -> Tensor
     width, step = grams.tables[0].shape[1], (structs.batch(batch), structs.table(table))
     out = new(grams.dtype, batch.shape.tokens, len(grams.tables) * width)
     for index, rows in enumerate(grams.tables):
-        hashing = grams.factors[index], grams.factors.shape[1], grams.eos
+        hashing = grams.heights[index], grams.factors[index], grams.factors.shape[1], grams.eos
         own = structs.rows(out[:, index * width :])
-        kernels("ngrams", len(out), step, structs.rows(rows), *rows.shape, hashing, float(grams.scale), own)
+        kernels("ngrams", len(out), step, structs.rows(rows), width, hashing, float(grams.scale), own)
     return out
 
 

@@ -21,24 +21,29 @@ INLINE void sum_four(float *sums, const floats *x) {
     _mm_storeu_ps(sums, _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1));
 }
 
-// Products of two full bytes would saturate, so 8-bit weights meet 16-bit inputs. Those of 4-bit weights stay in
-// 16-bit halves, which a block of 32 cannot overflow.
-INLINE int inputs_per_word(int format) { return format == INT4 ? 4 : format == INT8 ? 2 : 1; }
+// Bytes are multiplied in pairs, whose sum saturates at 16 bits. With 8-bit weights it cannot if two neighbouring inputs
+// together stay within a byte. With 4-bit weights a whole block's sums fit 16 bits.
+INLINE floats magnitudes(int format, floats x) {
+    return format == INT8 ? larger(absolute(x), absolute(x + _mm256_permute_ps(x, 0xB1))) : absolute(x);
+}
+
+INLINE int inputs_per_word(int format) { return format >= INT8 ? 4 : 1; }
 INLINE int tile_rows(int format) { return format >= INT8 ? 5 : 6; }
 INLINE uint32_t opening(int format, int32_t value) { return format == INT4 ? (uint16_t)value : (uint32_t)value; }
 
-// With intrinsics, GCC copies sums between the types of their lanes and runs out of registers.
-INLINE words multiply_add(int format, words sums, words weights, words inputs) {
-    words product;
+// A tile takes all 16 registers. Given intrinsics, GCC moves its sums about and spills them, which costs a third.
+INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
+    words product, x = splat_word(*inputs);
     if (format == INT4)
-        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sums), "=&x"(product) : "x"(weights), "x"(inputs));
+        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum->whole), "=&x"(product) : "x"(weights), "x"(x));
     else if (format == INT8)
-        __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(product) : "x"(weights), "x"(inputs));
+        __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                : "+x"(sum->whole), "=&x"(product) : "x"(weights), "x"(x), "x"(splat_word(0x00010001)));
     else
-        __asm__("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
-    return sums;
+        __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum->real) : "x"(weights), "x"(x));
 }
 
-INLINE floats closing(int format, words sums) {
-    return _mm256_cvtepi32_ps(format == INT4 ? _mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) : (__m256i)sums);
+INLINE floats closing(int format, Sum sum) {
+    __m256i whole = (__m256i)sum.whole;
+    return _mm256_cvtepi32_ps(format == INT4 ? _mm256_madd_epi16(whole, _mm256_set1_epi16(1)) : whole);
 }

@@ -2,10 +2,6 @@
 // function.
 #include <immintrin.h>
 
-#ifndef DOT_BF16
-#define DOT_BF16 0
-#endif
-
 INLINE words widen(const char *at) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)at)); }
 INLINE floats from_float16(const char *at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)at)); }
 INLINE void to_float16(char *at, floats x) { _mm256_storeu_si256((__m256i *)at, _mm512_cvtps_ph(x, 0)); }
@@ -22,16 +18,18 @@ INLINE void sum_four(float *sums, const floats *x) {
     _mm_storeu_ps(sums, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
 }
 
+INLINE floats magnitudes(int format, floats x) { return absolute(x); }
 INLINE int inputs_per_word(int format) { return format >= INT8 ? 4 : format == BFLOAT16 && DOT_BF16 ? 2 : 1; }
 INLINE int tile_rows(int format) { return format >= INT8 ? 6 : 8; }
 INLINE uint32_t opening(int format, int32_t value) { return value; }
 
-INLINE words multiply_add(int format, words sums, words weights, words inputs) {
-    if (format >= INT8) return (words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
+    words x = splat_word(*inputs);
+    if (format >= INT8) sum->whole = (words)_mm512_dpbusd_epi32((__m512i)sum->whole, (__m512i)weights, (__m512i)x);
 #if DOT_BF16
-    if (format == BFLOAT16) return (words)_mm512_dpbf16_ps((floats)sums, (__m512bh)weights, (__m512bh)inputs);
+    else if (format == BFLOAT16) sum->real = _mm512_dpbf16_ps(sum->real, (__m512bh)weights, (__m512bh)x);
 #endif
-    return (words)_mm512_fmadd_ps((floats)weights, (floats)inputs, (floats)sums);
+    else sum->real += (floats)weights * *(const float *)inputs;
 }
 
-INLINE floats closing(int format, words sums) { return __builtin_convertvector((ints)sums, floats); }
+INLINE floats closing(int format, Sum sum) { return __builtin_convertvector((ints)sum.whole, floats); }

@@ -5,28 +5,25 @@
 // An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
 i64 plait_input_bytes(const Packed *matrix) {
     i64 format = matrix->format, words = parts(matrix->inputs, LANES) * LANES / inputs_per_word(format);
-    if (format >= INT8) words = matrix->groups * (matrix->blocks * block_words(matrix) + 1);
+    if (format >= INT8) words = matrix->groups * (matrix->blocks * block_words(format) + 1);
     return (parts(4 * words, CACHE_LINE) | 1) * CACHE_LINE;
 }
 
-// Rounds at most LONGEST_BLOCK numbers to a block of `length`, and gives the sum of what they have become.
-INLINE float round_block(int format, uint32_t *block, i64 length, Row numbers, i64 count) {
-    enum { COUNT = LONGEST_BLOCK / LANES };
+// Rounds the first BLOCK of `count` numbers, and gives the sum of what they have become.
+INLINE float round_block(int format, uint32_t *block, Row numbers, i64 count) {
+    enum { COUNT = BLOCK / LANES };
     int bytes = 4 / inputs_per_word(format);
     floats x[COUNT], largest = splat(1e-30f), total = {0};
-    UNROLLED (int v = 0; v < COUNT; v++) largest = larger(absolute(x[v] = get(numbers, v * LANES, count)), largest);
+    UNROLLED (int v = 0; v < COUNT; v++) largest = larger(magnitudes(format, x[v] = get(numbers, v * LANES, count)), largest);
     float scale = largest_of(largest) / (bytes == 1 ? 127 : 32767), factor = 1 / scale;
-    char codes[4 * LONGEST_BLOCK];
+    char *codes = (char *)(block + 2);
     UNROLLED (int v = 0; v < COUNT; v++) {
         floats shifted = x[v] * factor + ROUNDER, rounded = shifted - ROUNDER;
         ints code = (ints)shifted - (ints)splat(ROUNDER);
         if (bytes == 1) narrow_to_8(codes + v * LANES, code);
-        else if (bytes == 2) narrow_to_16(codes + 2 * v * LANES, code);
         else store(FLOAT32, codes + 4 * v * LANES, rounded);
         total += rounded;
     }
-    if (length == LONGEST_BLOCK) memcpy(block + 2, codes, bytes * LONGEST_BLOCK);
-    else memcpy(block + 2, codes, bytes * length);
     float sum = sum_of(total);
     *(float *)block = isnan(sum) ? sum : scale;
     block[1] = opening(format, isnan(sum) ? 0 : -middle_code(format) * (int32_t)sum);
@@ -34,13 +31,12 @@ INLINE float round_block(int format, uint32_t *block, i64 length, Row numbers, i
 }
 
 INLINE void round_row(int format, const Packed *matrix, uint32_t *block, Row numbers) {
-    i64 length = matrix->block, words = 2 + length / inputs_per_word(format);
-    float *sums = (float *)block + matrix->groups * matrix->blocks * words;
+    float *sums = (float *)block + matrix->groups * matrix->blocks * block_words(format);
     for (i64 group = 0; group < matrix->groups; group++) {
         i64 first = group * matrix->group, end = least(first + matrix->group, matrix->inputs);
         sums[group] = 0;
-        for (i64 index = 0; index < matrix->blocks; index++, first += length, block += words)
-            sums[group] += round_block(format, block, length, from(numbers, first), least(end - first, length));
+        for (i64 index = 0; index < matrix->blocks; index++, first += BLOCK, block += block_words(format))
+            sums[group] += round_block(format, block, from(numbers, first), end - first);
     }
 }
 

@@ -5,7 +5,6 @@
 enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, NEAR_BYTES = 2048 };
 const i64 plait_block_rows = BLOCK_ROWS;
 
-typedef uint16_t half_words __attribute__((vector_size(4 * LANES)));
 typedef floats Sums[VECTORS];  // of one row and one panel
 
 // Some rows of inputs and half a panel or all of it. Meanwhile it asks for memory from `ahead` on, `pace` bytes a step.
@@ -21,8 +20,7 @@ INLINE words weights_of(int format, const char *vector, int pass) {
     words packed = *(const words *)vector;
     if (passes(format) == 1) return packed;
     if (format == BFLOAT16) return pass ? packed & 0xFFFF0000 : packed << 16;
-    if (format == INT8 && passes(format) == 2 && pass) return (words)((half_words)packed >> 8);
-    uint32_t lowest = inputs_per_word(format) == 4 ? 0x01010101 : inputs_per_word(format) == 2 ? 0x00010001 : 1;
+    uint32_t lowest = inputs_per_word(format) == 4 ? 0x01010101 : 1;
     return packed >> pass * weight_bits(format) & lowest * (2 * middle_code(format) - 1);
 }
 
@@ -30,55 +28,49 @@ INLINE const uint32_t *row_words(const Tile *tile, int row) {
     return (const uint32_t *)(tile->inputs + row * tile->stride);
 }
 
+#define EACH_SUM(r, v) UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++)
+
 // One step of the panel, from `weights`, with the inputs from word `at`. The sizes are known when it is compiled.
-INLINE void step(int format, int rows, int vectors, Tile *tile, const char *weights, i64 at, words (*sums)[VECTORS]) {
+INLINE void step(int format, int rows, int vectors, Tile *tile, const char *weights, i64 at, Sum (*sums)[VECTORS]) {
     UNROLLED (int line = 0; line < vectors * 4 * LANES; line += CACHE_LINE) __builtin_prefetch(tile->ahead + line, 0, 2);
     tile->ahead += tile->pace;
     UNROLLED (int pass = 0; pass < passes(format); pass++) {
         words own[VECTORS];
         UNROLLED (int v = 0; v < vectors; v++) own[v] = weights_of(format, weights + v * sizeof(words), pass);
-        UNROLLED (int r = 0; r < rows; r++) {
-            words inputs = splat_word(row_words(tile, r)[at + pass]);
-            UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(format, sums[r][v], own[v], inputs);
-        }
+        EACH_SUM(r, v) multiply_add(format, &sums[r][v], own[v], row_words(tile, r) + at + pass);
     }
 }
 
-#define EACH_SUM(r, v) UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++)
-
 INLINE void float_tile(int format, int rows, int vectors, Tile tile) {
-    words sums[LONGEST_TILE][VECTORS];
-    EACH_SUM(r, v) sums[r][v] = (words){0};
+    Sum sums[LONGEST_TILE][VECTORS];
+    EACH_SUM(r, v) sums[r][v].real = splat(0);
     const char *weights = tile.panel + tile.first_vector * sizeof(words);
     i64 end = parts(tile.matrix->inputs, weights_per_word(format)) * passes(format);
     for (i64 at = 0; at < end; at += passes(format), weights += STEP_BYTES)
         step(format, rows, vectors, &tile, weights, at, sums);
-    EACH_SUM(r, v) tile.sums[r][tile.first_vector + v] = (floats)sums[r][v];
+    EACH_SUM(r, v) tile.sums[r][tile.first_vector + v] = sums[r][v].real;
 }
 
 INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
-    i64 groups = tile.matrix->groups, blocks = tile.matrix->blocks, length = block_words(tile.matrix), at = 0;
-    floats totals[LONGEST_TILE][VECTORS];
-    EACH_SUM(r, v) totals[r][v] = (floats){0};
-    const char *weights = tile.panel + tile.first_vector * sizeof(words);
-    for (i64 group = 0; group < groups; group++) {
-        const char *scales = weights - tile.first_vector * 2 * LANES;
-        weights += SCALE_BYTES;
-        __builtin_prefetch(tile.ahead, 0, 2);
-        tile.ahead += tile.pace / 2;
-        for (i64 block = 0; block < blocks; block++) {
-            words sums[LONGEST_TILE][VECTORS];
-            i64 first = at;
-            EACH_SUM(r, v) sums[r][v] = splat_word(row_words(&tile, r)[first + 1]);
-            for (at += 2; at < first + length; at += passes(format), weights += STEP_BYTES)
-                step(format, rows, vectors, &tile, weights, at, sums);
-            EACH_SUM(r, v) {
-                floats scale = from_float16(scales + v * 2 * LANES) * ((const float *)row_words(&tile, r))[first];
-                totals[r][v] += closing(format, sums[r][v]) * scale;
-            }
+    enum { OPENING = 2 };  // words
+    const char *weights = tile.panel + tile.first_vector * sizeof(words), *scales = 0;
+    Sums *totals = (Sums *)(tile.sums[0] + tile.first_vector);
+    EACH_SUM(r, v) totals[r][v] = splat(0);
+    i64 blocks = tile.matrix->blocks, end = tile.matrix->groups * blocks * block_words(format), left = 0;
+    for (i64 at = 0; at < end; at += block_words(format), left--) {
+        if (!left) {
+            scales = weights - tile.first_vector * 2 * LANES, weights += SCALE_BYTES, left = blocks;
+            __builtin_prefetch(tile.ahead, 0, 2);
+            tile.ahead += tile.pace >> 1;
         }
+        Sum sums[LONGEST_TILE][VECTORS];
+        EACH_SUM(r, v) sums[r][v].real = (floats)(sums[r][v].whole = splat_word(row_words(&tile, r)[at + 1]));
+        UNROLLED (int word = OPENING; word < block_words(format); word += passes(format), weights += STEP_BYTES)
+            step(format, rows, vectors, &tile, weights, at + word, sums);
+        floats own[VECTORS];
+        UNROLLED (int v = 0; v < vectors; v++) own[v] = from_float16(scales + v * 2 * LANES);
+        EACH_SUM(r, v) totals[r][v] += closing(format, sums[r][v]) * (own[v] * *(const float *)(row_words(&tile, r) + at));
     }
-    EACH_SUM(r, v) tile.sums[r][tile.first_vector + v] = totals[r][v];
 }
 
 // Few rows take the whole panel at once, to have enough sums under way.
@@ -129,7 +121,7 @@ static void multiply(const Packed *matrix, const char *panel, const char *inputs
 // The tiles took every zero point to be the middle code.
 static void add_zero_points(const Packed *matrix, const char *panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
     const char *zeros = panel + matrix->groups * group_bytes(matrix);
-    const char *group_sums = inputs + 4 * matrix->groups * matrix->blocks * block_words(matrix);
+    const char *group_sums = inputs + 4 * matrix->groups * matrix->blocks * block_words(matrix->format);
     for (i64 group = 0; group < matrix->groups; group++)
         for (int v = 0; v < VECTORS; v++) {
             floats shift = from_float16(zeros + group * SCALE_BYTES + v * 2 * LANES);

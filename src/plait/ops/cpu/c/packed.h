@@ -6,7 +6,7 @@
 // panel has the gates of the outputs in its second half.
 //
 // Integers are unsigned. Each group of inputs opens with a float16 scale for each output, and is padded to whole
-// blocks of at most 32. Zero points, if any, end the panel, as the float16 distance of each below the middle code.
+// blocks of 32. Zero points, if any, end the panel, as the float16 distance of each below the middle code.
 //
 // A row of inputs is also a list of words. For integer weights it is rounded block by block, and each block opens
 // with its scale and with what the middle code takes from its sum. The sum of each group ends the row.
@@ -14,12 +14,12 @@
 
 #include "vector.h"
 
-enum { VECTORS = 4, PANEL = VECTORS * LANES, STEP_BYTES = 4 * PANEL, SCALE_BYTES = 2 * PANEL, LONGEST_BLOCK = 32 };
+enum { VECTORS = 4, PANEL = VECTORS * LANES, STEP_BYTES = 4 * PANEL, SCALE_BYTES = 2 * PANEL, BLOCK = 32 };
 
 typedef struct {
     char *data;
     i64 format, outputs, inputs, gated;  // the outputs of one matrix of a stack, without their gates
-    i64 group, groups, block, blocks, zeros;  // `blocks` of each group
+    i64 group, groups, blocks, zeros;  // `blocks` of each group
     i64 panels, panel_bytes;
 } Packed;
 
@@ -37,7 +37,7 @@ INLINE int bit_of(int format, int number) {
 }
 
 INLINE i64 group_bytes(const Packed *matrix) {
-    return SCALE_BYTES + matrix->blocks * matrix->block / weights_per_word(matrix->format) * STEP_BYTES;
+    return SCALE_BYTES + matrix->blocks * BLOCK / weights_per_word(matrix->format) * STEP_BYTES;
 }
 
-INLINE i64 block_words(const Packed *matrix) { return 2 + matrix->block / inputs_per_word(matrix->format); }
+INLINE i64 block_words(int format) { return 2 + BLOCK / inputs_per_word(format); }

@@ -1,17 +1,19 @@
 // What an instruction set supplies, in C that compilers turn into any CPU's vectors of 4 lanes, such as Arm's NEON.
 
-#ifdef __aarch64__
-typedef __fp16 float16;
+#ifdef __aarch64__  // where GCC would convert lane by lane
+#include <arm_neon.h>
+INLINE floats from_float16(const char *at) { return vcvt_f32_f16(vld1_f16((const float16_t *)at)); }
+INLINE void to_float16(char *at, floats x) { vst1_f16((float16_t *)at, vcvt_f16_f32(x)); }
 #else
-typedef _Float16 float16;
+typedef _Float16 float16s __attribute__((vector_size(2 * LANES), aligned(1)));
+INLINE floats from_float16(const char *at) { return __builtin_convertvector(*(const float16s *)at, floats); }
+INLINE void to_float16(char *at, floats x) { *(float16s *)at = __builtin_convertvector(x, float16s); }
 #endif
-typedef float16 float16s __attribute__((vector_size(2 * LANES), aligned(1)));
+
 typedef uint16_t shorts __attribute__((vector_size(2 * LANES), aligned(1)));
 typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1)));
 
 INLINE words widen(const char *at) { return __builtin_convertvector(*(const shorts *)at, words); }
-INLINE floats from_float16(const char *at) { return __builtin_convertvector(*(const float16s *)at, floats); }
-INLINE void to_float16(char *at, floats x) { *(float16s *)at = __builtin_convertvector(x, float16s); }
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }  // b, if either is NaN
 INLINE bool any(ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
@@ -26,7 +28,10 @@ INLINE void sum_four(float *sums, const floats *x) {
 
 // The rest serves `linear.c`, for weights of the given format.
 
-// How many inputs one lane multiplies at once: a float32, two 16-bit numbers or four bytes.
+// What must come to at most 127 when a block of inputs is scaled for integer weights.
+INLINE floats magnitudes(int format, floats x) { return absolute(x); }
+
+// How many inputs one lane multiplies at once: a float32, two bfloat16 or four bytes.
 INLINE int inputs_per_word(int format) { return 1; }
 
 // The most rows whose sums stay in registers, at two vectors each. At least 5, so that no tile of several has under 3.
@@ -35,10 +40,10 @@ INLINE int tile_rows(int format) { return format >= INT8 ? 6 : 8; }
 // A lane of a sum of integer products that starts at this value.
 INLINE uint32_t opening(int format, int32_t value) { return ((words)splat(value))[0]; }
 
-INLINE words multiply_add(int format, words sums, words weights, words inputs) {
+INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
     floats factors = format >= INT8 ? __builtin_convertvector((ints)weights, floats) : (floats)weights;
-    return (words)((floats)sums + factors * (floats)inputs);
+    sum->real += factors * *(const float *)inputs;
 }
 
 // The value of a sum of integer products.
-INLINE floats closing(int format, words sums) { return (floats)sums; }
+INLINE floats closing(int format, Sum sum) { return sum.real; }

@@ -21,8 +21,8 @@ typedef struct {
     Batch batch;
     Table table;
     Rows rows;
-    i64 height, width;
-    const i64 *factors;
+    i64 width;
+    const i64 *height, *factors;
     i64 longest, eos;
     double scale;
     Rows out;
@@ -37,7 +37,7 @@ KERNEL(ngrams, Ngrams) {  // of one table; a task is a token
         if (slot < 0 || tokens[slot] == job->eos) break;
         hash += tokens[slot] * job->factors[back];
     }
-    Row found = row_at(job->rows, hash % job->height), out = row_at(job->out, task);
+    Row found = row_at(job->rows, hash % *job->height), out = row_at(job->out, task);
     EACH_VECTOR(at, job->width) put(out, at, job->width, get(found, at, job->width) * (float)job->scale);
 }
 

@@ -68,7 +68,7 @@ static void wait_for(Team *team, i64 goal) {
 }
 
 static void report(Team *team, i64 tasks, i64 goal) {
-    if ((team->done.value += tasks) < goal || !team->sleepers.value) return;
+    if (atomic_fetch_add(&team->done.value, tasks) + tasks < goal || !team->sleepers.value) return;
     pthread_mutex_lock(&team->lock);
     pthread_mutex_unlock(&team->lock);
     pthread_cond_broadcast(&team->progress);

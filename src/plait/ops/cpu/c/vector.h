@@ -13,6 +13,12 @@ INLINE words splat_word(uint32_t x) { return x + (words){0}; }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 INLINE floats absolute(floats x) { return (floats)((words)x & 0x7FFFFFFF); }
 
+// A sum of products uses one of the two. With casts between them instead, GCC copies it at every step.
+typedef struct {
+    floats real;
+    words whole;
+} Sum;
+
 #include INSTRUCTIONS
 
 INLINE floats smaller(floats a, floats b) { return -larger(-a, -b); }
