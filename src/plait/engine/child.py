@@ -18,7 +18,7 @@ from plait.config.logs import start_logging
 from plait.config.source import ModelSource
 from plait.engine.process import Launch, open_socket
 from plait.protocol.messages import Command, Event, Ready
-from plait.runner.early import collector_paused, wake_gpu
+from plait.runner.early import brief_spinning, collector_paused, wake_gpu
 
 
 def main() -> None:
@@ -41,9 +41,7 @@ def main() -> None:
     threading.excepthook = _exit_with_thread
     threading.Thread(target=exit_with_parent, daemon=True).start()
     threading.Thread(target=receive, daemon=True).start()
-    # Idle threads would spin for milliseconds, on cores that the server needs for each token.
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    with collector_paused():
+    with collector_paused(), brief_spinning():
         wake_gpu(launch.config.device)
         from plait.engine.loop import run_engine  # slow, so only now that the parent is watched
 

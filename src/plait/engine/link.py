@@ -11,7 +11,7 @@ from typing import Protocol
 
 from plait.config.blueprint import Blueprint
 from plait.protocol.messages import Command, Event, Stop, Submit
-from plait.runner.early import wake_gpu
+from plait.runner.early import brief_spinning, wake_gpu
 from plait.runner.threads import release_team
 
 
@@ -58,7 +58,8 @@ class ThreadLink:
 
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         wake_gpu(blueprint.config.device)
-        import torch
+        with brief_spinning():
+            import torch
 
         from plait.engine.loop import run_engine
 

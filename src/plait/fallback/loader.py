@@ -44,7 +44,7 @@ class FallbackLoader:
                     (torch.cuda.manual_seed if gpu else torch.default_generator.manual_seed)(0)
                     whole = self._untrained()
             model = Fallback(kit, whole.to(kit.device).eval().requires_grad_(False))
-        self.replayable = model.replayable
+        self.replayable = model.replayable and kit.device.type == "cuda"  # a tape holds only ops
         logging.getLogger(__name__).warning(
             "%s runs on transformers' layers, which is slower than a native family: %s.",
             self._part.source.name,

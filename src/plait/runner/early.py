@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,22 @@ def collector_paused() -> Iterator[None]:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
+
+
+@contextmanager
+def brief_spinning() -> Iterator[None]:
+    """For torch's import, when GNU OpenMP reads how long idle threads spin.
+
+    By default that is milliseconds, on the very core that a teammate or the server is waiting for.
+    """
+    unset = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+    if unset:
+        os.environ["GOMP_SPINCOUNT"] = "1000"
+    try:
+        yield
+    finally:
+        if unset:
+            os.environ.pop("GOMP_SPINCOUNT", None)
 
 
 def wake_gpu(device: str) -> None:

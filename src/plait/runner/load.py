@@ -38,7 +38,7 @@ class Loader(Protocol):
 
     bytes: int
     table_bytes: int  # of lookup tables, which `bytes` leaves out
-    replayable: bool  # whether graphs can hold it; known once it is built
+    replayable: bool  # whether graphs or tapes can hold it; known once it is built
 
     def open(self, device: torch.device) -> WeightSource | None:
         """Checks the checkpoint. None if that has two different tensors where the config ties them."""

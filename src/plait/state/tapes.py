@@ -17,7 +17,14 @@ class Tapes(Replays[Outputs]):
     def __init__(self, largest: Iterable[Shape], run: Callable[[Shape], Outputs]) -> None:
         super().__init__(largest, run)
         self._kinds, self._pool = {(shape.prompts, shape.drafts) for shape in self._largest}, Pool()
+        self._passing = Pool()  # for the steps that keep no tape
         self._tapes: dict[Shape, tuple[Tape, Outputs]] = {}
+
+    def __call__(self, shape: Shape) -> Outputs:
+        if (outputs := self.replay(shape)) is not None:
+            return outputs
+        with Tape(self._passing, replayed=False).record():
+            return self._run(shape)
 
     def outputs(self, shape: Shape) -> Outputs:
         return self._tapes[shape][1]

@@ -1,6 +1,6 @@
 """C kernels, compiled on first use. No op reads a tensor's values in Python, so a tape can replay any of them.
 
-What only encoders, penalties, log-probabilities and trees' keys need is left to the reference, outside any tape.
+What only encoders, penalties, log-probabilities and trees' keys need is left to the reference.
 """
 
 import logging
@@ -28,6 +28,9 @@ def cpu_ops(tiles: str) -> Ops:
         REFERENCE,
         name="cpu",
         pause=tape.pause,
+        situate=partial(tape.pause, REFERENCE.situate),
+        layer_norm=partial(tape.pause, REFERENCE.layer_norm),
+        attend_within=partial(tape.pause, REFERENCE.attend_within),
         prepare=partial(batch.prepare, kernels),
         catch_up=partial(batch.catch_up, kernels),
         gather=partial(rowwise.gather, kernels),

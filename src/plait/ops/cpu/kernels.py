@@ -1,4 +1,4 @@
-"""Calls the compiled kernels. A call becomes a job, which runs at once and joins the tape if one is recording."""
+"""Calls the compiled kernels. A call becomes a job, which joins the tape if one is recording, or else runs."""
 
 import ctypes
 import struct
@@ -35,7 +35,8 @@ class Kernels:
         assert len(job) == 3 + size, name
         if tape := recording():
             tape.add(self.run, job)
-        self.run(job)
+        else:
+            self.run(job)
 
     def run(self, jobs: "array[int]") -> None:
         self._run(*jobs.buffer_info(), torch.get_num_threads())

@@ -44,6 +44,7 @@ def product(
     """For a stack, `blocks` says which matrix takes which rows, and `sources` which row of `x` each of those is."""
     count, geometry = x.shape[0] if sources is None else sources.shape[0], weight.geometry
     assert geometry.gated == (gate is not None) and x.shape[1] == geometry.inputs
+    assert residual is None or residual.dtype == dtype
     inputs, out = new(torch.uint8, count, weight.input_bytes), new(dtype, count, geometry.outputs)
     ready = inputs, weight.input_bytes
     kernels("inputs", count, weight.struct, structs.rows(x), sources, structs.norm(norm), ready)

@@ -1,4 +1,4 @@
-"""Records a step's jobs while it runs, so that later steps of its shape take one call.
+"""Records a step's jobs, so that it and later steps of its shape each take one call.
 
 Jobs hold addresses, and read lengths, positions and pages from the tables there, so a tape serves any such step.
 """
@@ -10,7 +10,7 @@ import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -42,36 +42,48 @@ class Pool:
 
 
 class Tape:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    """Jobs wait until a pause or the end of the recording, so that even the first run wakes the threads only once."""
+
+    def __init__(self, pool: Pool, replayed: bool = True) -> None:
+        """One that will not be `replayed` keeps nothing, and is not checked: that takes longer than all else."""
+        self.pool, self._replayed = pool, replayed
         self.calls: list[Callable[[], object]] = []  # runs of jobs, and the pauses between them
-        self._jobs: array[int] | None = None
+        self._waiting: partial[None] | None = None
 
     @contextmanager
     def record(self) -> Iterator[None]:
         _THREAD.tape = self
         try:
-            with _OnlyOps():
+            with _OnlyOps() if self._replayed else nullcontext():
                 yield
         finally:
             _THREAD.tape = None
+        self._catch_up()
 
     def replay(self) -> None:
         for call in self.calls:
             call()
 
     def add(self, run: Run, job: "array[int]") -> None:
-        if self._jobs is None:
-            self._jobs = array("q")
-            self.calls.append(partial(run, self._jobs))
-        self._jobs.extend(job)
+        self._waiting = self._waiting or partial(run, array("q"))
+        self._waiting.args[0].extend(job)
 
-    def pause(self, work: Callable[[], Tensor | None]) -> Tensor | None:
-        _THREAD.tape = self._jobs = None
+    def pause(self, work: Callable[[], Any]) -> Tensor | None:
+        _THREAD.tape = None
+        self._catch_up()
         result = work()
+        kept = None if result is None else self.pool.take(result.shape, result.dtype).copy_(result)
+        if self._replayed:
+            self.calls.append(work if kept is None else lambda: kept.copy_(work()))
         _THREAD.tape = self
-        self.calls.append(work if result is None else lambda: result.copy_(work()))  # type: ignore[arg-type]
-        return result
+        return kept
+
+    def _catch_up(self) -> None:
+        if jobs := self._waiting:
+            self._waiting = None
+            jobs()
+            if self._replayed:
+                self.calls.append(jobs)
 
 
 def recording() -> Tape | None:

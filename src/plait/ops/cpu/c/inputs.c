@@ -55,9 +55,9 @@ KERNEL(inputs, Inputs) {  // a task is a row
     if (source < 0) return;
     char *out = job->out + task * job->stride;
     if (format < INT8 && inputs_per_word(format) == 1)
-        return read_normed((floats *)out, row_at(job->x, source), width, job->norm, false);
+        return read_normed((floats *)out, row_at(job->x, source), width, job->norm);
     floats numbers[parts(width, LANES)];
-    read_normed(numbers, row_at(job->x, source), width, job->norm, false);
+    read_normed(numbers, row_at(job->x, source), width, job->norm);
     if (format == INT8) round_row(INT8, matrix, (uint32_t *)out, as_row(numbers));
     else if (format == INT4) round_row(INT4, matrix, (uint32_t *)out, as_row(numbers));
     else convert((Row){out, format}, as_row(numbers), parts(width, LANES) * LANES);

@@ -43,4 +43,7 @@ INLINE i64 item_bytes(i64 type) { return type == FLOAT32 ? 4 : 2; }
 
 INLINE Row row_at(Rows rows, i64 index) { return (Row){rows.data ? rows.data + index * rows.stride : 0, rows.type}; }
 INLINE Row from(Row row, i64 first) { return (Row){row.data ? row.data + first * item_bytes(row.type) : 0, row.type}; }
+INLINE Rows part_of(Rows rows, i64 first_row, i64 first_column) {
+    return (Rows){from(row_at(rows, first_row), first_column).data, rows.type, rows.stride};
+}
 INLINE Row as_row(const void *numbers) { return (Row){(char *)numbers, FLOAT32}; }

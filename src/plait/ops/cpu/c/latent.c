@@ -32,7 +32,7 @@ KERNEL(store_latent, Latent) {  // a task is a token
     const Cache *cache = &job->attention.cache;
     const Batch *batch = &job->attention.batch;
     floats entry[parts(cache->key_dim, LANES)];
-    read_normed(entry, row_at(job->kv, task), cache->value_dim, job->norm, false);
+    read_normed(entry, row_at(job->kv, task), cache->value_dim, job->norm);
     read_turned((float *)entry + cache->value_dim, from(row_at(job->kv, task), cache->value_dim), job, task);
     Row stored = {cache->keys + entry_offset(cache, batch->places.rows[task], 0, batch->slots[task]), cache->type};
     convert(stored, as_row(entry), cache->key_dim);

@@ -32,7 +32,7 @@ INLINE const uint32_t *row_words(const Tile *tile, int row) {
 
 // One step of the panel, from `weights`, with the inputs from word `at`. The sizes are known when it is compiled.
 INLINE void step(int format, int rows, int vectors, Tile *tile, const char *weights, i64 at, Sum (*sums)[VECTORS]) {
-    UNROLLED (int line = 0; line < vectors * 4 * LANES; line += CACHE_LINE) __builtin_prefetch(tile->ahead + line, 0, 2);
+    UNROLLED (int line = 0; line < vectors * 4 * LANES; line += CACHE_LINE) __builtin_prefetch(tile->ahead + line);
     tile->ahead += tile->pace;
     UNROLLED (int pass = 0; pass < passes(format); pass++) {
         words own[VECTORS];
@@ -60,7 +60,7 @@ INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
     for (i64 at = 0; at < end; at += block_words(format), left--) {
         if (!left) {
             scales = weights - tile.first_vector * 2 * LANES, weights += SCALE_BYTES, left = blocks;
-            __builtin_prefetch(tile.ahead, 0, 2);
+            __builtin_prefetch(tile.ahead);
             tile.ahead += tile.pace >> 1;
         }
         Sum sums[LONGEST_TILE][VECTORS];
@@ -130,6 +130,20 @@ static void add_zero_points(const Packed *matrix, const char *panel, const char 
         }
 }
 
+INLINE void apply_gate(Activation gate, Sums *sums, i64 rows) {
+    for (i64 r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < VECTORS / 2; v++) sums[r][v] = activated(gate, sums[r][v], sums[r][v + VECTORS / 2]);
+}
+
+INLINE void write_sums(i64 type, Rows out, Rows residual, Sums *sums, i64 rows, i64 count) {
+    for (i64 r = 0; r < rows; r++)
+        UNROLLED (int at = 0; at < PANEL && at < count; at += LANES) {
+            floats y = sums[r][at / LANES];
+            if (residual.data) y += get((Row){residual.data + r * residual.stride, type}, at, count);
+            put((Row){out.data + r * out.stride, type}, at, count, y);
+        }
+}
+
 typedef struct {
     Packed matrix;
     const char *inputs;
@@ -137,34 +151,37 @@ typedef struct {
     const int32_t (*blocks)[3];  // in a stack, the matrix, the first row and the rows of each block
     Rows bias;                   // for each matrix
     Activation gate;
-    Rows residual, out;
+    Rows residual, out;  // of one type
 } Linear;
 
 KERNEL(linear, Linear) {  // a task is a block of rows and a panel
     const Packed *matrix = &job->matrix;
-    i64 block = task / matrix->panels, index = task % matrix->panels, outputs = matrix->outputs;
+    i64 block = task / matrix->panels, index = task % matrix->panels;
     i64 which = 0, first = block * BLOCK_ROWS, rows = least(BLOCK_ROWS, job->rows - first);
     if (job->blocks) which = job->blocks[block][0], first = job->blocks[block][1], rows = job->blocks[block][2];
     if (!rows) return;
+
+    i64 width = PANEL >> matrix->gated, column = index * width, count = least(width, matrix->outputs - column);
+    Rows residual = part_of(job->residual, first, column), out = part_of(job->out, first, column);
+    for (i64 r = 0; r < rows; r++)  // these lie far apart, where no hardware would look ahead
+        for (i64 at = 0; at < count * item_bytes(out.type); at += CACHE_LINE) {
+            __builtin_prefetch(row_at(out, r).data + at, 1);
+            if (residual.data) __builtin_prefetch(row_at(residual, r).data + at);
+        }
 
     Sums sums[BLOCK_ROWS];
     const char *panel = matrix->data + (which * matrix->panels + index) * matrix->panel_bytes;
     const char *inputs = job->inputs + first * job->stride;
     multiply(matrix, panel, inputs, job->stride, rows, sums);
     if (matrix->zeros) add_zero_points(matrix, panel, inputs, job->stride, rows, sums);
-
-    i64 vectors = VECTORS >> matrix->gated, column = index * vectors * LANES;
-    Row bias = row_at(job->bias, which);
-    Activation gate = job->gate;
-    for (i64 r = 0; r < rows; r++) {
-        Row residual = row_at(job->residual, first + r), out = row_at(job->out, first + r);
-        for (i64 v = 0, at = column; v < vectors && at < outputs; v++, at += LANES) {
-            floats y = bias.data ? sums[r][v] + get(bias, at, outputs) : sums[r][v];
-            if (gate.kind) {
-                floats up = sums[r][v + VECTORS / 2];
-                y = activated(gate, y, bias.data ? up + get(from(bias, outputs), at, outputs) : up);
-            }
-            put(out, at, outputs, residual.data ? y + get(residual, at, outputs) : y);
+    for (i64 half = 0; job->bias.data && half <= matrix->gated; half++)
+        EACH_VECTOR(at, count) {
+            floats bias = get(from(row_at(job->bias, which), half * matrix->outputs + column), at, count);
+            for (i64 r = 0; r < rows; r++) sums[r][(half * width + at) / LANES] += bias;
         }
-    }
+    if (job->gate.kind == SILU) apply_gate((Activation){SILU}, sums, rows);
+    else if (job->gate.kind) apply_gate(job->gate, sums, rows);
+    if (out.type == BFLOAT16 && count == PANEL) write_sums(BFLOAT16, out, residual, sums, rows, PANEL);
+    else if (out.type == BFLOAT16 && count == PANEL / 2) write_sums(BFLOAT16, out, residual, sums, rows, PANEL / 2);
+    else write_sums(out.type, out, residual, sums, rows, count);
 }

@@ -21,7 +21,7 @@ KERNEL(plain, Plain) {  // a task is ROWS rows and CHUNK outputs
     floats x[rows][parts(job->inputs, LANES)];
     Scores scores[ROWS];
     Chunk chunk;
-    for (i64 r = 0; r < rows; r++) read_normed(x[r], row_at(job->x, first + r), job->inputs, job->norm, false);
+    for (i64 r = 0; r < rows; r++) read_normed(x[r], row_at(job->x, first + r), job->inputs, job->norm);
     chunk_of(&chunk, job->weight, job->inputs, column, job->outputs);
     dots(scores, x[0], rows, &chunk, 0);
     for (i64 r = 0; r < rows; r++)

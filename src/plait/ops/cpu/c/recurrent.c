@@ -24,8 +24,6 @@ INLINE Rows log_of(const States *states, i64 row, i64 layer, i64 head) {
     return (Rows){states->log + offset, states->type, states->node_stride};
 }
 
-INLINE Rows columns_from(Rows rows, i64 first) { return (Rows){from(row_at(rows, 0), first).data, rows.type, rows.stride}; }
-
 // Row `at` of a path's inputs, which are the listed ones of `inputs` or else all. Before the first comes the tail.
 INLINE Row input_at(Rows tail, i64 kept, Rows inputs, const int32_t *nodes, i64 at) {
     return at < 0 ? row_at(tail, kept + at) : row_at(inputs, nodes ? nodes[at] : at);
@@ -54,9 +52,9 @@ KERNEL(convolve, Convolve) {  // a task is CHANNELS channels and a sequence
     i64 width = least(CHANNELS, job->channels - column);
     bool tentative = job->batch.tentative && sequence < layout->sizes->decodes;
     Rows tail = {state_of(&job->tails, row, 0), job->tails.type, job->channels * item_bytes(job->tails.type)};
-    Rows x = columns_from((Rows){row_at(job->x, first).data, job->x.type, job->x.stride}, column);
-    Rows inputs = tentative ? columns_from(log_of(&job->tails, row, 0, 0), column) : x;
-    tail = columns_from(tail, column);
+    Rows x = part_of(job->x, first, column);
+    Rows inputs = tentative ? part_of(log_of(&job->tails, row, 0, 0), 0, column) : x;
+    tail = part_of(tail, 0, column);
     for (i64 token = first; token < end; token++) {
         int32_t nodes[64];
         i64 length = tentative ? list_bits(job->batch.ancestors[token], nodes) : token - first + 1;
@@ -100,10 +98,8 @@ INLINE float *head_state(const Rule *rule, i64 row, i64 layer, i64 head) {
 }
 
 static void read_with_length(floats *target, Row source, i64 dim, float length) {
-    floats squares = {0};
     read_row(target, source, dim);
-    EACH_VECTOR(at, dim) squares += target[at / LANES] * target[at / LANES];
-    float factor = length / sqrtf(sum_of(squares) + 1e-6f);
+    float factor = length / sqrtf(sum_of_squares(target, dim) + 1e-6f);
     EACH_VECTOR(at, dim) target[at / LANES] *= factor;
 }
 

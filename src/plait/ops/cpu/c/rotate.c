@@ -27,16 +27,17 @@ KERNEL(rotate, Rotate) {  // a task is a token and a KV head
     i64 dim = cache->key_dim, group = attention->heads / cache->heads;
     floats x[parts(dim, LANES)];
     for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++) {
-        read_normed(x, head_at(job->q, token, head), dim, job->q_norm, false);
+        read_normed(x, head_at(job->q, token, head), dim, job->q_norm);
         turn((float *)x, &job->rotary, position);
         Row query = as_row(query_at(attention, token, head));
         EACH_VECTOR(at, dim) put(query, at, dim, x[at / LANES] * (float)job->scale);
     }
     if (!job->k.rows.data) return;
     i64 offset = entry_offset(cache, batch->places.rows[token], kv_head, batch->slots[token]);
-    read_normed(x, head_at(job->k, token, kv_head), dim, job->k_norm, false);
+    read_normed(x, head_at(job->k, token, kv_head), dim, job->k_norm);
     turn((float *)x, &job->rotary, position);
     convert((Row){cache->keys + offset, cache->type}, as_row(x), dim);
-    read_normed(x, head_at(job->v, token, kv_head), dim, (Norm){.eps = job->q_norm.eps}, job->v_norm);
+    read_row(x, head_at(job->v, token, kv_head), dim);
+    if (job->v_norm) normalize(x, dim, (Norm){.eps = job->q_norm.eps});
     convert((Row){cache->values + offset, cache->type}, as_row(x), dim);
 }

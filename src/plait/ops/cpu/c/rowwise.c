@@ -57,7 +57,7 @@ KERNEL(norm, Normalize) {  // a task is a row
     for (i64 first = 0; first < job->parts * width; first += width) {
         Row gate = from(row_at(job->gate, task), first), residual = from(row_at(job->residual, task), first);
         Row out = from(row_at(job->out, task), first);
-        read_normed(normed, from(row_at(job->x, task), first), width, job->norm, false);
+        read_normed(normed, from(row_at(job->x, task), first), width, job->norm);
         EACH_VECTOR(at, width) {
             floats y = normed[at / LANES];
             if (gate.data) y *= silu(get(gate, at, width));

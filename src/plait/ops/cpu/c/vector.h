@@ -79,7 +79,16 @@ INLINE float get_one(Row row, i64 at) { return get(row, at, at + 1)[0]; }
 // Copies a row, and converts it if the types differ.
 void convert(Row target, Row source, i64 width);
 
-// A row as whole vectors, padded with zeros. With a weight, or if `unweighted`, it is RMS-normalized.
-void read_normed(floats *target, Row source, i64 width, Norm norm, bool unweighted);
+// A row as whole vectors, padded with zeros, as the next two take it.
+void read_row(floats *target, Row source, i64 width);
 
-INLINE void read_row(floats *target, Row source, i64 width) { read_normed(target, source, width, (Norm){0}, false); }
+float sum_of_squares(const floats *x, i64 width);
+
+// RMS normalization, with the norm's weight if it has one.
+void normalize(floats *x, i64 width, Norm norm);
+
+// Here a norm without a weight is no norm.
+INLINE void read_normed(floats *target, Row source, i64 width, Norm norm) {
+    read_row(target, source, width);
+    if (norm.weight.data) normalize(target, width, norm);
+}
