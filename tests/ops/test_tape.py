@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from plait.ops.cpu.tape import Pool, Tape, recording
+from plait.ops.cpu.memory import Pool
+from plait.ops.cpu.tape import Tape, recording
 from plait.ops.types import Norm
 from tests.support.kernels import packed, randn, tuned
 

@@ -1,26 +1,26 @@
 """The one block of memory that holds all state, and each layer's view of it."""
 
 import math
-import mmap
 
 import torch
 from torch import Tensor
 
 from plait.config.memory import MemoryPlan, buffer_bytes, buffers_of
+from plait.ops.cpu.memory import anonymous
 from plait.protocol.step import PageCopy
 
 
-def reserve(size: int, device: torch.device) -> Tensor:
-    """Bytes of no particular value. On the CPU they cost nothing until they are written."""
+def reserve(size: int, device: torch.device, dense: bool = False) -> Tensor:
+    """Bytes of no particular value. On the CPU they cost nothing until they are written, in huge pages if `dense`."""
     if device.type == "cpu":
-        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+        return torch.frombuffer(anonymous(size, huge=dense), dtype=torch.uint8)
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 class Arena:
     def __init__(self, plan: MemoryPlan, slabs: int, device: torch.device) -> None:
         self.plan = plan
-        self.bytes = reserve((slabs + 1) * plan.slab_bytes, device)
+        self.bytes = reserve((slabs + 1) * plan.slab_bytes, device, dense=True)
         self.bytes[: plan.slab_bytes] = 0  # the null pages
         self._pages = [self.bytes.view(-1, group.page_bytes) for group in plan.groups]
 

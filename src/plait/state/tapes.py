@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from plait.ops.cpu.tape import Pool, Tape
+from plait.ops.cpu.memory import Pool
+from plait.ops.cpu.tape import Tape
 from plait.ops.types import Shape
 from plait.state.replays import Outputs, Replays
 

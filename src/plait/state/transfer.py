@@ -2,7 +2,6 @@
 
 import mmap
 import weakref
-from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from plait.ops.cpu.memory import anonymous
 from plait.protocol.errors import ConfigError
 
 
@@ -26,11 +26,9 @@ def download(tensor: Tensor) -> Tensor:
 def pinned(size: int) -> Tensor:
     """Bytes that kernels can read in place. Torch's own allocator would round their number up to a power of two."""
     try:
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        memory = anonymous(size, huge=True)
     except OSError:
         raise _refusal(size) from None
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
     return _pinned(memory)
 
 

@@ -42,13 +42,13 @@ def product(
     blocks: Tensor | None = None,
 ) -> Tensor:
     """For a stack, `blocks` says which matrix takes which rows, and `sources` which row of `x` each of those is."""
-    count, geometry = x.shape[0] if sources is None else sources.shape[0], weight.geometry
-    assert geometry.gated == (gate is not None) and x.shape[1] == geometry.inputs
+    count, matrix = x.shape[0] if sources is None else sources.shape[0], weight.struct
+    assert matrix.gated == (gate is not None) and x.shape[1] == matrix.inputs
     assert residual is None or residual.dtype == dtype
-    inputs, out = new(torch.uint8, count, weight.input_bytes), new(dtype, count, geometry.outputs)
+    inputs, out = new(torch.uint8, count, weight.input_bytes), new(dtype, count, matrix.outputs)
     ready = inputs, weight.input_bytes
     kernels("inputs", count, weight.struct, structs.rows(x), sources, structs.norm(norm), ready)
-    tasks = geometry.panels * (ceil(count / kernels.constant("block_rows")) if blocks is None else blocks.shape[0])
+    tasks = matrix.panels * (ceil(count / kernels.constant("block_rows")) if blocks is None else blocks.shape[0])
     after = structs.rows(bias), structs.activation(gate), structs.rows(residual), structs.rows(out)
     kernels("linear", tasks, weight.struct, ready, count, blocks, after)
     return out

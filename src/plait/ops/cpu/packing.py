@@ -1,10 +1,7 @@
 """Lays a matrix out as `c/packed.h` describes, a few rows at a time."""
 
 import math
-import mmap
-import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -15,34 +12,37 @@ from torch import Tensor
 from plait.config.memory import round_up
 from plait.ops.cpu import structs
 from plait.ops.cpu.kernels import Kernels
+from plait.ops.cpu.memory import Regions
 from plait.ops.types import Quantized
 
 _INTEGER_FORMATS = {8: 3, 4: 4}
 _BLOCK = 32
-_HUGE_PAGE, _REGION_BYTES = 2 << 20, 64 << 20
+_REGIONS = Regions()
 
 
-class Geometry(NamedTuple):
-    """The C struct `Packed`, after its address."""
+class Struct(NamedTuple):
+    """`Packed` in C."""
 
+    data: int
     format: int
     outputs: int
     inputs: int
     gated: bool
-    group: int = 0
-    groups: int = 0
-    blocks: int = 0
-    zeros: bool = False
-    panels: int = 0
-    panel_bytes: int = 0
+    group: int
+    groups: int
+    blocks: int
+    panels: int
+    steps: int
+    plane_bytes: int
+    scales: int
+    zeros: int
 
 
 @dataclass(frozen=True)
 class Packed:
-    data: Tensor  # bytes
-    geometry: Geometry
+    memory: Tensor
+    struct: Struct
     dtype: torch.dtype  # of the numbers that it stands for
-    struct: tuple[int, ...]
     input_bytes: int
 
 
@@ -57,45 +57,31 @@ def quantize(kernels: Kernels, rows: Tensor, bits: int, group: int) -> Quantized
 def pack(kernels: Kernels, shape: tuple[int, ...], slices: Iterable[Tensor | Quantized], gated: bool) -> Packed:
     rest = iter(slices)
     head, first = next(rest), 0
-    geometry = _geometry(head, shape[-2] >> gated, shape[-1], gated, kernels.constant("panel"))
-    data = _REGIONS.take(math.prod(shape[:-2]) * geometry.panels * geometry.panel_bytes)
-    struct = (data.data_ptr(), *geometry)
+    memory, struct = _lay_out(head, shape, gated, kernels.constant("panel"))
     for part in chain([head], rest):
         rows, *others = (part.codes, part.scales, part.zeros) if isinstance(part, Quantized) else (part, None, None)
         assert rows is not None
         rows, others = rows.contiguous(), [x if x is None else x.contiguous() for x in others]
         kernels("pack", len(rows), struct, first, rows, structs.stride(rows, 0), *others)
         first += len(rows)
-    return Packed(data, geometry, head.dtype, struct, kernels.input_bytes(struct))
+    return Packed(memory, struct, head.dtype, kernels.input_bytes(struct))
 
 
-def _geometry(rows: Tensor | Quantized, outputs: int, inputs: int, gated: bool, panel: int) -> Geometry:
+def _lay_out(like: Tensor | Quantized, shape: tuple[int, ...], gated: bool, panel: int) -> tuple[Tensor, Struct]:
+    outputs, inputs = shape[-2] >> gated, shape[-1]
+    if isinstance(like, Tensor):
+        form, grouping, planes, steps = structs.TYPES[like.dtype], (0, 0, 0), 0, math.ceil(inputs * like.itemsize / 4)
+    else:
+        form, group, planes = _INTEGER_FORMATS[like.bits], min(like.group, inputs), 1 + (like.zeros is not None)
+        grouping = group, math.ceil(inputs / group), math.ceil(group / _BLOCK)
+        steps = grouping[1] * grouping[2] * _BLOCK * like.bits // 32
     panels = math.ceil(outputs / (panel >> gated))
-    if isinstance(rows, Tensor):
-        column = round_up(inputs * rows.element_size(), 4)
-        return Geometry(structs.TYPES[rows.dtype], outputs, inputs, gated, panels=panels, panel_bytes=panel * column)
-    group, zeros = min(rows.group, inputs), rows.zeros is not None
-    groups, blocks = math.ceil(inputs / group), math.ceil(group / _BLOCK)
-    column = groups * (2 + 2 * zeros + blocks * _BLOCK * rows.bits // 8)
-    sizes = group, groups, blocks, zeros, panels, panel * column
-    return Geometry(_INTEGER_FORMATS[rows.bits], outputs, inputs, gated, *sizes)
-
-
-class _Regions(threading.local):
-    """Zeroed memory in huge pages, which small matrices can only have by sharing them."""
-
-    def __init__(self) -> None:
-        self._left = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, size: int) -> Tensor:
-        if size > len(self._left):
-            memory = mmap.mmap(-1, max(size, _REGION_BYTES) + _HUGE_PAGE, access=mmap.ACCESS_COPY)
-            with suppress(OSError, AttributeError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            region = torch.frombuffer(memory, dtype=torch.uint8)
-            self._left = region[-region.data_ptr() % _HUGE_PAGE :]
-        taken, self._left = self._left[:size], self._left[round_up(size, 64) :]
-        return taken
-
-
-_REGIONS = _Regions()
+    columns = math.prod(shape[:-2]) * panels * panel
+    plane_bytes, scale_bytes = (
+        round_up(columns * steps, 128) + 64,
+        columns * grouping[1] * 2,
+    )  # planes share no cache set
+    memory = _REGIONS.take(4 * plane_bytes + planes * scale_bytes)
+    scales = memory.data_ptr() + 4 * plane_bytes
+    places = plane_bytes, scales, (scales + scale_bytes) * (planes == 2)
+    return memory, Struct(memory.data_ptr(), form, outputs, inputs, gated, *grouping, panels, steps, *places)

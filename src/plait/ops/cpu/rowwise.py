@@ -16,7 +16,7 @@ _CAPPED_AT_ONCE = 1 << 14
 def gather(kernels: Kernels, table: Packed | Tensor, indices: Tensor, scale: float = 1.0) -> Tensor:
     lookup = indices, structs.stride(indices, 0), float(scale)
     if isinstance(table, Packed):
-        out = new(table.dtype, len(indices), table.geometry.inputs)
+        out = new(table.dtype, len(indices), table.struct.inputs)
         kernels("unpack", len(indices), table.struct, lookup, structs.rows(out))
         return out
     out, width = new(table.dtype, len(indices), *table.shape[1:]), table.shape[1:].numel()

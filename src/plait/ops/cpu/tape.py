@@ -3,42 +3,24 @@
 Jobs hold addresses, and read lengths, positions and pages from the tables there, so a tape serves any such step.
 """
 
-import math
-import mmap
 import threading
-import weakref
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from plait.ops.cpu.memory import Pool
 
 _QUERIES = frozenset(("__get__", "__len__", "data_ptr", "dim", "element_size", "numel", "size", "stride"))
 _VIEWS = frozenset(("__getitem__", "chunk", "flatten", "split_with_sizes", "transpose", "unflatten", "view"))
 _THREAD = threading.local()
 
 Run = Callable[["array[int]"], None]
-
-
-class Pool:
-    """Memory for the results of recorded ops. A block serves again once its tensor is gone, also in another tape."""
-
-    def __init__(self) -> None:
-        self._free: dict[int, list[mmap.mmap]] = defaultdict(list)
-
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        free = self._free[room := max(1 << (size - 1).bit_length(), mmap.PAGESIZE)]
-        block = free.pop() if free else mmap.mmap(-1, room, access=mmap.ACCESS_COPY)
-        owner = np.frombuffer(block, np.uint8, size)
-        weakref.finalize(owner, free.append, block).atexit = False
-        return torch.from_numpy(owner).view(dtype).view(shape)
 
 
 class Tape:

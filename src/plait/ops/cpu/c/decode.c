@@ -4,7 +4,7 @@
 #include "attention.h"
 #include "dots.h"
 
-enum { PARTS = 8, SHORTEST_PART = 2 * CHUNK };
+enum { PARTS = 8 };
 const i64 plait_parts = PARTS;
 
 typedef struct {
@@ -24,7 +24,7 @@ static void find_seen(Seen *seen, const Attention *job, i64 token) {
     seen->committed = batch->drafts ? batch->starts[token] : batch->slots[token] + 1;
     seen->end = seen->committed + (batch->drafts ? list_bits(batch->ancestors[token], seen->nodes) : 0);
     seen->first = most(seen->end - job->window, 0);
-    seen->part_length = most(parts(seen->end - seen->first, PARTS * CHUNK) * CHUNK, SHORTEST_PART);
+    seen->part_length = parts(seen->end - seen->first, PARTS * CHUNK) * CHUNK;
 }
 
 static void find_keys(Chunk *keys, const Cache *cache, const Seen *seen, i64 head, i64 first, i64 end) {

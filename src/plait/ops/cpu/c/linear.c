@@ -2,16 +2,16 @@
 #include "functions.h"
 #include "packed.h"
 
-enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, NEAR_BYTES = 2048 };
+enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, NEAR_BYTES = 512 };
 const i64 plait_block_rows = BLOCK_ROWS;
 
 typedef floats Sums[VECTORS];  // of one row and one panel
 
-// Some rows of inputs and half a panel or all of it. Meanwhile it asks for memory from `ahead` on, `pace` bytes a step.
+// Some rows of inputs, and half a panel or all of it. Meanwhile it asks for memory from `ahead` on, `pace` bytes a step.
 typedef struct {
     const Packed *matrix;
-    const char *panel, *inputs, *ahead;
-    i64 stride, pace, first_vector;
+    const char *weights, *scales, *inputs, *ahead;
+    i64 plane_bytes, stride, pace;
     Sums *sums;
 } Tile;
 
@@ -30,46 +30,38 @@ INLINE const uint32_t *row_words(const Tile *tile, int row) {
 
 #define EACH_SUM(r, v) UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++)
 
-// One step of the panel, from `weights`, with the inputs from word `at`. The sizes are known when it is compiled.
-INLINE void step(int format, int rows, int vectors, Tile *tile, const char *weights, i64 at, Sum (*sums)[VECTORS]) {
-    UNROLLED (int line = 0; line < vectors * 4 * LANES; line += CACHE_LINE) __builtin_prefetch(tile->ahead + line);
-    tile->ahead += tile->pace;
+// One step of the panel, with the inputs from word `at`. The sizes are known when it is compiled.
+INLINE void step(int format, int rows, int vectors, Tile *tile, i64 at, Sum (*sums)[VECTORS], bool asks) {
+    UNROLLED (int v = 0; v < vectors * asks; v++) __builtin_prefetch(tile->ahead + v * tile->plane_bytes);
     UNROLLED (int pass = 0; pass < passes(format); pass++) {
         words own[VECTORS];
-        UNROLLED (int v = 0; v < vectors; v++) own[v] = weights_of(format, weights + v * sizeof(words), pass);
+        UNROLLED (int v = 0; v < vectors; v++) own[v] = weights_of(format, tile->weights + v * tile->plane_bytes, pass);
         EACH_SUM(r, v) multiply_add(format, &sums[r][v], own[v], row_words(tile, r) + at + pass);
     }
+    tile->weights += sizeof(words), tile->ahead += tile->pace;
 }
 
 INLINE void float_tile(int format, int rows, int vectors, Tile tile) {
     Sum sums[LONGEST_TILE][VECTORS];
     EACH_SUM(r, v) sums[r][v].real = splat(0);
-    const char *weights = tile.panel + tile.first_vector * sizeof(words);
-    i64 end = parts(tile.matrix->inputs, weights_per_word(format)) * passes(format);
-    for (i64 at = 0; at < end; at += passes(format), weights += STEP_BYTES)
-        step(format, rows, vectors, &tile, weights, at, sums);
-    EACH_SUM(r, v) tile.sums[r][tile.first_vector + v] = sums[r][v].real;
+    for (i64 at = 0, end = tile.matrix->steps * passes(format); at < end; at += passes(format))
+        step(format, rows, vectors, &tile, at, sums, true);
+    EACH_SUM(r, v) tile.sums[r][v] = sums[r][v].real;
 }
 
 INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
-    enum { OPENING = 2 };  // words
-    const char *weights = tile.panel + tile.first_vector * sizeof(words), *scales = 0;
-    Sums *totals = (Sums *)(tile.sums[0] + tile.first_vector);
-    EACH_SUM(r, v) totals[r][v] = splat(0);
-    i64 blocks = tile.matrix->blocks, end = tile.matrix->groups * blocks * block_words(format), left = 0;
-    for (i64 at = 0; at < end; at += block_words(format), left--) {
-        if (!left) {
-            scales = weights - tile.first_vector * 2 * LANES, weights += SCALE_BYTES, left = blocks;
-            __builtin_prefetch(tile.ahead);
-            tile.ahead += tile.pace >> 1;
-        }
+    EACH_SUM(r, v) tile.sums[r][v] = splat(0);
+    i64 blocks = tile.matrix->blocks, end = tile.matrix->groups * blocks * block_words(format), left = blocks;
+    for (i64 at = 0; at < end; at += block_words(format)) {
         Sum sums[LONGEST_TILE][VECTORS];
         EACH_SUM(r, v) sums[r][v].real = (floats)(sums[r][v].whole = splat_word(row_words(&tile, r)[at + 1]));
-        UNROLLED (int word = OPENING; word < block_words(format); word += passes(format), weights += STEP_BYTES)
-            step(format, rows, vectors, &tile, weights, at + word, sums);
-        floats own[VECTORS];
-        UNROLLED (int v = 0; v < vectors; v++) own[v] = from_float16(scales + v * 2 * LANES);
-        EACH_SUM(r, v) totals[r][v] += closing(format, sums[r][v]) * (own[v] * *(const float *)(row_words(&tile, r) + at));
+        UNROLLED (int index = 0; index < BLOCK / weights_per_word(format); index++)
+            step(format, rows, vectors, &tile, at + 2 + index * passes(format), sums, index * sizeof(words) % CACHE_LINE == 0);
+        __builtin_prefetch(tile.scales + NEAR_BYTES);
+        floats scales[VECTORS];
+        UNROLLED (int v = 0; v < vectors; v++) scales[v] = from_float16(tile.scales + v * 2 * LANES);
+        EACH_SUM(r, v) tile.sums[r][v] += closing(format, sums[r][v]) * (scales[v] * *(const float *)(row_words(&tile, r) + at));
+        if (!--left) tile.scales += SCALE_BYTES, left = blocks;
     }
 }
 
@@ -105,27 +97,29 @@ ANY_TILE(int4_tile, INT4)
 static void (*const TILES[])(int, const Tile *) = {float32_tile, float16_tile, bfloat16_tile, int8_tile, int4_tile};
 
 // A single tile reads just behind what it asks for. Several ask for the next panel, each for its share.
-static void multiply(const Packed *matrix, const char *panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
-    i64 tiles = parts(rows, tile_rows(matrix->format)), vectors = tile_vectors(rows), turns = tiles * VECTORS / vectors;
-    Tile tile = {matrix, panel, .stride = stride, .pace = STEP_BYTES / turns};
-    tile.ahead = panel + (turns == 1 ? NEAR_BYTES : matrix->panel_bytes);
-    for (; tile.first_vector < VECTORS; tile.first_vector += vectors)
+static void multiply(const Packed *matrix, i64 panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
+    i64 tiles = parts(rows, tile_rows(matrix->format)), panel_bytes = matrix->steps * sizeof(words);
+    Tile tile = {matrix, .plane_bytes = matrix->plane_bytes, .stride = stride, .pace = parts(sizeof(words), tiles)};
+    for (i64 v = 0; v < VECTORS; v += tile_vectors(rows)) {
+        tile.weights = (const char *)first_step(matrix, panel, v);
+        tile.scales = matrix->scales + scale_offset(matrix, panel, 0) + v * 2 * LANES;
+        tile.ahead = tile.weights + (tiles == 1 ? NEAR_BYTES : panel_bytes);
         for (i64 left = tiles, row = 0; left; left--) {
             i64 own = parts(rows - row, left);
-            tile.inputs = inputs + row * stride, tile.sums = sums + row;
+            tile.inputs = inputs + row * stride, tile.sums = (Sums *)&sums[row][v];
             TILES[matrix->format](own, &tile);
-            tile.ahead += matrix->panel_bytes / turns, row += own;
+            tile.ahead += panel_bytes / tiles, row += own;
         }
+    }
 }
 
 // The tiles took every zero point to be the middle code.
-static void add_zero_points(const Packed *matrix, const char *panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
-    const char *zeros = panel + matrix->groups * group_bytes(matrix);
+static void add_zero_points(const Packed *matrix, i64 panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
     const char *group_sums = inputs + 4 * matrix->groups * matrix->blocks * block_words(matrix->format);
     for (i64 group = 0; group < matrix->groups; group++)
         for (int v = 0; v < VECTORS; v++) {
-            floats shift = from_float16(zeros + group * SCALE_BYTES + v * 2 * LANES);
-            shift *= from_float16(panel + group * group_bytes(matrix) + v * 2 * LANES);
+            i64 offset = scale_offset(matrix, panel, group) + v * 2 * LANES;
+            floats shift = from_float16(matrix->zeros + offset) * from_float16(matrix->scales + offset);
             for (i64 r = 0; r < rows; r++) sums[r][v] += shift * ((const float *)(group_sums + r * stride))[group];
         }
 }
@@ -170,7 +164,7 @@ KERNEL(linear, Linear) {  // a task is a block of rows and a panel
         }
 
     Sums sums[BLOCK_ROWS];
-    const char *panel = matrix->data + (which * matrix->panels + index) * matrix->panel_bytes;
+    i64 panel = which * matrix->panels + index;
     const char *inputs = job->inputs + first * job->stride;
     multiply(matrix, panel, inputs, job->stride, rows, sums);
     if (matrix->zeros) add_zero_points(matrix, panel, inputs, job->stride, rows, sums);

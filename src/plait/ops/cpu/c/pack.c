@@ -4,36 +4,30 @@
 const i64 plait_panel = PANEL;
 
 typedef struct {
-    char *panel;
-    i64 lane;
+    words *steps;
+    i64 lane, scale;  // the latter is the offset of its first
 } Column;
 
 // `row` counts through all matrices of a stack, and in each through its gates first.
 static Column column_of(const Packed *matrix, i64 row) {
     i64 half = row / matrix->outputs, output = row % matrix->outputs, width = PANEL >> matrix->gated;
     i64 panel = (half >> matrix->gated) * matrix->panels + output / width;
-    return (Column){matrix->data + panel * matrix->panel_bytes, output % width + (half & matrix->gated) * width};
+    i64 at = output % width + (half & matrix->gated) * width;
+    return (Column){first_step(matrix, panel, at / LANES), at % LANES, scale_offset(matrix, panel, 0) + 2 * at};
 }
 
 // float16 is widened a whole vector at a time, so its two inputs of a step lie apart.
-INLINE char *number_at(int format, Column column, i64 input) {
-    if (format == FLOAT32) return column.panel + input * STEP_BYTES + 4 * column.lane;
-    char *step = column.panel + input / 2 * STEP_BYTES;
-    if (format == BFLOAT16) return step + 4 * column.lane + input % 2 * 2;
-    return step + column.lane / LANES * 4 * LANES + (input % 2 * LANES + column.lane % LANES) * 2;
+INLINE char *number_at(int format, Column column, uint64_t input) {
+    char *step = (char *)(column.steps + input / weights_per_word(format));
+    if (format == FLOAT16) return step + (input % 2 * LANES + column.lane) * 2;
+    return step + 4 * column.lane + input % weights_per_word(format) * 2;
 }
 
-INLINE char *scale_at(const Packed *matrix, Column column, i64 group) {
-    return column.panel + group * group_bytes(matrix) + 2 * column.lane;
+INLINE uint32_t *word_at(int format, const Packed *matrix, Column column, i64 group, uint64_t at) {
+    return (uint32_t *)(column.steps + (group * matrix->blocks * BLOCK + at) / weights_per_word(format)) + column.lane;
 }
 
-INLINE uint32_t *codes_at(const Packed *matrix, Column column, i64 group) {
-    return (uint32_t *)(column.panel + group * group_bytes(matrix) + SCALE_BYTES) + column.lane;
-}
-
-INLINE Row zero_at(const Packed *matrix, Column column, i64 group) {
-    return (Row){column.panel + matrix->groups * group_bytes(matrix) + group * SCALE_BYTES + 2 * column.lane, FLOAT16};
-}
+INLINE Row of_group(char *plane, Column column, i64 group) { return (Row){plane + column.scale + group * SCALE_BYTES, FLOAT16}; }
 
 typedef struct {
     Packed matrix;  // all zero so far
@@ -45,16 +39,15 @@ typedef struct {
 } Pack;
 
 INLINE void pack_codes(int format, const Pack *job, i64 row, Column column) {
-    const Packed *matrix = &job->matrix;
+    const Packed copy = job->matrix, *matrix = &copy;  // which no store can change
     const uint8_t *codes = (const uint8_t *)job->rows + row * job->stride;
     for (i64 group = 0, input = 0; group < matrix->groups; group++) {
         i64 own = row * matrix->groups + group;
-        memcpy(scale_at(matrix, column, group), &job->scales[own], 2);
-        if (job->zeros) put(zero_at(matrix, column, group), 0, 1, splat(middle_code(format) - job->zeros[own]));
-        uint32_t *words = codes_at(matrix, column, group);
+        memcpy(of_group(matrix->scales, column, group).data, &job->scales[own], 2);
+        if (job->zeros) put(of_group(matrix->zeros, column, group), 0, 1, splat(middle_code(format) - job->zeros[own]));
         for (uint32_t at = 0, end = least(matrix->group, matrix->inputs - input); at < end; at++, input++) {
             uint32_t code = format == INT8 ? codes[input] : codes[input >> 1] >> 4 * (input & 1) & 15;
-            words[at / weights_per_word(format) * PANEL] |= code << bit_of(format, at % weights_per_word(format));
+            *word_at(format, matrix, column, group, at) |= code << bit_of(format, at % weights_per_word(format));
         }
     }
 }
@@ -78,11 +71,10 @@ KERNEL(pack, Pack) {  // a task is a row
 
 INLINE void unpack_codes(int format, const Packed *matrix, Column column, float *numbers) {
     for (i64 group = 0, input = 0; group < matrix->groups; group++) {
-        float scale = get_one((Row){scale_at(matrix, column, group), FLOAT16}, 0);
-        float zero = middle_code(format) - (matrix->zeros ? get_one(zero_at(matrix, column, group), 0) : 0);
-        const uint32_t *words = codes_at(matrix, column, group);
+        float scale = get_one(of_group(matrix->scales, column, group), 0);
+        float zero = middle_code(format) - (matrix->zeros ? get_one(of_group(matrix->zeros, column, group), 0) : 0);
         for (uint32_t at = 0, end = least(matrix->group, matrix->inputs - input); at < end; at++) {
-            uint32_t word = words[at / weights_per_word(format) * PANEL] >> bit_of(format, at % weights_per_word(format));
+            uint32_t word = *word_at(format, matrix, column, group, at) >> bit_of(format, at % weights_per_word(format));
             numbers[input++] = scale * ((word & (2 * middle_code(format) - 1)) - zero);
         }
     }
