@@ -13,6 +13,7 @@ test: .venv/.test
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror src/plait/ops/cpu/c/*.[ch]
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

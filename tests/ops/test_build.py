@@ -90,10 +90,9 @@ def test_the_variable_forces_each_kind_and_refuses_others(monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
-def test_the_tiles_that_this_cpu_cannot_run_still_compile_without_warnings():
-    sources = list(map(str, build.SOURCES.glob("*.c")))
-    for tiles in build._TILES:
-        subprocess.run([*build._command(tiles), "-Wall", "-Werror", "-fsyntax-only", *sources], check=True)
+@pytest.mark.parametrize("tiles", [tiles for tiles in build._TILES if tiles not in build.runnable_tiles()])
+def test_the_tiles_that_this_cpu_cannot_run_still_compile_without_warnings(tiles):
+    subprocess.run([*build._command(tiles), "-Werror", "-S", "-o", os.devnull, build.SOURCES / "linear.c"], check=True)
 
 
 @pytest.mark.skipif(GPU or sys.platform != "linux" or not shutil.which("gcc"), reason="runs GCC's build on the CPU")

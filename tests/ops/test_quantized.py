@@ -36,9 +36,8 @@ def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group)
     torch.manual_seed(0)
     matrix, numbers = random_matrix(71, inputs, bits, group, zeros)
     x, ids = randn(53, inputs) * torch.linspace(1, 3, inputs), ints([70, 0, 33])
-    exact = (
-        torch.randint(-1, 2, x.shape) * x[:, :1] * (torch.arange(inputs) + torch.arange(53)[:, None] & 1)
-    )  # which rounding leaves as it is
+    exact = torch.randint(-1, 2, x.shape) * x[:, :1]
+    exact[::2, ::2] = exact[1::2, 1::2] = 0  # then no kind of rounding changes it
     for ops, tolerance in ((REFERENCE, 1e-6), (tuned(), 3 * ROUNDED_INPUTS)):
         weight = packed(ops, matrix)
         assert error(ops.linear(x, weight), x.double() @ numbers.T) < tolerance

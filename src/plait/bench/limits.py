@@ -55,7 +55,8 @@ def rate_limit(spec: ModelSpec, workload: Workload, hardware: Hardware) -> float
 def _bandwidth(device: torch.device) -> float:
     size = min(4 << 30, torch.cuda.mem_get_info(device)[0] // 2) if device.type == "cuda" else 512 << 20
     block = torch.rand(size // 4 // 4096, 4096, dtype=torch.float32, device=device)
-    reads = (block.sum, partial(ops_for(device).linear, block[:1].clone(), block))
+    ops = ops_for(device)
+    reads = (block.sum, partial(ops.linear, block[:1].clone(), ops.pack(block.shape, [block], False)))
     return block.nbytes / min(_seconds(read, device, 0.2) for read in reads)
 
 

@@ -77,10 +77,8 @@ def _lay_out(like: Tensor | Quantized, shape: tuple[int, ...], gated: bool, pane
         steps = grouping[1] * grouping[2] * _BLOCK * like.bits // 32
     panels = math.ceil(outputs / (panel >> gated))
     columns = math.prod(shape[:-2]) * panels * panel
-    plane_bytes, scale_bytes = (
-        round_up(columns * steps, 128) + 64,
-        columns * grouping[1] * 2,
-    )  # planes share no cache set
+    plane_bytes = round_up(columns * steps, 128) + 64  # so that the planes fall into different sets of the cache
+    scale_bytes = columns * grouping[1] * 2
     memory = _REGIONS.take(4 * plane_bytes + planes * scale_bytes)
     scales = memory.data_ptr() + 4 * plane_bytes
     places = plane_bytes, scales, (scales + scale_bytes) * (planes == 2)

@@ -12,7 +12,9 @@ INLINE __m128i low_halves(ints x) {
 }
 
 INLINE void narrow_to_16(char *at, ints x) { _mm_storeu_si128((__m128i *)at, low_halves(x)); }
-INLINE void narrow_to_8(char *at, ints x) { _mm_storel_epi64((__m128i *)at, _mm_packs_epi16(low_halves(x), low_halves(x))); }
+INLINE void narrow_to_8(char *at, ints x) {
+    _mm_storel_epi64((__m128i *)at, _mm_packs_epi16(low_halves(x), low_halves(x)));
+}
 
 INLINE void sum_four(float *sums, const floats *x) {
     floats first = _mm256_unpacklo_ps(x[0], x[1]) + _mm256_unpackhi_ps(x[0], x[1]);
@@ -21,8 +23,8 @@ INLINE void sum_four(float *sums, const floats *x) {
     _mm_storeu_ps(sums, _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1));
 }
 
-// Bytes are multiplied in pairs, whose sum saturates at 16 bits. With 8-bit weights it cannot if two neighbouring inputs
-// together stay within a byte. With 4-bit weights a whole block's sums fit 16 bits.
+// Bytes are multiplied in pairs, whose sum saturates at 16 bits. With 8-bit weights it cannot if two neighbouring
+// inputs together stay within a byte. With 4-bit weights a whole block's sums fit 16 bits.
 INLINE floats magnitudes(int format, floats x) {
     return format == INT8 ? larger(absolute(x), absolute(x + _mm256_permute_ps(x, 0xB1))) : absolute(x);
 }
@@ -38,7 +40,8 @@ INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *in
         __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum->whole), "=&x"(product) : "x"(weights), "x"(x));
     else if (format == INT8)
         __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                : "+x"(sum->whole), "=&x"(product) : "x"(weights), "x"(x), "x"(splat_word(0x00010001)));
+                : "+x"(sum->whole), "=&x"(product)
+                : "x"(weights), "x"(x), "x"(splat_word(0x00010001)));
     else
         __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum->real) : "x"(weights), "x"(x));
 }

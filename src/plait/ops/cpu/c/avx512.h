@@ -27,9 +27,11 @@ INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *in
     words x = splat_word(*inputs);
     if (format >= INT8) sum->whole = (words)_mm512_dpbusd_epi32((__m512i)sum->whole, (__m512i)weights, (__m512i)x);
 #if DOT_BF16
-    else if (format == BFLOAT16) sum->real = _mm512_dpbf16_ps(sum->real, (__m512bh)weights, (__m512bh)x);
+    else if (format == BFLOAT16)
+        sum->real = _mm512_dpbf16_ps(sum->real, (__m512bh)weights, (__m512bh)x);
 #endif
-    else sum->real += (floats)weights * *(const float *)inputs;
+    else
+        sum->real += (floats)weights * *(const float *)inputs;
 }
 
 INLINE floats closing(int format, Sum sum) { return __builtin_convertvector((ints)sum.whole, floats); }

@@ -28,7 +28,9 @@ static void find_seen(Seen *seen, const Attention *job, i64 token) {
 }
 
 static void find_keys(Chunk *keys, const Cache *cache, const Seen *seen, i64 head, i64 first, i64 end) {
-    keys->type = cache->type, keys->width = cache->key_dim, keys->count = least(CHUNK, end - first);
+    keys->type = cache->type;
+    keys->width = cache->key_dim;
+    keys->count = most(least(CHUNK, end - first), 0);
     for (i64 k = 0, at = first; k < keys->count; k++, at++) {
         i64 slot = at < seen->committed ? at : seen->committed + seen->nodes[at - seen->committed];
         keys->rows[k] = cache->keys + entry_offset(cache, seen->row, head, slot);
@@ -48,7 +50,8 @@ static float weigh(Scores scores, i64 count, float cap, float *largest, floats *
         top = larger(x, top);
     }
     float now = largest_of(top), factor = exponential(splat(*largest - now))[0];
-    *largest = now, *total *= factor;
+    *largest = now;
+    *total *= factor;
     EACH_VECTOR(at, count) *total += own[at / LANES] = exponential(own[at / LANES] - now);
     return factor;
 }
@@ -69,7 +72,8 @@ KERNEL(decode, Decode) {  // a task is a token, a KV head and a part
     float largest[group];
     Chunk keys, values = {cache->type, cache->value_dim};
     find_keys(&keys, cache, &seen, kv_head, first, end);
-    memset(sums, 0, sizeof sums), memset(totals, 0, sizeof totals);
+    memset(sums, 0, sizeof sums);
+    memset(totals, 0, sizeof totals);
     for (i64 q = 0; q < group; q++) {
         read_row(queries[q], as_row(query_at(attention, token, kv_head * group + q)), cache->key_dim);
         largest[q] = NO_SCORE;
@@ -87,7 +91,8 @@ KERNEL(decode, Decode) {  // a task is a token, a KV head and a part
     }
     for (i64 q = 0; q < group; q++) {
         float *partial = partial_at(job, token, kv_head * group + q, part);
-        partial[0] = largest[q], partial[1] = sum_of(totals[q]);
+        partial[0] = largest[q];
+        partial[1] = sum_of(totals[q]);
         memcpy(partial + 2, sums[q], 4 * cache->value_dim);
     }
 }
@@ -102,9 +107,15 @@ KERNEL(merge, Decode) {  // a task is a token and a KV head
     for (i64 head = task % attention->cache.heads * group, end = head + group; head < end; head++) {
         float sink = attention->sinks ? attention->sinks[head] : -INFINITY, largest = sink, weights[PARTS];
         const float *partial[PARTS];
-        for (i64 p = 0; p < count; p++) partial[p] = partial_at(job, token, head, p), largest = fmaxf(largest, partial[p][0]);
+        for (i64 p = 0; p < count; p++) {
+            partial[p] = partial_at(job, token, head, p);
+            largest = fmaxf(largest, partial[p][0]);
+        }
         float total = attention->sinks ? expf(sink - largest) : 0;
-        for (i64 p = 0; p < count; p++) weights[p] = expf(partial[p][0] - largest), total += weights[p] * partial[p][1];
+        for (i64 p = 0; p < count; p++) {
+            weights[p] = expf(partial[p][0] - largest);
+            total += weights[p] * partial[p][1];
+        }
         Row out = from(row_at(attention->out, token), head * dim);
         EACH_VECTOR(at, dim) {
             floats sum = {0};

@@ -3,11 +3,15 @@
 
 enum { QUERIES = 3, FOUR = 4 };
 
-#define EACH(q, k, count) UNROLLED (int k = 0; k < (count); k++) UNROLLED (int q = 0; q < queries; q++)
+#define EACH(q, k, count)                 \
+    UNROLLED(int k = 0; k < (count); k++) \
+        UNROLLED(int q = 0; q < queries; q++)
 
-INLINE void ask_for(const Chunk *next, i64 row, i64 first, i64 end) {
+// The rows take turns from four quarters, since four streams of memory come faster than one.
+INLINE void ask_for(const Chunk *next, uint64_t turn, i64 first, i64 end) {
+    i64 row = turn % 4 * ((next->count + 3) >> 2) + turn / 4;
     if (row >= next->count) return;
-    for (i64 at = first; at < end; at += CACHE_LINE) __builtin_prefetch(next->rows[row] + at);
+    for (i64 at = first; at < end; at += CACHE_LINE) __builtin_prefetch(next->rows[row] + at, 0, 2);
 }
 
 INLINE void some_dots(int type, int queries, Scores *scores, const floats *x, const Chunk *chunk, const Chunk *next) {
@@ -15,20 +19,23 @@ INLINE void some_dots(int type, int queries, Scores *scores, const floats *x, co
     for (i64 first = 0; first < chunk->count; first += FOUR) {
         const char *rows[FOUR];
         floats sums[QUERIES][FOUR] = {0}, own[FOUR];
-        UNROLLED (int k = 0; k < FOUR; k++) {
+        UNROLLED(int k = 0; k < FOUR; k++) {
             rows[k] = chunk->rows[least(first + k, chunk->count - 1)];
             if (next) ask_for(next, first + k, 0, next->width * item_bytes(type));
         }
         if (whole < vectors) {
-            UNROLLED (int k = 0; k < FOUR; k++) own[k] = load_few((Row){(char *)rows[k] + whole * bytes, type}, width % LANES);
+            UNROLLED(int k = 0; k < FOUR; k++)
+                own[k] = load_few((Row){(char *)rows[k] + whole * bytes, type}, width % LANES);
             EACH(q, k, FOUR) sums[q][k] = x[q * vectors + whole] * own[k];
         }
-        for (i64 v = 0; v < whole; v++) EACH(q, k, FOUR) sums[q][k] += x[q * vectors + v] * load(type, rows[k] + v * bytes);
-        UNROLLED (int q = 0; q < queries; q++) sum_four(&scores[q][first], sums[q]);
+        for (i64 v = 0; v < whole; v++)
+            EACH(q, k, FOUR) sums[q][k] += x[q * vectors + v] * load(type, rows[k] + v * bytes);
+        UNROLLED(int q = 0; q < queries; q++) sum_four(&scores[q][first], sums[q]);
     }
 }
 
-INLINE void some_mix(int type, int queries, floats *sums, const Scores *weights, const Chunk *chunk, const Chunk *next) {
+INLINE void some_mix(int type, int queries, floats *sums, const Scores *weights, const Chunk *chunk,
+                     const Chunk *next) {
     i64 width = chunk->width, vectors = parts(width, LANES), bytes = LANES * item_bytes(type), first = 0;
     for (; (first + FOUR) * LANES <= width; first += FOUR) {
         floats own[QUERIES][FOUR];
@@ -42,15 +49,13 @@ INLINE void some_mix(int type, int queries, floats *sums, const Scores *weights,
     for (i64 k = 0; k < chunk->count; k++)
         for (i64 v = first; v < vectors; v++) {
             floats row = get((Row){(char *)chunk->rows[k], type}, v * LANES, width);
-            UNROLLED (int q = 0; q < queries; q++) sums[q * vectors + v] += weights[q][k] * row;
+            UNROLLED(int q = 0; q < queries; q++) sums[q * vectors + v] += weights[q][k] * row;
         }
 }
 
 // Calls one of the above with a type and a number of queries that are known when it is compiled.
-#define WITH_COUNT(call, type, count, ...)            \
-    ((count) >= 3   ? call(type, 3, __VA_ARGS__)      \
-     : (count) == 2 ? call(type, 2, __VA_ARGS__)      \
-                    : call(type, 1, __VA_ARGS__))
+#define WITH_COUNT(call, type, count, ...) \
+    ((count) >= 3 ? call(type, 3, __VA_ARGS__) : (count) == 2 ? call(type, 2, __VA_ARGS__) : call(type, 1, __VA_ARGS__))
 #define WITH_TYPE(call, type, ...)                                 \
     ((type) == BFLOAT16  ? WITH_COUNT(call, BFLOAT16, __VA_ARGS__) \
      : (type) == FLOAT16 ? WITH_COUNT(call, FLOAT16, __VA_ARGS__)  \
@@ -69,7 +74,8 @@ void mix(floats *sums, const Scores *weights, i64 count, const Chunk *chunk, con
 i64 take_best(float *numbers, i64 count) {
     floats largest = splat(-INFINITY);
     i64 best = 0;
-    EACH_VECTOR(at, count) largest = larger(choose(before(at, count), get(as_row(numbers), at, count), largest), largest);
+    EACH_VECTOR(at, count)
+        largest = larger(choose(before(at, count), get(as_row(numbers), at, count), largest), largest);
     for (float wanted = largest_of(largest); best < count - 1 && numbers[best] != wanted;) best++;
     numbers[best] = NAN;
     return best;

@@ -14,7 +14,9 @@ typedef struct {
 
 // Rows of a matrix from `first` on, but none from `end` on.
 INLINE void chunk_of(Chunk *chunk, Rows matrix, i64 width, i64 first, i64 end) {
-    chunk->type = matrix.type, chunk->width = width, chunk->count = least(CHUNK, end - first);
+    chunk->type = matrix.type;
+    chunk->width = width;
+    chunk->count = least(CHUNK, end - first);
     for (i64 k = 0; k < chunk->count; k++) chunk->rows[k] = matrix.data + (first + k) * matrix.stride;
 }
 

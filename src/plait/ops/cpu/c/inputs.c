@@ -14,14 +14,17 @@ INLINE float round_block(int format, uint32_t *block, Row numbers, i64 count) {
     enum { COUNT = BLOCK / LANES };
     int bytes = 4 / inputs_per_word(format);
     floats x[COUNT], largest = splat(1e-30f), total = {0};
-    UNROLLED (int v = 0; v < COUNT; v++) largest = larger(magnitudes(format, x[v] = get(numbers, v * LANES, count)), largest);
+    UNROLLED(int v = 0; v < COUNT; v++)
+        largest = larger(magnitudes(format, x[v] = get(numbers, v * LANES, count)), largest);
     float scale = largest_of(largest) / (bytes == 1 ? 127 : 32767), factor = 1 / scale;
     char *codes = (char *)(block + 2);
-    UNROLLED (int v = 0; v < COUNT; v++) {
+    UNROLLED(int v = 0; v < COUNT; v++) {
         floats shifted = x[v] * factor + ROUNDER, rounded = shifted - ROUNDER;
         ints code = (ints)shifted - (ints)splat(ROUNDER);
-        if (bytes == 1) narrow_to_8(codes + v * LANES, code);
-        else store(FLOAT32, codes + 4 * v * LANES, rounded);
+        if (bytes == 1)
+            narrow_to_8(codes + v * LANES, code);
+        else
+            store(FLOAT32, codes + 4 * v * LANES, rounded);
         total += rounded;
     }
     float sum = sum_of(total);
@@ -58,7 +61,10 @@ KERNEL(inputs, Inputs) {  // a task is a row
         return read_normed((floats *)out, row_at(job->x, source), width, job->norm);
     floats numbers[parts(width, LANES)];
     read_normed(numbers, row_at(job->x, source), width, job->norm);
-    if (format == INT8) round_row(INT8, matrix, (uint32_t *)out, as_row(numbers));
-    else if (format == INT4) round_row(INT4, matrix, (uint32_t *)out, as_row(numbers));
-    else convert((Row){out, format}, as_row(numbers), parts(width, LANES) * LANES);
+    if (format == INT8)
+        round_row(INT8, matrix, (uint32_t *)out, as_row(numbers));
+    else if (format == INT4)
+        round_row(INT4, matrix, (uint32_t *)out, as_row(numbers));
+    else
+        convert((Row){out, format}, as_row(numbers), parts(width, LANES) * LANES);
 }

@@ -52,7 +52,8 @@ KERNEL(absorb, Latent) {  // a task is TOKENS tokens and a head, as in the next
     memset(sums, 0, sizeof sums);
     for (i64 at = 0; at < job->plain_dim; at += CHUNK) {
         chunk_of(&chunk, job->up, rank, top + at, top + job->plain_dim);
-        for (i64 t = 0; t < count; t++) convert(as_row(weights[t]), from(query_head(job, first + t, head), at), chunk.count);
+        for (i64 t = 0; t < count; t++)
+            convert(as_row(weights[t]), from(query_head(job, first + t, head), at), chunk.count);
         mix(sums[0], weights, count, &chunk, 0);
     }
     for (i64 t = 0; t < count; t++) {
@@ -66,7 +67,8 @@ KERNEL(absorb, Latent) {  // a task is TOKENS tokens and a head, as in the next
 KERNEL(lift, Latent) {
     const Attention *attention = &job->attention;
     i64 head = task % attention->heads, first = task / attention->heads * TOKENS, rank = attention->cache.value_dim;
-    i64 count = least(TOKENS, attention->batch.tokens - first), top = (head + 1) * job->plain_dim + head * job->value_dim;
+    i64 count = least(TOKENS, attention->batch.tokens - first),
+        top = (head + 1) * job->plain_dim + head * job->value_dim;
     floats mixed[count][parts(rank, LANES)];
     Scores values[TOKENS];
     Chunk chunk;

@@ -7,7 +7,8 @@ const i64 plait_block_rows = BLOCK_ROWS;
 
 typedef floats Sums[VECTORS];  // of one row and one panel
 
-// Some rows of inputs, and half a panel or all of it. Meanwhile it asks for memory from `ahead` on, `pace` bytes a step.
+// Some rows of inputs, and half a panel or all of it. Meanwhile it asks for memory from `ahead` on, `pace` bytes a
+// step.
 typedef struct {
     const Packed *matrix;
     const char *weights, *scales, *inputs, *ahead;
@@ -28,17 +29,20 @@ INLINE const uint32_t *row_words(const Tile *tile, int row) {
     return (const uint32_t *)(tile->inputs + row * tile->stride);
 }
 
-#define EACH_SUM(r, v) UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++)
+#define EACH_SUM(r, v)                 \
+    UNROLLED(int r = 0; r < rows; r++) \
+        UNROLLED(int v = 0; v < vectors; v++)
 
 // One step of the panel, with the inputs from word `at`. The sizes are known when it is compiled.
 INLINE void step(int format, int rows, int vectors, Tile *tile, i64 at, Sum (*sums)[VECTORS], bool asks) {
-    UNROLLED (int v = 0; v < vectors * asks; v++) __builtin_prefetch(tile->ahead + v * tile->plane_bytes);
-    UNROLLED (int pass = 0; pass < passes(format); pass++) {
+    UNROLLED(int v = 0; v < vectors * asks; v++) __builtin_prefetch(tile->ahead + v * tile->plane_bytes);
+    UNROLLED(int pass = 0; pass < passes(format); pass++) {
         words own[VECTORS];
-        UNROLLED (int v = 0; v < vectors; v++) own[v] = weights_of(format, tile->weights + v * tile->plane_bytes, pass);
+        UNROLLED(int v = 0; v < vectors; v++) own[v] = weights_of(format, tile->weights + v * tile->plane_bytes, pass);
         EACH_SUM(r, v) multiply_add(format, &sums[r][v], own[v], row_words(tile, r) + at + pass);
     }
-    tile->weights += sizeof(words), tile->ahead += tile->pace;
+    tile->weights += sizeof(words);
+    tile->ahead += tile->pace;
 }
 
 INLINE void float_tile(int format, int rows, int vectors, Tile tile) {
@@ -55,13 +59,18 @@ INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
     for (i64 at = 0; at < end; at += block_words(format)) {
         Sum sums[LONGEST_TILE][VECTORS];
         EACH_SUM(r, v) sums[r][v].real = (floats)(sums[r][v].whole = splat_word(row_words(&tile, r)[at + 1]));
-        UNROLLED (int index = 0; index < BLOCK / weights_per_word(format); index++)
-            step(format, rows, vectors, &tile, at + 2 + index * passes(format), sums, index * sizeof(words) % CACHE_LINE == 0);
+        UNROLLED(int index = 0; index < BLOCK / weights_per_word(format); index++)
+            step(format, rows, vectors, &tile, at + 2 + index * passes(format), sums,
+                 index * sizeof(words) % CACHE_LINE == 0);
         __builtin_prefetch(tile.scales + NEAR_BYTES);
         floats scales[VECTORS];
-        UNROLLED (int v = 0; v < vectors; v++) scales[v] = from_float16(tile.scales + v * 2 * LANES);
-        EACH_SUM(r, v) tile.sums[r][v] += closing(format, sums[r][v]) * (scales[v] * *(const float *)(row_words(&tile, r) + at));
-        if (!--left) tile.scales += SCALE_BYTES, left = blocks;
+        UNROLLED(int v = 0; v < vectors; v++) scales[v] = from_float16(tile.scales + v * 2 * LANES);
+        EACH_SUM(r, v)
+            tile.sums[r][v] += closing(format, sums[r][v]) * (scales[v] * *(const float *)(row_words(&tile, r) + at));
+        if (!--left) {
+            tile.scales += SCALE_BYTES;
+            left = blocks;
+        }
     }
 }
 
@@ -70,13 +79,15 @@ INLINE int tile_vectors(int rows) { return rows <= 2 ? VECTORS : VECTORS / 2; }
 
 INLINE void sized_tile(int format, int rows, const Tile *tile) {
     if (rows > tile_rows(format)) return;
-    if (format >= INT8) integer_tile(format, rows, tile_vectors(rows), *tile);
-    else float_tile(format, rows, tile_vectors(rows), *tile);
+    if (format >= INT8)
+        integer_tile(format, rows, tile_vectors(rows), *tile);
+    else
+        float_tile(format, rows, tile_vectors(rows), *tile);
 }
 
-#define ANY_TILE(name, format)                         \
-    static void name(int rows, const Tile *tile) {     \
-        switch (rows) {                                \
+#define ANY_TILE(name, format)                          \
+    static void name(int rows, const Tile *tile) {      \
+        switch (rows) {                                 \
             case 1: return sized_tile(format, 1, tile); \
             case 2: return sized_tile(format, 2, tile); \
             case 3: return sized_tile(format, 3, tile); \
@@ -85,7 +96,7 @@ INLINE void sized_tile(int format, int rows, const Tile *tile) {
             case 6: return sized_tile(format, 6, tile); \
             case 7: return sized_tile(format, 7, tile); \
             case 8: return sized_tile(format, 8, tile); \
-        }                                              \
+        }                                               \
     }
 
 ANY_TILE(float32_tile, FLOAT32)
@@ -106,9 +117,11 @@ static void multiply(const Packed *matrix, i64 panel, const char *inputs, i64 st
         tile.ahead = tile.weights + (tiles == 1 ? NEAR_BYTES : panel_bytes);
         for (i64 left = tiles, row = 0; left; left--) {
             i64 own = parts(rows - row, left);
-            tile.inputs = inputs + row * stride, tile.sums = (Sums *)&sums[row][v];
+            tile.inputs = inputs + row * stride;
+            tile.sums = (Sums *)&sums[row][v];
             TILES[matrix->format](own, &tile);
-            tile.ahead += panel_bytes / tiles, row += own;
+            tile.ahead += panel_bytes / tiles;
+            row += own;
         }
     }
 }
@@ -126,12 +139,12 @@ static void add_zero_points(const Packed *matrix, i64 panel, const char *inputs,
 
 INLINE void apply_gate(Activation gate, Sums *sums, i64 rows) {
     for (i64 r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < VECTORS / 2; v++) sums[r][v] = activated(gate, sums[r][v], sums[r][v + VECTORS / 2]);
+        UNROLLED(int v = 0; v < VECTORS / 2; v++) sums[r][v] = activated(gate, sums[r][v], sums[r][v + VECTORS / 2]);
 }
 
 INLINE void write_sums(i64 type, Rows out, Rows residual, Sums *sums, i64 rows, i64 count) {
     for (i64 r = 0; r < rows; r++)
-        UNROLLED (int at = 0; at < PANEL && at < count; at += LANES) {
+        EACH_VECTOR(at, count) {
             floats y = sums[r][at / LANES];
             if (residual.data) y += get((Row){residual.data + r * residual.stride, type}, at, count);
             put((Row){out.data + r * out.stride, type}, at, count, y);
@@ -152,7 +165,11 @@ KERNEL(linear, Linear) {  // a task is a block of rows and a panel
     const Packed *matrix = &job->matrix;
     i64 block = task / matrix->panels, index = task % matrix->panels;
     i64 which = 0, first = block * BLOCK_ROWS, rows = least(BLOCK_ROWS, job->rows - first);
-    if (job->blocks) which = job->blocks[block][0], first = job->blocks[block][1], rows = job->blocks[block][2];
+    if (job->blocks) {
+        which = job->blocks[block][0];
+        first = job->blocks[block][1];
+        rows = job->blocks[block][2];
+    }
     if (!rows) return;
 
     i64 width = PANEL >> matrix->gated, column = index * width, count = least(width, matrix->outputs - column);
@@ -173,9 +190,14 @@ KERNEL(linear, Linear) {  // a task is a block of rows and a panel
             floats bias = get(from(row_at(job->bias, which), half * matrix->outputs + column), at, count);
             for (i64 r = 0; r < rows; r++) sums[r][(half * width + at) / LANES] += bias;
         }
-    if (job->gate.kind == SILU) apply_gate((Activation){SILU}, sums, rows);
-    else if (job->gate.kind) apply_gate(job->gate, sums, rows);
-    if (out.type == BFLOAT16 && count == PANEL) write_sums(BFLOAT16, out, residual, sums, rows, PANEL);
-    else if (out.type == BFLOAT16 && count == PANEL / 2) write_sums(BFLOAT16, out, residual, sums, rows, PANEL / 2);
-    else write_sums(out.type, out, residual, sums, rows, count);
+    if (job->gate.kind == SILU)
+        apply_gate((Activation){SILU}, sums, rows);
+    else if (job->gate.kind)
+        apply_gate(job->gate, sums, rows);
+    if (out.type == BFLOAT16 && count == PANEL)
+        write_sums(BFLOAT16, out, residual, sums, rows, PANEL);
+    else if (out.type == BFLOAT16 && count == PANEL / 2)
+        write_sums(BFLOAT16, out, residual, sums, rows, PANEL / 2);
+    else
+        write_sums(out.type, out, residual, sums, rows, count);
 }

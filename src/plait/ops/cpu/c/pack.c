@@ -27,7 +27,9 @@ INLINE uint32_t *word_at(int format, const Packed *matrix, Column column, i64 gr
     return (uint32_t *)(column.steps + (group * matrix->blocks * BLOCK + at) / weights_per_word(format)) + column.lane;
 }
 
-INLINE Row of_group(char *plane, Column column, i64 group) { return (Row){plane + column.scale + group * SCALE_BYTES, FLOAT16}; }
+INLINE Row of_group(char *plane, Column column, i64 group) {
+    return (Row){plane + column.scale + group * SCALE_BYTES, FLOAT16};
+}
 
 typedef struct {
     Packed matrix;  // all zero so far
@@ -74,7 +76,8 @@ INLINE void unpack_codes(int format, const Packed *matrix, Column column, float 
         float scale = get_one(of_group(matrix->scales, column, group), 0);
         float zero = middle_code(format) - (matrix->zeros ? get_one(of_group(matrix->zeros, column, group), 0) : 0);
         for (uint32_t at = 0, end = least(matrix->group, matrix->inputs - input); at < end; at++) {
-            uint32_t word = *word_at(format, matrix, column, group, at) >> bit_of(format, at % weights_per_word(format));
+            uint32_t word =
+                *word_at(format, matrix, column, group, at) >> bit_of(format, at % weights_per_word(format));
             numbers[input++] = scale * ((word & (2 * middle_code(format) - 1)) - zero);
         }
     }
@@ -94,9 +97,13 @@ KERNEL(unpack, Unpack) {  // a task is an index
     i64 format = matrix->format, inputs = matrix->inputs;
     float numbers[inputs];
     Row row = {(char *)numbers, format >= INT8 ? FLOAT32 : format};
-    if (format == INT8) unpack_codes(INT8, matrix, column, numbers);
-    else if (format == INT4) unpack_codes(INT4, matrix, column, numbers);
-    else if (format == FLOAT32) for (i64 at = 0; at < inputs; at++) numbers[at] = *(float *)number_at(format, column, at);
-    else for (i64 at = 0; at < inputs; at++) memcpy(row.data + 2 * at, number_at(format, column, at), 2);
+    if (format == INT8)
+        unpack_codes(INT8, matrix, column, numbers);
+    else if (format == INT4)
+        unpack_codes(INT4, matrix, column, numbers);
+    else if (format == FLOAT32)
+        for (i64 at = 0; at < inputs; at++) numbers[at] = *(float *)number_at(format, column, at);
+    else
+        for (i64 at = 0; at < inputs; at++) memcpy(row.data + 2 * at, number_at(format, column, at), 2);
     EACH_VECTOR(at, inputs) put(row_at(job->out, task), at, inputs, get(row, at, inputs) * (float)job->scale);
 }

@@ -20,8 +20,8 @@ enum { VECTORS = 4, PANEL = VECTORS * LANES, SCALE_BYTES = 2 * PANEL, BLOCK = 32
 typedef struct {
     char *data;
     i64 format, outputs, inputs, gated;  // the outputs of one matrix of a stack, without their gates
-    i64 group, groups, blocks;  // `blocks` of each group
-    i64 panels, steps, plane_bytes;  // `panels` of each matrix
+    i64 group, groups, blocks;           // `blocks` of each group
+    i64 panels, steps, plane_bytes;      // `panels` of each matrix
     char *scales, *zeros;
 } Packed;
 
@@ -42,6 +42,8 @@ INLINE words *first_step(const Packed *matrix, i64 panel, i64 vector) {
     return (words *)(matrix->data + vector * matrix->plane_bytes) + panel * matrix->steps;
 }
 
-INLINE i64 scale_offset(const Packed *matrix, i64 panel, i64 group) { return (panel * matrix->groups + group) * SCALE_BYTES; }
+INLINE i64 scale_offset(const Packed *matrix, i64 panel, i64 group) {
+    return (panel * matrix->groups + group) * SCALE_BYTES;
+}
 
 INLINE i64 block_words(int format) { return 2 + BLOCK / inputs_per_word(format); }

@@ -42,8 +42,10 @@ typedef struct {
 KERNEL(choose_clusters, Clusters) {  // a task is a row
     float scores[job->clusters];
     convert(as_row(scores), row_at(job->scores, task), job->clusters);
-    for (i64 cluster = 0; cluster < job->clusters; cluster++) scores[cluster] = isnan(scores[cluster]) ? 0 : scores[cluster];
-    for (i64 rank = 0; rank < job->chosen; rank++) job->best[task * job->chosen + rank] = take_best(scores, job->clusters);
+    for (i64 cluster = 0; cluster < job->clusters; cluster++)
+        scores[cluster] = isnan(scores[cluster]) ? 0 : scores[cluster];
+    for (i64 rank = 0; rank < job->chosen; rank++)
+        job->best[task * job->chosen + rank] = take_best(scores, job->clusters);
     Row out = row_at(job->out, task);
     i64 vocabulary = job->clusters * job->size;
     EACH_VECTOR(at, vocabulary) put(out, at, vocabulary, splat(-INFINITY));
@@ -59,6 +61,7 @@ KERNEL(score_clusters, Clusters) {  // a task is one of a row's best clusters
         Scores scores;
         for (i64 k = 0; k < chunk.count; k++) chunk.rows[k] = row_at(job->weight, members[first + k]).data;
         dots(&scores, x, 1, &chunk, 0);
-        for (i64 k = 0; k < chunk.count; k++) store_few(from(row_at(job->out, row), members[first + k]), 1, splat(scores[k]));
+        for (i64 k = 0; k < chunk.count; k++)
+            store_few(from(row_at(job->out, row), members[first + k]), 1, splat(scores[k]));
     }
 }

@@ -23,7 +23,7 @@ INLINE void narrow_to_8(char *at, ints x) { *(bytes *)at = __builtin_convertvect
 
 // The sum of each of four vectors' lanes.
 INLINE void sum_four(float *sums, const floats *x) {
-    UNROLLED (int i = 0; i < 4; i++) sums[i] = (x[i][0] + x[i][1]) + (x[i][2] + x[i][3]);
+    UNROLLED(int i = 0; i < 4; i++) sums[i] = (x[i][0] + x[i][1]) + (x[i][2] + x[i][3]);
 }
 
 // The rest serves `linear.c`, for weights of the given format.

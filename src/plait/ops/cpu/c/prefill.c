@@ -7,7 +7,7 @@ const i64 plait_queries = QUERIES;
 
 typedef floats Bundle[WIDE];  // one number for each of BUNDLE queries
 
-#define EACH_WIDE(v) UNROLLED (int v = 0; v < WIDE; v++)
+#define EACH_WIDE(v) UNROLLED(int v = 0; v < WIDE; v++)
 
 typedef struct {
     Bundle largest, total;
@@ -16,12 +16,16 @@ typedef struct {
 } Softmax;
 
 // out[i] = out[i] * kept + the sum over j of numbers[i * across + j * along] * bundles[j], for TALL values of i.
-INLINE void tile(Bundle *out, const floats *kept, const float *numbers, i64 across, i64 along, Bundle *bundles, i64 count) {
+INLINE void tile(Bundle *out, const floats *kept, const float *numbers, i64 across, i64 along, Bundle *bundles,
+                 i64 count) {
     Bundle sums[TALL];
-    UNROLLED (int i = 0; i < TALL; i++) EACH_WIDE(v) sums[i][v] = kept ? out[i][v] * kept[v] : splat(0);
+    UNROLLED(int i = 0; i < TALL; i++)
+        EACH_WIDE(v) sums[i][v] = kept ? out[i][v] * kept[v] : splat(0);
     for (i64 j = 0; j < count; j++, numbers += along)
-        UNROLLED (int i = 0; i < TALL; i++) EACH_WIDE(v) sums[i][v] += numbers[i * across] * bundles[j][v];
-    UNROLLED (int i = 0; i < TALL; i++) EACH_WIDE(v) out[i][v] = sums[i][v];
+        UNROLLED(int i = 0; i < TALL; i++)
+            EACH_WIDE(v) sums[i][v] += numbers[i * across] * bundles[j][v];
+    UNROLLED(int i = 0; i < TALL; i++)
+        EACH_WIDE(v) out[i][v] = sums[i][v];
 }
 
 // Turns the scores of the keys from `first` on into weights, and gives the factor for what was summed before.
@@ -38,7 +42,8 @@ static void weigh(Softmax *softmax, Bundle *scores, i64 first, i64 count, const 
         }
         for (i64 k = 0; k < count; k++) total += scores[k][v] = exponential(scores[k][v] - largest);
         kept[v] = exponential(softmax->largest[v] - largest);
-        softmax->largest[v] = largest, softmax->total[v] = softmax->total[v] * kept[v] + total;
+        softmax->largest[v] = largest;
+        softmax->total[v] = softmax->total[v] * kept[v] + total;
     }
 }
 
@@ -50,7 +55,8 @@ static void attend(const Attention *job, i64 kv_head, i64 first_query, i64 count
     Bundle queries[bundles][key_dim], sums[bundles][value_vectors * LANES], scores[KEYS], kept;
     floats keys[KEYS][key_vectors], values[KEYS][value_vectors];
     Softmax softmaxes[BUNDLES];
-    memset(sums, 0, sizeof sums), memset(keys, 0, sizeof keys);
+    memset(sums, 0, sizeof sums);
+    memset(keys, 0, sizeof keys);
     for (i64 q = 0; q < bundles * BUNDLE; q++) {
         i64 own = first_query + least(q, count - 1), token = own / group, head = kv_head * group + own % group;
         Softmax *softmax = &softmaxes[q / BUNDLE];
@@ -73,9 +79,11 @@ static void attend(const Attention *job, i64 kv_head, i64 first_query, i64 count
         for (i64 b = 0; b < bundles; b++) {
             i64 seen = least(KEYS, softmaxes[b].last_slot + 1 - first);
             if (seen <= 0) continue;
-            for (i64 k = 0; k < seen; k += TALL) tile(scores + k, 0, (float *)keys[k], key_vectors * LANES, 1, queries[b], key_dim);
+            for (i64 k = 0; k < seen; k += TALL)
+                tile(scores + k, 0, (float *)keys[k], key_vectors * LANES, 1, queries[b], key_dim);
             weigh(&softmaxes[b], scores, first, seen, job, kept);
-            for (i64 d = 0; d < value_dim; d += TALL) tile(sums[b] + d, kept, (float *)values + d, 1, value_vectors * LANES, scores, seen);
+            for (i64 d = 0; d < value_dim; d += TALL)
+                tile(sums[b] + d, kept, (float *)values + d, 1, value_vectors * LANES, scores, seen);
         }
     }
 
@@ -90,7 +98,8 @@ static void attend(const Attention *job, i64 kv_head, i64 first_query, i64 count
 KERNEL(prefill, Attention) {  // a task is a KV head and QUERIES of its queries, the later and costlier ones first
     const Batch *batch = &job->batch;
     const int32_t *rows = batch->places.rows;
-    i64 group = job->heads / job->cache.heads, blocks = parts(batch->tokens * group, QUERIES), block = blocks - 1 - task % blocks;
+    i64 group = job->heads / job->cache.heads, blocks = parts(batch->tokens * group, QUERIES),
+        block = blocks - 1 - task % blocks;
     i64 first = most(block * QUERIES, batch->layout.sizes->decode_tokens * group);
     for (i64 end = least((block + 1) * QUERIES, live_tokens(batch) * group), next = first; first < end; first = next) {
         while (next < end && rows[next / group] == rows[first / group]) next++;

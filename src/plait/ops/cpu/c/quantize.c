@@ -14,11 +14,13 @@ KERNEL(quantize, Quantize) {  // a task is a row
     int8_t codes[job->inputs + LANES];
     for (i64 first = 0; first < job->inputs; first += job->group) {
         i64 count = least(job->group, job->inputs - first);
-        Row numbers = from(row_at(job->rows, task), first), stored = from(row_at(job->scales, task), first / job->group);
+        Row numbers = from(row_at(job->rows, task), first),
+            stored = from(row_at(job->scales, task), first / job->group);
         floats highest = {0}, deepest = {0};
         EACH_VECTOR(at, count) {
             floats x = get(numbers, at, count);
-            highest = larger(x, highest), deepest = larger(-x, deepest);
+            highest = larger(x, highest);
+            deepest = larger(-x, deepest);
         }
         float high = largest_of(highest), deep = largest_of(deepest);
         put(stored, 0, 1, splat(high > deep ? -fminf(high / middle, 65504) : fminf(deep / middle, 65504)));
@@ -31,6 +33,8 @@ KERNEL(quantize, Quantize) {  // a task is a row
     }
     uint8_t *out = job->codes + task * job->stride;
     codes[job->inputs] = -8;
-    if (job->bits == 8) for (i64 at = 0, end = job->inputs; at < end; at++) out[at] = codes[at] + 128;
-    else for (i64 at = 0, end = job->inputs; at < end; at += 2) out[at / 2] = (codes[at] + 8) | (codes[at + 1] + 8) << 4;
+    if (job->bits == 8)
+        for (i64 at = 0, end = job->inputs; at < end; at++) out[at] = codes[at] + 128;
+    else
+        for (i64 at = 0, end = job->inputs; at < end; at += 2) out[at / 2] = (codes[at] + 8) | (codes[at + 1] + 8) << 4;
 }

@@ -30,7 +30,8 @@ INLINE Row input_at(Rows tail, i64 kept, Rows inputs, const int32_t *nodes, i64 
 }
 
 static void advance_tail(Rows tail, i64 kept, i64 width, Rows inputs, const int32_t *nodes, i64 count) {
-    for (i64 at = 0; at < kept; at++) convert(row_at(tail, at), input_at(tail, kept, inputs, nodes, count - kept + at), width);
+    for (i64 at = 0; at < kept; at++)
+        convert(row_at(tail, at), input_at(tail, kept, inputs, nodes, count - kept + at), width);
 }
 
 typedef struct {
@@ -81,7 +82,8 @@ static void update(float *state, i64 count, i64 key_dim, float decay, const floa
     for (i64 r = 0; r < count; r++, state += key_dim) {
         float own = updates[r];
         EACH_VECTOR(at, key_dim)
-            put(as_row(state), at, key_dim, get(as_row(state), at, key_dim) * decay + own * get(as_row(key), at, key_dim));
+            put(as_row(state), at, key_dim,
+                get(as_row(state), at, key_dim) * decay + own * get(as_row(key), at, key_dim));
     }
 }
 
@@ -135,7 +137,8 @@ static void one_token(const Delta *job, i64 token, i64 head, i64 first, const Ch
     }
     update((float *)state->rows[0], count, dim, decay, updates, (float *)both[0]);
     if (!record) return;
-    memcpy(record, both[0], 4 * dim), memcpy(record + dim + first, updates, 4 * count);
+    memcpy(record, both[0], 4 * dim);
+    memcpy(record + dim + first, updates, 4 * count);
     record[dim + rule->value_dim] = decay;
 }
 
@@ -151,7 +154,8 @@ KERNEL(delta, Delta) {  // a task is a head and a sequence
     for (i64 first = 0; first < rule->value_dim; first += CHUNK) {
         float *stored = head_state(rule, row, 0, head) + first * dim;
         Chunk state;
-        chunk_of(&state, (Rows){tentative ? (char *)trial : (char *)stored, FLOAT32, 4 * dim}, dim, 0, rule->value_dim - first);
+        chunk_of(&state, (Rows){tentative ? (char *)trial : (char *)stored, FLOAT32, 4 * dim}, dim, 0,
+                 rule->value_dim - first);
         uint64_t held = -1;  // the nodes that the trial has taken in
         for (i64 token = layout->offsets[sequence]; token < layout->offsets[sequence + 1]; token++) {
             float *record = 0;
@@ -161,7 +165,8 @@ KERNEL(delta, Delta) {  // a task is a head and a sequence
                 i64 last = list_bits(ancestors, nodes) - 1;
                 if (held != (ancestors ^ (uint64_t)1 << nodes[last]))
                     replay(rule, memcpy(trial, stored, 4 * state.count * dim), first, state.count, log, nodes, last);
-                held = ancestors, record = (float *)row_at(log, nodes[last]).data;
+                held = ancestors;
+                record = (float *)row_at(log, nodes[last]).data;
             }
             one_token(job, token, head, first, &state, record);
         }
@@ -181,8 +186,10 @@ KERNEL(fold, Fold) {  // a task is a sequence, a layer, and a head or after them
     i64 head = task % (rule->heads + 1), layer = task / (rule->heads + 1) % job->layers;
     const Path *path = (const Path *)line(job->paths, task / (rule->heads + 1) / job->layers);
     if (head == rule->heads) {
-        Rows tail = {state_of(&job->tails, path->row, layer), job->tails.type, job->channels * item_bytes(job->tails.type)};
-        return advance_tail(tail, job->kept, job->channels, log_of(&job->tails, path->row, layer, 0), path->nodes, path->length);
+        Rows tail = {state_of(&job->tails, path->row, layer), job->tails.type,
+                     job->channels * item_bytes(job->tails.type)};
+        return advance_tail(tail, job->kept, job->channels, log_of(&job->tails, path->row, layer, 0), path->nodes,
+                            path->length);
     }
     Rows log = log_of(&rule->states, path->row, layer, head);
     replay(rule, head_state(rule, path->row, layer, head), 0, rule->value_dim, log, path->nodes, path->length);

@@ -12,9 +12,12 @@ typedef struct {
 } Gather;
 
 KERNEL(gather, Gather) {  // a task is an index
-    Row row = row_at(job->table, *(const int32_t *)(job->indices + task * job->index_bytes)), out = row_at(job->out, task);
-    if (job->scale == 1) memcpy(out.data, row.data, job->bytes);
-    else EACH_VECTOR(at, job->width) put(out, at, job->width, get(row, at, job->width) * (float)job->scale);
+    Row row = row_at(job->table, *(const int32_t *)(job->indices + task * job->index_bytes)),
+        out = row_at(job->out, task);
+    if (job->scale == 1)
+        memcpy(out.data, row.data, job->bytes);
+    else
+        EACH_VECTOR(at, job->width) put(out, at, job->width, get(row, at, job->width) * (float)job->scale);
 }
 
 typedef struct {

@@ -122,7 +122,10 @@ KERNEL(sample, Sample) {
         }
         if (!any(x > best)) continue;
         for (int lane = 0; lane < LANES; lane++)
-            if (x[lane] > best) best = x[lane], token = at + lane;
+            if (x[lane] > best) {
+                best = x[lane];
+                token = at + lane;
+            }
     }
     job->tokens[task] = token;
 }

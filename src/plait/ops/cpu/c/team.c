@@ -84,7 +84,8 @@ static void work(void *shared) {
     for (const Job *job = team->first; job < team->end; job = after(job), number++) {
         i64 finished = 0, stretches = least(threads, job->tasks);
         goal += job->tasks;
-        for (i64 turn = 0; turn < stretches && own < stretches && (!turn || team->done.value + finished < goal); turn++) {
+        for (i64 turn = 0; turn < stretches && own < stretches && (!turn || team->done.value + finished < goal);
+             turn++) {
             i64 stretch = (own + turn) % stretches, first = job->tasks * stretch / stretches;
             i64 length = job->tasks * (stretch + 1) / stretches - first;
             for (i64 next; (next = take(&team->taken[stretch], number, length)) < length; finished++)
@@ -104,11 +105,18 @@ typedef void Parallel(void (*work)(void *), void *shared, unsigned threads, unsi
 void plait_run(Parallel *parallel, int (*thread_number)(void), const i64 *jobs, i64 words, i64 threads) {
     Counter taken[threads];
     memset(taken, 0, sizeof taken);
-    Team team = {(const Job *)jobs, (const Job *)(jobs + words), threads, thread_number, taken,
-                 .lock = PTHREAD_MUTEX_INITIALIZER, .progress = PTHREAD_COND_INITIALIZER};
+    Team team = {(const Job *)jobs,
+                 (const Job *)(jobs + words),
+                 threads,
+                 thread_number,
+                 taken,
+                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                 .progress = PTHREAD_COND_INITIALIZER};
     if (team.first->tasks == 1 && after(team.first) == team.end) team.threads = 1;
-    if (team.threads > 1) parallel(work, &team, threads, 0);
-    else work(&team);
+    if (team.threads > 1)
+        parallel(work, &team, threads, 0);
+    else
+        work(&team);
     pthread_cond_destroy(&team.progress);
     pthread_mutex_destroy(&team.lock);
 }

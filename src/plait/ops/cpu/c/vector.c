@@ -18,18 +18,26 @@ INLINE void read_as(i64 type, floats *target, const char *source, i64 width) {
     if (width % LANES) target[width / LANES] = get((Row){(char *)source, type}, width - width % LANES, width);
 }
 
-void convert(Row target, Row source, i64 width) { EACH_VECTOR(at, width) put(target, at, width, get(source, at, width)); }
+void convert(Row target, Row source, i64 width) {
+    EACH_VECTOR(at, width) put(target, at, width, get(source, at, width));
+}
 
 void read_row(floats *target, Row source, i64 width) {
-    if (source.type == BFLOAT16) read_as(BFLOAT16, target, source.data, width);
-    else if (source.type == FLOAT16) read_as(FLOAT16, target, source.data, width);
-    else read_as(FLOAT32, target, source.data, width);
+    if (source.type == BFLOAT16)
+        read_as(BFLOAT16, target, source.data, width);
+    else if (source.type == FLOAT16)
+        read_as(FLOAT16, target, source.data, width);
+    else
+        read_as(FLOAT32, target, source.data, width);
 }
 
 float sum_of_squares(const floats *x, i64 width) {
     floats even = {0}, odd = {0};
     i64 count = parts(width, LANES);
-    for (i64 v = 1; v < count; v += 2) even += x[v - 1] * x[v - 1], odd += x[v] * x[v];
+    for (i64 v = 1; v < count; v += 2) {
+        even += x[v - 1] * x[v - 1];
+        odd += x[v] * x[v];
+    }
     return sum_of(even + odd + (count % 2 ? x[count - 1] * x[count - 1] : splat(0)));
 }
 

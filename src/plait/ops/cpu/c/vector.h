@@ -25,7 +25,7 @@ INLINE floats smaller(floats a, floats b) { return -larger(-a, -b); }
 
 INLINE ints lane_numbers(void) {
     ints numbers;
-    UNROLLED (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    UNROLLED(int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
     return numbers;
 }
 
@@ -41,8 +41,8 @@ INLINE float sum_of(floats x) {
 INLINE float largest_of(floats x) {
     float lanes[LANES];
     memcpy(lanes, &x, sizeof x);
-    UNROLLED (int half = LANES / 2; half; half /= 2)
-        UNROLLED (int lane = 0; lane < half; lane++)
+    UNROLLED(int half = LANES / 2; half; half /= 2)
+        UNROLLED(int lane = 0; lane < half; lane++)
             lanes[lane] = lanes[lane] > lanes[lane + half] ? lanes[lane] : lanes[lane + half];
     return lanes[0];
 }
@@ -53,9 +53,12 @@ INLINE floats load(i64 type, const char *at) {
 }
 
 INLINE void store(i64 type, char *at, floats x) {
-    if (type == BFLOAT16) narrow_to_16(at, (ints)((words)x + 0x7FFF + ((words)x >> 16 & 1)) >> 16);  // ties to even
-    else if (type == FLOAT16) to_float16(at, x);
-    else *(unaligned *)at = x;
+    if (type == BFLOAT16)
+        narrow_to_16(at, (ints)((words)x + 0x7FFF + ((words)x >> 16 & 1)) >> 16);  // ties to even
+    else if (type == FLOAT16)
+        to_float16(at, x);
+    else
+        *(unaligned *)at = x;
 }
 
 floats load_few(Row row, i64 count);
@@ -68,8 +71,10 @@ INLINE floats get(Row row, i64 at, i64 end) {
 }
 
 INLINE void put(Row row, i64 at, i64 end, floats x) {
-    if (__builtin_expect(at + LANES > end, 0)) store_few(from(row, at), end - at, x);
-    else store(row.type, row.data + at * item_bytes(row.type), x);
+    if (__builtin_expect(at + LANES > end, 0))
+        store_few(from(row, at), end - at, x);
+    else
+        store(row.type, row.data + at * item_bytes(row.type), x);
 }
 
 INLINE float get_one(Row row, i64 at) { return get(row, at, at + 1)[0]; }
