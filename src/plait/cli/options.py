@@ -17,7 +17,7 @@ DESCRIBING_FLAGS: Flags = {
     "revision": (str, "A branch, tag or commit of the hub id."),
     "download_dir": (str, "Where downloads go. Default: the Hugging Face cache."),
     "dtype": (str, "auto, bfloat16, float16 or float32."),
-    "quantization": (str, "The weights' format. Default: the checkpoint's."),
+    "quantization": (str, "int8 or int4 rounds the weights as they load, on a CPU. Default: the checkpoint's format."),
     "model_impl": (str, "auto, native or transformers: whose layers run the model."),
     "trust_remote_code": (bool, "Let the transformers fallback run the checkpoint's own code."),
     "is_embedding": (bool, "Load the model for embeddings alone."),
