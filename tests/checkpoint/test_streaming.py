@@ -1,11 +1,14 @@
 """The path by which weights reach a GPU gives what the files' mappings give."""
 
+import json
 import os
 import shutil
+import struct
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -15,6 +18,7 @@ from plait.checkpoint import reader, sources
 from plait.checkpoint.files import _in_files
 from plait.checkpoint.layouts import usual_layout
 from plait.checkpoint.sources import FileWeights
+from plait.layers.kit import Weight
 from plait.runner.load import survey_model
 from tests.support.cores import spec_of
 from tests.support.kernels import DEVICE
@@ -72,3 +76,18 @@ def test_a_file_that_is_cut_short_while_it_is_read(tiny, tmp_path):
     with pytest.raises(plait.ConfigError, match=r"model\.safetensors is truncated"):
         for fill in fills:
             filled(source, *fill)
+
+
+def test_a_file_that_is_larger_than_the_memory(tmp_path):
+    """It is a hole but for its last tensor."""
+    hole = 1 << (psutil.virtual_memory().total + psutil.swap_memory().total).bit_length()
+    tensors = {"hole": ([hole // 4], [0, hole]), "last": ([2], [hole, hole + 8])}
+    entries = {name: {"dtype": "F32", "shape": shape, "data_offsets": ends} for name, (shape, ends) in tensors.items()}
+    header = json.dumps(entries).encode().ljust(256)
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(hole, os.SEEK_CUR)
+        file.write(struct.pack("<2f", 3, 4))
+    FileWeights(_in_files([path])).fill(target := torch.empty(2), Weight("last", (2,)), (slice(0, 2),))
+    path.unlink()
+    assert target.tolist() == [3, 4]

@@ -15,6 +15,7 @@ from plait.config.memory import plan_memory
 from plait.config.source import find_model
 from plait.layers.kit import Kit
 from plait.models import build_model
+from plait.ops import ops_for
 from plait.ops.reference import REFERENCE
 from plait.protocol.limits import Limits
 from plait.protocol.params import SamplingParams
@@ -25,7 +26,7 @@ from plait.state.ranks import OneRank
 from tests.support.checkpoints import HYBRIDS, MIXTURES, random_ids
 from tests.support.cores import spec_of
 
-PROMPT = random_ids(20)
+PROMPT, MORE = random_ids(20), [7, 8, 9]
 
 
 def prompt_step(checkpoint, ops, ranks):
@@ -107,9 +108,16 @@ def test_the_declared_splits_add_up_to_the_whole_model(tiny, name, count):
     checkpoint, parts, barrier = tiny(name), [None] * count, threading.Barrier(count, timeout=60)
 
     def logits(index):
-        runner, plan = prompt_step(checkpoint, REFERENCE, ThreadRank(index, parts, barrier))
-        return runner.model.logits(runner.hidden_states(plan)[1])
+        """After the prompt, and after each of three decodes, of which the last two replay a tape."""
+        runner, plan = prompt_step(checkpoint, ops_for(torch.device("cpu")), ThreadRank(index, parts, barrier))
+        found, table = [runner.model.logits(runner.hidden_states(plan)[1])], runner.tables.table
+        for length, token in enumerate(MORE, len(PROMPT) + 1):
+            table.tokens[1, length - 1], table.lengths[1] = token, length
+            found.append(runner.model.logits(runner.hidden_states(StepPlan(rows=[1], counts=[1]))[1]))
+        assert runner.passes.replays[0] == 2
+        return torch.cat(found)
 
+    expected = checkpoint.logprobs(PROMPT + MORE)[-4:]
     with ThreadPoolExecutor(count) as pool:
         for result in pool.map(logits, range(count)):
-            torch.testing.assert_close(result.log_softmax(-1), checkpoint.logprobs(PROMPT)[-1:], atol=1e-4, rtol=0)
+            torch.testing.assert_close(result.log_softmax(-1), expected, atol=1e-4, rtol=0)

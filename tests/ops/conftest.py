@@ -1,7 +1,11 @@
 """Each test here runs once for each tuned back end, which `tuned()` then gives. The mark `only` names one kind."""
 
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from plait.ops.cpu import packing
 from plait.ops.cpu.build import runnable_tiles
 from tests.support import kernels
 
@@ -17,4 +21,6 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def back_end(request, monkeypatch):
     monkeypatch.setattr(kernels, "BACK_END", getattr(request, "param", "cuda"))
+    # Each matrix in memory of its own, whose ends a sanitizer guards.
+    monkeypatch.setattr(packing, "_REGIONS", SimpleNamespace(take=lambda size: torch.zeros(size, dtype=torch.uint8)))
     return kernels.BACK_END

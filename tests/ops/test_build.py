@@ -58,6 +58,24 @@ def test_a_changed_source_or_a_damaged_library_is_compiled_again(compilations, t
     assert build.load_library("portable").answer() == 43 and compilations() == 3
 
 
+def test_a_library_in_a_cache_that_cannot_be_written_is_used(compilations, tmp_path):
+    build.load_library("portable")
+    (lock := tmp_path / "cache" / "plait" / "lock").unlink()
+    lock.mkdir()
+    assert build.load_library("portable").answer() == 42 and compilations() == 1
+
+
+def test_the_users_flags_cannot_change_the_rounding(compilations, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-ffast-math")
+    (build.SOURCES / "one.c").write_text("int answer(int x) { return 10 * (x / 4.f + 12582912.f - 12582912.f); }")
+    assert build.load_library("portable").answer(9) == 20
+
+
+def test_tiles_that_the_compiler_lacks_give_way_to_the_next(monkeypatch):
+    monkeypatch.setitem(build._TILES, "novel", (("no_such_instruction",), "avx2.h", 8))
+    assert cpu_ops("novel", "portable").name == "cpu"
+
+
 def test_a_cache_that_cannot_be_written_is_not_needed(compilations, tmp_path):
     (tmp_path / "cache").write_text("a file")
     assert build.load_library("portable").answer() == 42
@@ -81,7 +99,7 @@ def test_without_a_working_compiler_it_says_so_once_and_serves(tiny, tmp_path, m
 def test_the_variable_forces_each_kind_and_refuses_others(monkeypatch):
     for tiles in (*build.runnable_tiles(), "reference"):
         monkeypatch.setenv("PLAIT_CPU_KERNELS", tiles)
-        assert ops_for(CPU) is cpu_ops(tiles) and (ops_for(CPU) is REFERENCE) == (tiles == "reference")
+        assert ops_for(CPU) is (REFERENCE if tiles == "reference" else cpu_ops(tiles))
     monkeypatch.setattr(build, "runnable_tiles", lambda: ["avx2", "portable"])
     for value, message in (("avx512", "this CPU cannot run; use avx2 or portable"), ("neon", "Unknown value of PLAIT")):
         monkeypatch.setenv("PLAIT_CPU_KERNELS", value)

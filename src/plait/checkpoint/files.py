@@ -51,8 +51,9 @@ def _in_files(paths: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         try:
-            # safetensors checks the header, but does not tell where a tensor lies.
-            with safe_open(path, framework="pt") as checked, path.open("rb") as file:
+            # safetensors checks the header, but does not tell where a tensor lies. For torch it would map the file as
+            # writable, which fails if that is larger than the memory.
+            with safe_open(path, framework="np") as checked, path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 for name in checked.keys():  # noqa: SIM118 (not a dictionary)
                     if name in tensors:

@@ -1,5 +1,6 @@
 """Where a model's weights come from: nowhere (to survey them), a random generator, or files."""
 
+import errno
 import math
 import mmap
 import re
@@ -105,7 +106,6 @@ class FileWeights:
         self._stored, self._through = stored, through
         total = sum(math.prod(axis.stop - axis.start for axis in share) for _, share in wanted)
         self._meter = Meter("Reading weights", total)
-        self._files: dict[Path, mmap.mmap] = {}  # only the last one read
         self._due = deque(wanted if through else ())
         self._ahead = self._read(
             chain.from_iterable(self._slices(stored[weight.name], share) for weight, share in wanted)
@@ -122,7 +122,7 @@ class FileWeights:
 
     def mapped(self, weight: Weight) -> Tensor:
         self._meter.advance(math.prod(weight.shape))
-        return FileWeights({})._whole(self._stored[weight.name])  # a mapping of its own keeps no other tensor's pages
+        return _mapped(self._stored[weight.name])
 
     def views(self) -> dict[str, Tensor]:
         """Every tensor where it lies in its file."""
@@ -146,22 +146,20 @@ class FileWeights:
             yield stored, (slice(first, min(first + step, rows.stop)), *share[1:])
 
     def _mapped_rows(self, own: Slice) -> Tensor:
-        """It lets go of the pages that were read before."""
-        rows = self._whole(own[0])[own[1]]
-        self._files[own[0].path].madvise(mmap.MADV_DONTNEED)
-        return rows
+        """Its pages go when the result does."""
+        return _mapped(own[0])[own[1]]
 
-    def _whole(self, stored: StoredTensor) -> Tensor:
-        """A view of the file, of which nothing has been read yet."""
-        try:
-            if stored.path not in self._files:
-                with stored.path.open("rb") as file:
-                    self._files = {stored.path: mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)}
-            dtype, count = (FLOATS | INTEGERS)[stored.dtype], math.prod(stored.file_shape)
-            flat = torch.frombuffer(self._files[stored.path], dtype=dtype, count=count, offset=stored.offset)
-        except (OSError, ValueError) as error:
-            raise damaged(stored.path, error) from None
-        return stored.part(flat.view(stored.file_shape))
+
+def _mapped(stored: StoredTensor) -> Tensor:
+    """A view of the file, of which nothing has been read yet. The whole file might be too large to map."""
+    dtype, skipped = (FLOATS | INTEGERS)[stored.dtype], stored.offset % mmap.ALLOCATIONGRANULARITY
+    size = skipped + math.prod(stored.file_shape) * dtype.itemsize
+    try:
+        with stored.path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=stored.offset - skipped)
+    except (OSError, ValueError) as error:
+        raise MemoryError() if getattr(error, "errno", 0) == errno.ENOMEM else damaged(stored.path, error) from None
+    return stored.part(torch.frombuffer(memory, dtype=dtype, offset=skipped).view(stored.file_shape))
 
 
 def some_names(names: list[str]) -> str:

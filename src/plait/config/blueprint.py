@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait.config.describe import describe
 from plait.config.drafter import Speculation, fitted, prediction_layer, read_wishes, settle
@@ -81,6 +81,8 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
             )
         if target.fallback and (drafter.assists or drafter.follows):
             raise ConfigError("it needs plait's own layers in its target; leave out model_impl, or use NGRAM.")
+        if not (part.fallback or drafter.assists):  # or a draft model could be slower than its rounded target
+            drafter = replace(drafter, quantization=spec.quantization)
         part = Part(source, fitted(drafter, spec), part.fallback, drafts=True)
     return Blueprint(config, (target, part), settle(wishes, spec, drafter))
 

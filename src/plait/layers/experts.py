@@ -59,7 +59,7 @@ class Experts:
         bias: bool = False,
     ) -> None:
         routing, hidden = router.routing, kit.spec.hidden_size
-        self._ops, self._ranks = kit.ops, kit.ranks
+        self._ops, self._reduce, self._leads = kit.ops, kit.reduce, kit.ranks.index == 0
         mlps = [(f"{name}.{expert}", routing.width, 0) for expert in range(routing.experts)]
         mlps += [(f"{shared}", routing.shared_width, part * routing.width) for part in range(routing.shared)]
         [width] = kit.heights([Weight(name, (routing.width,), 0)])
@@ -83,5 +83,5 @@ class Experts:
         return self.onto(x, x, context)
 
     def onto(self, x: Tensor, residual: Tensor | None, context: StepContext) -> Tensor:
-        once = residual if self._ranks.index == 0 else None
-        return self._ranks.reduce(self._ops.experts(x, context.batch.places[0], self._mixture, once))
+        once = residual if self._leads else None
+        return self._reduce(self._ops.experts(x, context.batch.places[0], self._mixture, once))

@@ -1,8 +1,9 @@
 """What a layer is built with: its weights' source, the back end and the ranks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -16,9 +17,7 @@ from plait.ops.types import Matrix, Norm
 from plait.state.ranks import Ranks
 from plait.state.transfer import pinned
 
-_SLICE_NUMBERS = (
-    1 << 18
-)  # of a matrix at a time, on a CPU, where a second copy of it would count against the same memory
+_SLICE_NUMBERS = 1 << 18  # of a matrix at a time on a CPU, where a second copy would take the same memory
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,11 @@ class Kit:
     def bits(self) -> int | None:
         """That the matrices of blocks are rounded to."""
         return self.spec.quantization.bits if self.spec.quantization else None
+
+    @property
+    def reduce(self) -> Callable[[Tensor], Tensor]:
+        """Sums every rank's part. A collective is no op, so a tape pauses for it."""
+        return self.ranks.reduce if self.ranks.count == 1 else partial(self.ops.pause, self.ranks.reduce)
 
     def heights(self, weights: Sequence[Weight]) -> list[int]:
         """The first axis of this rank's share of each."""

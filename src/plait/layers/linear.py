@@ -54,17 +54,17 @@ class Contract:
     """A projection back to the hidden state, added to the residual, which it uses up."""
 
     def __init__(self, kit: Kit, name: str, inputs: int, around: Around, *, bias: bool = False, unit: int = 1) -> None:
-        self._ops, self._ranks, self._around = kit.ops, kit.ranks, around
+        self._ops, self._reduce, self._leads, self._around = kit.ops, kit.reduce, kit.ranks.index == 0, around
         self._weight = kit.matrix([Weight(f"{name}.weight", (kit.spec.hidden_size, inputs), 1, unit)], kit.bits)
         self._bias = kit.load([Weight(f"{name}.bias", (kit.spec.hidden_size,))]) if bias else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         after = self._around.after
-        if self._ranks.index == 0:  # the bias and the residual must enter the sum once
+        if self._leads:  # the bias and the residual must enter the sum once
             part = self._ops.linear(x, self._weight, self._bias, residual=None if after else residual)
         else:
             part = self._ops.linear(x, self._weight)
-        total = self._ranks.reduce(part)
+        total = self._reduce(part)
         return self._ops.norm(total, after, residual=residual, scale=self._around.scale) if after else total
 
 

@@ -25,7 +25,7 @@ class NgramEmbedding:
 
     def __init__(self, kit: Kit, name: str, shape: GramShape, words: Matrix) -> None:
         hidden, count = kit.spec.hidden_size, len(shape.heights)
-        self._ops, self._ranks, self._words = kit.ops, kit.ranks, words
+        self._ops, self._reduce, self._leads, self._words = kit.ops, kit.reduce, kit.ranks.index == 0, words
         [own], width = Weight(name, (count,), 0).share(kit.ranks), hidden // count
         rows = partial(Weight, deviation=LOUD * count, lookup=True)
         tables = tuple(
@@ -44,6 +44,6 @@ class NgramEmbedding:
 
     def __call__(self, context: StepContext) -> Tensor:
         ops, batch = self._ops, context.batch
-        word = ops.gather(self._words, batch.ids, self._grams.scale) if self._ranks.index == 0 else None
+        word = ops.gather(self._words, batch.ids, self._grams.scale) if self._leads else None
         found = ops.ngrams(batch, context.table, self._grams)
-        return self._ranks.reduce(ops.linear(found, self._projection, residual=word))
+        return self._reduce(ops.linear(found, self._projection, residual=word))

@@ -10,7 +10,7 @@ def ops_for(device: torch.device) -> Ops:
     if device.type == "cpu":
         from plait.ops.cpu import build, cpu_ops
 
-        return cpu_ops(build.chosen_tiles())
+        return cpu_ops(*build.chosen_tiles())
     if device.type != "cuda":
         from plait.ops.reference import REFERENCE
 

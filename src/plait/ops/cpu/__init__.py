@@ -8,22 +8,28 @@ from dataclasses import replace
 from functools import cache, partial
 
 from plait.ops.cpu import attention, batch, experts, linear, packing, recurrent, rowwise, sampling, tape
-from plait.ops.cpu.build import NO_KERNELS, BuildError
+from plait.ops.cpu.build import BuildError
 from plait.ops.cpu.kernels import Kernels
 from plait.ops.interface import Ops
 from plait.ops.reference import REFERENCE
 
 
 @cache
-def cpu_ops(tiles: str) -> Ops:
-    if tiles == NO_KERNELS:
-        return REFERENCE
-    try:
-        kernels = Kernels(tiles)
-    except BuildError as error:
+def cpu_ops(*choices: str) -> Ops:
+    """With the first kind of tiles that can be built, or else the reference."""
+    failures = []
+    for tiles in choices:
+        try:
+            return _ops_of(Kernels(tiles))
+        except BuildError as error:
+            failures.append(error)
+    if failures:
         message = "Running on PyTorch's ops, which are several times slower than plait's own CPU kernels: %s."
-        logging.getLogger(__name__).warning(message, error)
-        return REFERENCE
+        logging.getLogger(__name__).warning(message, failures[0])
+    return REFERENCE
+
+
+def _ops_of(kernels: Kernels) -> Ops:
     return replace(
         REFERENCE,
         name="cpu",

@@ -49,12 +49,8 @@ class _Attention:
 
     def __init__(self, batch: Batch, cache: PagedKV, attend: Attend, heads: int, value_dim: int, out: Tensor) -> None:
         keys, size = cache.keys, cache.keys.element_size()
-        self._shape, self._heads, self._value_dim, (_, self.kv_heads, _, dim) = (
-            batch.shape,
-            heads,
-            value_dim,
-            keys.shape,
-        )
+        _, self.kv_heads, _, dim = keys.shape
+        self._shape, self._heads, self._value_dim = batch.shape, heads, value_dim
         strides = (stride * size for stride in keys.stride()[:3])
         pages = keys, cache.values, structs.TYPES[keys.dtype], *strides, self.kv_heads, dim, value_dim
         queries = new(torch.float32, batch.shape.tokens, heads, dim)

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from ctypes import CDLL
 from logging import getLogger
 from pathlib import Path
@@ -28,7 +28,9 @@ _TILES = {  # the best first: what the CPU must have, as Linux names it; the hea
     "avx2": (_AVX2, "avx2.h", 8),
     "portable": ((), "portable.h", 4),
 }
-_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
+_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-pthread")
+# These follow the user's flags, since the kernels rely on IEEE rounding and on NaN.
+_NEEDED_FLAGS = ("-fno-fast-math", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
 _COMPILER_SECONDS = 300
 
 
@@ -43,14 +45,16 @@ def runnable_tiles() -> list[str]:
     return [name for name, (needed, *_) in _TILES.items() if present.issuperset(needed)]
 
 
-def chosen_tiles() -> str:
+def chosen_tiles() -> tuple[str, ...]:
+    """To try in turn, since an old compiler may lack the newest instructions."""
     runnable = runnable_tiles()
-    wanted = os.environ.get(VARIABLE, "").strip().lower() or runnable[0]
+    if not (wanted := os.environ.get(VARIABLE, "").strip().lower()):
+        return tuple(runnable)
     if wanted not in (*_TILES, NO_KERNELS):
         raise ConfigError(unknown_name(f"value of {VARIABLE}", wanted, (*_TILES, NO_KERNELS)))
     if wanted in _TILES and wanted not in runnable:
         raise ConfigError(f"{VARIABLE} is {wanted}, which this CPU cannot run; use {' or '.join(runnable)}.")
-    return wanted
+    return () if wanted == NO_KERNELS else (wanted,)
 
 
 def load_library(tiles: str) -> CDLL:
@@ -59,12 +63,13 @@ def load_library(tiles: str) -> CDLL:
     digest = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    with _locked_cache() as folder:
-        path = folder / f"{tiles}-{digest.hexdigest()[:20]}.so"
-        if not _is_whole(path):
-            _compile(command, path)
+    name = f"{tiles}-{digest.hexdigest()[:20]}.so"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "plait"
+    with nullcontext(cache) if _is_whole(cache / name) else _locked(cache) as folder:
+        if not _is_whole(folder / name):
+            _compile(command, folder / name)
         try:
-            return CDLL(str(path))
+            return CDLL(str(folder / name))
         except OSError as error:
             raise BuildError(f"they could not be loaded ({error})") from None
 
@@ -76,17 +81,23 @@ def _command(tiles: str) -> list[str]:
     except ValueError as error:
         raise BuildError(f"CC or CFLAGS cannot be read ({error})") from None
     own = [f"-DLANES={lanes}", f'-DINSTRUCTIONS="{header}"', f"-DDOT_BF16={int('avx512_bf16' in needed)}"]
-    return [*(compiler or ["cc"]), *_FLAGS, *own, *(f"-m{name.replace('_', '')}" for name in needed), *extra]
+    return [
+        *(compiler or ["cc"]),
+        *_FLAGS,
+        *own,
+        *(f"-m{name.replace('_', '')}" for name in needed),
+        *extra,
+        *_NEEDED_FLAGS,
+    ]
 
 
 @contextmanager
-def _locked_cache() -> Iterator[Path]:
+def _locked(folder: Path) -> Iterator[Path]:
     """Without a cache that can be written, a folder that lasts until the library is loaded."""
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "plait"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("a")
-    except (OSError, RuntimeError):
+    except OSError:
         with TemporaryDirectory(prefix="plait-") as temporary:
             yield Path(temporary)
         return

@@ -47,7 +47,9 @@ class Pool:
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        free = self._free[room := max(1 << (size - 1).bit_length(), mmap.PAGESIZE)]
+        bits = max(size - 1, mmap.PAGESIZE - 1).bit_length()
+        # Only written pages count, so few sizes waste the least, up to where the addresses might be refused.
+        free = self._free[room := 1 << (round_up(bits, 4) if bits <= 28 else bits)]
         block = free.pop() if free else anonymous(room)
         owner = np.frombuffer(block, np.uint8, size)
         weakref.finalize(owner, free.append, block).atexit = False

@@ -17,7 +17,10 @@ from torch.overrides import TorchFunctionMode
 from plait.ops.cpu.memory import Pool
 
 _QUERIES = frozenset(("__get__", "__len__", "data_ptr", "dim", "element_size", "numel", "size", "stride"))
-_VIEWS = frozenset(("__getitem__", "chunk", "flatten", "split_with_sizes", "transpose", "unflatten", "view"))
+_VIEWS = frozenset((
+    "__getitem__", "chunk", "expand", "flatten", "narrow", "permute", "reshape", "select", "split", "split_with_sizes",
+    "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view",
+))  # fmt: skip
 _THREAD = threading.local()
 
 Run = Callable[["array[int]"], None]

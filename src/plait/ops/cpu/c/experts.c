@@ -79,17 +79,20 @@ KERNEL(route, Route) {  // a task is a token
 KERNEL(sort_pairs, Route) {  // one task
     i64 slots = job->routing.chosen + job->routing.shared, pairs = job->tokens * slots, end = 0, block = 0;
     int32_t next[job->routing.experts + job->routing.shared];
-    memset(next, 0, sizeof next), memset(job->order, -1, 4 * pairs),
-        memset(job->blocks, 0, job->most_blocks * sizeof *job->blocks);
+    memset(next, 0, sizeof next);
+    memset(job->order, -1, 4 * pairs);
+    memset(job->blocks, 0, job->most_blocks * sizeof *job->blocks);
     for (i64 pair = 0; pair < pairs; pair++)
         if (job->ids[pair] >= 0) next[job->ids[pair]]++;
     for (i64 expert = 0; expert < job->routing.experts + job->routing.shared; expert++) {
         i64 first = end;
         end += next[expert];
         next[expert] = first;
-        for (; first < end; first += job->block_rows, block++)
-            job->blocks[block][0] = expert, job->blocks[block][1] = first,
+        for (; first < end; first += job->block_rows, block++) {
+            job->blocks[block][0] = expert;
+            job->blocks[block][1] = first;
             job->blocks[block][2] = least(job->block_rows, end - first);
+        }
     }
     for (i64 pair = 0; pair < pairs; pair++) {
         job->ranks[pair] = job->ids[pair] < 0 ? -1 : next[job->ids[pair]]++;
