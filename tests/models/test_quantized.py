@@ -13,6 +13,7 @@ import plait
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.weights import count_weights, stored_bytes
+from plait.ops.cpu import cpu_ops
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, quantize
 from plait.runner.load import survey_model
@@ -42,12 +43,11 @@ def test_the_reference_ops_equal_transformers_on_the_rounded_weights(tiny, name,
 @pytest.mark.parametrize(("index", "name"), list(enumerate(["llama-biased", *HYBRIDS, *MIXTURES])))
 def test_every_family_agrees_with_the_reference_ops_also_on_a_cache_hit(tiny, index, name):
     options = {"device": "cpu", "quantization": ("int8", "int4")[index % 2]}
-    engine, reference = (OpenEngine(tiny(name).folder, ops, **options) for ops in (None, REFERENCE))
-    own, expected = (scores(either, PROMPT[:60]) for either in (engine, reference))
+    engine, *others = (OpenEngine(tiny(name).folder, ops, **options) for ops in (None, cpu_ops("portable"), REFERENCE))
+    own, portable, expected = (scores(each, PROMPT[:60]) for each in (engine, *others))
     rounding = (expected - tiny(name).logprobs(PROMPT[:60])[range(59), PROMPT[1:60]]).abs().median()
-    assert (
-        rounding > 1e-3 and (own - expected).abs().median() < (3, 0.3)[index % 2] * rounding
-    )  # kernels round inputs too
+    assert rounding > 1e-3 and (portable - expected).abs().median() < 0.05 * rounding  # it keeps 16 bits of an input
+    assert (own - expected).abs().median() < (6, 0.5)[index % 2] * rounding  # x86 keeps at most 8
     cold, warm = (engine.generate(PROMPT, greedy(6), cache_salt="both") for _ in range(2))
     assert meta([cold, warm], "cached_tokens") == [0, 320] and cold["output_ids"] == warm["output_ids"]
     assert_replayed(engine, 8)

@@ -12,7 +12,7 @@ from tests.ops.test_experts import ROUTINGS, mixture_of
 from tests.support.kernels import ints, packed, randn, tuned
 
 pytestmark = pytest.mark.only("cpu")
-ROUNDED_INPUTS = 1e-2  # of the kernels that round a block of inputs to 8 bits
+ROUNDED_INPUTS = {4: 1e-2, 8: 2e-2}  # of the kernels that round inputs to a byte, most coarsely for 8-bit weights
 
 
 def random_matrix(outputs, inputs, bits, group, zeros, dtype=torch.float32):
@@ -37,8 +37,8 @@ def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group)
     matrix, numbers = random_matrix(71, inputs, bits, group, zeros)
     x, ids = randn(53, inputs) * torch.linspace(1, 3, inputs), ints([70, 0, 33])
     exact = torch.randint(-1, 2, x.shape) * x[:, :1]
-    exact[::2, ::2] = exact[1::2, 1::2] = 0  # then no kind of rounding changes it
-    for ops, tolerance in ((REFERENCE, 1e-6), (tuned(), 3 * ROUNDED_INPUTS)):
+    exact *= (torch.arange(inputs) - torch.arange(53)[:, None]) % (32 if bits == 8 else 1) == 0  # so none is rounded
+    for ops, tolerance in ((REFERENCE, 1e-6), (tuned(), 3 * ROUNDED_INPUTS[bits])):
         weight = packed(ops, matrix)
         assert error(ops.linear(x, weight), x.double() @ numbers.T) < tolerance
         torch.testing.assert_close(ops.linear(exact, weight).double(), exact.double() @ numbers.T, atol=3e-5, rtol=0)
@@ -52,7 +52,22 @@ def test_the_largest_codes_and_inputs_overflow_nothing(bits, sign):
     matrix.codes[0], matrix.codes[1], matrix.codes[2, ::2], matrix.codes[2, 1::2] = 255, 0, 255, 0
     x = sign * torch.tensor([[1.0] * 64, [1, 1, -1, -1] * 16, [1, -1] * 32])
     expected = x @ dequantize(matrix).T
-    torch.testing.assert_close(tuned().linear(x, packed(tuned(), matrix)), expected, atol=1e-4, rtol=ROUNDED_INPUTS)
+    torch.testing.assert_close(tuned().linear(x, packed(tuned(), matrix)), expected, atol=1e-4, rtol=0.04)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_inputs_that_each_meet_the_extreme_code_of_their_sign_overflow_nothing(bits):
+    """Nor if all of them round away from zero, as some of the rows with few distinct sizes do."""
+    torch.manual_seed(0)
+    sizes = torch.rand(600, 32).pow(torch.rand(600, 1) * 12)
+    sizes[:300] = 1
+    sizes[:300, :4:2] = torch.linspace(1, 20, 300)[:, None]
+    x = sizes * torch.where(torch.rand(600, 32) < torch.rand(600, 1), 1, -1)
+    codes = (torch.cat([x > 0, x < 0]) * ((1 << bits) - 1)).byte()
+    scales = torch.ones(len(codes), 1).half()
+    matrix = Quantized(paired(codes) if bits == 4 else codes, scales, None, bits, 32, 32, x.dtype)
+    missed = tuned().linear(x, packed(tuned(), matrix)) - x @ dequantize(matrix).T
+    assert (missed.abs() < 0.1 * (1 << bits - 1) * sizes.sum(1, keepdim=True)).all()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -65,7 +80,7 @@ def test_with_a_norm_a_bias_a_gate_and_a_residual(bits, dtype):
         ops.linear(x, packed(ops, matrix, True), bias, norm=Norm(scale, 1e-6), gate="silu", residual=residual.clone())
         for ops in (tuned(), REFERENCE)
     )
-    assert own.dtype == dtype and error(own, reference.double()) < 2 * ROUNDED_INPUTS
+    assert own.dtype == dtype and error(own, reference.double()) < 2 * ROUNDED_INPUTS[bits]
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -78,7 +93,7 @@ def test_experts(bits):
         gate_up, down = (ops.pack(w.shape, [quantize(w.flatten(0, 1), bits, 32)], gated) for w, gated in halves)
         return ops.experts(x, rows, replace(mixture, gate_up=gate_up, down=down), None)
 
-    assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS
+    assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS[bits]
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16, 8, 4])

@@ -23,30 +23,37 @@ INLINE void sum_four(float *sums, const floats *x) {
     _mm_storeu_ps(sums, _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1));
 }
 
-// Bytes are multiplied in pairs, whose sum saturates at 16 bits. With 8-bit weights it cannot if two neighbouring
-// inputs together stay within a byte. With 4-bit weights a whole block's sums fit 16 bits.
-INLINE floats magnitudes(int format, floats x) {
-    return format == INT8 ? larger(absolute(x), absolute(x + _mm256_permute_ps(x, 0xB1))) : absolute(x);
+// Bytes are multiplied in pairs, and a block's pairs are summed in the two 16-bit halves of a lane, which take turns.
+// This sums the lanes whose inputs go to the low half into lane 0, and the others into lane 2.
+INLINE floats by_halves(floats x) {
+    x += _mm256_permute_ps(x, 0xB1);
+    return x + _mm256_permute2f128_ps(x, x, 1);
+}
+
+// With 4-bit weights every sum fits. With 8-bit weights a pair saturates unless its two inputs together stay within a
+// byte. A half may wrap on the way, and ends right if its 16 inputs' magnitudes come to 255, of which rounding adds 8.
+INLINE floats magnitudes(int format, floats x, floats sizes) {
+    floats pairs = absolute(x + _mm256_permute_ps(x, 0xB1)), halves = by_halves(sizes) * (127.f / (255 - 8));
+    return format == INT8 ? larger(absolute(x), larger(pairs, halves)) : absolute(x);
 }
 
 INLINE int inputs_per_word(int format) { return format >= INT8 ? 4 : 1; }
-INLINE int tile_rows(int format) { return format >= INT8 ? 5 : 6; }
-INLINE uint32_t opening(int format, int32_t value) { return format == INT4 ? (uint16_t)value : (uint32_t)value; }
+INLINE int tile_rows(int format) { return 6; }
+
+INLINE uint32_t opening(floats values) {
+    words halves = (words)_mm256_cvtps_epi32(by_halves(values));
+    return (uint16_t)halves[0] | halves[2] << 16;
+}
 
 // A tile takes all 16 registers. Given intrinsics, GCC moves its sums about and spills them, which costs a third.
 INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
     words product, x = splat_word(*inputs);
-    if (format == INT4)
+    if (format >= INT8)
         __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum->whole), "=&x"(product) : "x"(weights), "x"(x));
-    else if (format == INT8)
-        __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                : "+x"(sum->whole), "=&x"(product)
-                : "x"(weights), "x"(x), "x"(splat_word(0x00010001)));
     else
         __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum->real) : "x"(weights), "x"(x));
 }
 
-INLINE floats closing(int format, Sum sum) {
-    __m256i whole = (__m256i)sum.whole;
-    return _mm256_cvtepi32_ps(format == INT4 ? _mm256_madd_epi16(whole, _mm256_set1_epi16(1)) : whole);
+INLINE floats closing(Sum sum) {
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sum.whole, _mm256_set1_epi16(1)));
 }

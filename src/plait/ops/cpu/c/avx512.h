@@ -18,10 +18,10 @@ INLINE void sum_four(float *sums, const floats *x) {
     _mm_storeu_ps(sums, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
 }
 
-INLINE floats magnitudes(int format, floats x) { return absolute(x); }
+INLINE floats magnitudes(int format, floats x, floats sizes) { return absolute(x); }
 INLINE int inputs_per_word(int format) { return format >= INT8 ? 4 : format == BFLOAT16 && DOT_BF16 ? 2 : 1; }
 INLINE int tile_rows(int format) { return format >= INT8 ? 6 : 8; }
-INLINE uint32_t opening(int format, int32_t value) { return value; }
+INLINE uint32_t opening(floats values) { return (int32_t)sum_of(values); }
 
 INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
     words x = splat_word(*inputs);
@@ -34,4 +34,4 @@ INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *in
         sum->real += (floats)weights * *(const float *)inputs;
 }
 
-INLINE floats closing(int format, Sum sum) { return __builtin_convertvector((ints)sum.whole, floats); }
+INLINE floats closing(Sum sum) { return __builtin_convertvector((ints)sum.whole, floats); }

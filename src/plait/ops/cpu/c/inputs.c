@@ -13,9 +13,9 @@ i64 plait_input_bytes(const Packed *matrix) {
 INLINE float round_block(int format, uint32_t *block, Row numbers, i64 count) {
     enum { COUNT = BLOCK / LANES };
     int bytes = 4 / inputs_per_word(format);
-    floats x[COUNT], largest = splat(1e-30f), total = {0};
-    UNROLLED(int v = 0; v < COUNT; v++)
-        largest = larger(magnitudes(format, x[v] = get(numbers, v * LANES, count)), largest);
+    floats x[COUNT], largest = splat(1e-30f), sizes = {0}, total = {0};
+    UNROLLED(int v = 0; v < COUNT; v++) sizes += absolute(x[v] = get(numbers, v * LANES, count));
+    UNROLLED(int v = 0; v < COUNT; v++) largest = larger(magnitudes(format, x[v], sizes), largest);
     float scale = largest_of(largest) / (bytes == 1 ? 127 : 32767), factor = 1 / scale;
     char *codes = (char *)(block + 2);
     UNROLLED(int v = 0; v < COUNT; v++) {
@@ -29,7 +29,7 @@ INLINE float round_block(int format, uint32_t *block, Row numbers, i64 count) {
     }
     float sum = sum_of(total);
     *(float *)block = isnan(sum) ? sum : scale;
-    block[1] = opening(format, isnan(sum) ? 0 : -middle_code(format) * (int32_t)sum);
+    block[1] = isnan(sum) ? 0 : opening(total * (float)-middle_code(format));
     return scale * sum;
 }
 

@@ -66,7 +66,7 @@ INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
         floats scales[VECTORS];
         UNROLLED(int v = 0; v < vectors; v++) scales[v] = from_float16(tile.scales + v * 2 * LANES);
         EACH_SUM(r, v)
-            tile.sums[r][v] += closing(format, sums[r][v]) * (scales[v] * *(const float *)(row_words(&tile, r) + at));
+            tile.sums[r][v] += closing(sums[r][v]) * (scales[v] * *(const float *)(row_words(&tile, r) + at));
         if (!--left) {
             tile.scales += SCALE_BYTES;
             left = blocks;

@@ -28,8 +28,9 @@ INLINE void sum_four(float *sums, const floats *x) {
 
 // The rest serves `linear.c`, for weights of the given format.
 
-// What must come to at most 127 when a block of inputs is scaled for integer weights.
-INLINE floats magnitudes(int format, floats x) { return absolute(x); }
+// What must come to at most 127 when a block of inputs is scaled for integer weights: for one of its vectors, and
+// for the lanes of `sizes`, which sums the magnitudes of them all.
+INLINE floats magnitudes(int format, floats x, floats sizes) { return absolute(x); }
 
 // How many inputs one lane multiplies at once: a float32, two bfloat16 or four bytes.
 INLINE int inputs_per_word(int format) { return 1; }
@@ -37,8 +38,8 @@ INLINE int inputs_per_word(int format) { return 1; }
 // The most rows whose sums stay in registers, at two vectors each. At least 5, so that no tile of several has under 3.
 INLINE int tile_rows(int format) { return format >= INT8 ? 6 : 8; }
 
-// A lane of a sum of integer products that starts at this value.
-INLINE uint32_t opening(int format, int32_t value) { return ((words)splat(value))[0]; }
+// A lane of a sum of integer products that starts at the sum of these values.
+INLINE uint32_t opening(floats values) { return ((words)splat(sum_of(values)))[0]; }
 
 INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
     floats factors = format >= INT8 ? __builtin_convertvector((ints)weights, floats) : (floats)weights;
@@ -46,4 +47,4 @@ INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *in
 }
 
 // The value of a sum of integer products.
-INLINE floats closing(int format, Sum sum) { return sum.real; }
+INLINE floats closing(Sum sum) { return sum.real; }
