@@ -16,7 +16,7 @@ import torch
 from rounds import decoding, time_steps
 from torch import Tensor
 
-from plait.bench.limits import measure_hardware
+from plait.bench.limits import measure_bandwidth
 from plait.bench.run import preset_folder
 from plait.config.blueprint import Blueprint, draw_up
 from plait.config.engine import EngineConfig
@@ -135,7 +135,7 @@ def latent_decode(heads_given: str, sequences: int = 32, length: int = 4096) -> 
         lambda layer: latent.attend_absorbed(absorbed, turned, batch, caches[layer], own[layer], True)
     )
     whole = replay_seconds(lambda layer: CUDA.latent(q, kv, batch, caches[layer], own[layer]))
-    bandwidth, size = measure_hardware(DEVICE, "bfloat16").bytes_per_second, arena[1:, 0].nbytes
+    bandwidth, size = measure_bandwidth(DEVICE), arena[1:, 0].nbytes
     print(
         f"{heads} heads: attention {alone * 1e6:.1f} us, {size / alone / bandwidth:.0%} of {bandwidth / 1e9:,.0f} "
         f"GB/s; the whole op {whole * 1e6:.1f} us, {(size + own[0].up.nbytes) / whole / bandwidth:.0%}"

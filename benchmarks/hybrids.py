@@ -11,7 +11,7 @@ import time
 
 import torch
 
-from plait.bench.limits import measure_hardware
+from plait.bench.limits import measure_bandwidth
 from plait.bench.run import preset_folder, run_benchmark
 from plait.cache.slabs import SlabPool
 from plait.config.blueprint import draw_up
@@ -64,7 +64,7 @@ def long_context(folder: str, context: int) -> float:
     del runner, unseen
     gc.collect()
     torch.cuda.empty_cache()
-    cost, bandwidth = Cost(spec), measure_hardware(device, spec.dtype).bytes_per_second
+    cost, bandwidth = Cost(spec), measure_bandwidth(device)
     limit = len(rows) * bandwidth / (cost.weight_bytes(len(rows)) + len(rows) * cost.state_bytes(context - 1, context))
     print(
         f"  {len(rows)} sequences, {seconds * 1e3:.2f} ms a step: {len(rows) / seconds:,.0f} tokens/s of {limit:,.0f}"

@@ -1,6 +1,7 @@
 """The fastest that a device could run a workload, from its measured bandwidth and arithmetic rate."""
 
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 
 from plait.bench.workloads import Workload
 from plait.config.cost import Cost
+from plait.config.quantization import LOAD_GROUP
 from plait.config.spec import ModelSpec
 from plait.ops import ops_for
 
@@ -20,12 +22,10 @@ class Hardware:
     flops_per_second: float
 
 
-def measure_hardware(device: torch.device, dtype_name: str) -> Hardware:
+def measure_hardware(device: torch.device, spec: ModelSpec) -> Hardware:
     """Reading a block far larger than any cache, and a large product kept up until the clocks have settled."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    # A CPU without 16-bit instructions multiplies faster in the wider type.
-    dtypes = {dtype_name} if device.type == "cuda" else {dtype_name, "float32"}
-    return Hardware(name, _bandwidth(device), max(_arithmetic_rate(device, dtype) for dtype in dtypes))
+    return Hardware(name, measure_bandwidth(device), _arithmetic_rate(device, spec))
 
 
 def rate_limit(spec: ModelSpec, workload: Workload, hardware: Hardware) -> float:
@@ -52,7 +52,7 @@ def rate_limit(spec: ModelSpec, workload: Workload, hardware: Hardware) -> float
     return workload.tokens / seconds
 
 
-def _bandwidth(device: torch.device) -> float:
+def measure_bandwidth(device: torch.device) -> float:
     size = min(4 << 30, torch.cuda.mem_get_info(device)[0] // 2) if device.type == "cuda" else 512 << 20
     block = torch.rand(size // 4 // 4096, 4096, dtype=torch.float32, device=device)
     ops = ops_for(device)
@@ -60,21 +60,30 @@ def _bandwidth(device: torch.device) -> float:
     return block.nbytes / min(_seconds(read, device, 0.2) for read in reads)
 
 
-def _arithmetic_rate(device: torch.device, dtype: str) -> float:
-    side = 8192 if device.type == "cuda" else 1024
-    matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
-    return 2 * side**3 / _seconds(partial(torch.nn.functional.linear, matrix, matrix), device, 0.5)
+def _arithmetic_rate(device: torch.device, spec: ModelSpec) -> float:
+    side, ops = 8192 if device.type == "cuda" else 1024, ops_for(device)
+    matrix = torch.randn(side, side, device=device, dtype=getattr(torch, spec.dtype))
+    products = [partial(torch.nn.functional.linear, matrix, matrix)]
+    if device.type == "cpu":  # where torch may be faster in float32, and plait's own kernel faster still
+        wide, bits = matrix.float(), spec.quantization and spec.quantization.bits
+        packed = ops.pack(matrix.shape, [ops.quantize(matrix, bits, LOAD_GROUP) if bits else matrix], False)
+        products += [partial(torch.nn.functional.linear, wide, wide), partial(ops.linear, matrix, packed)]
+    return 2 * side**3 / min(_seconds(product, device, 0.5) for product in products)
 
 
 def _seconds(work: Callable[[], object], device: torch.device, duration: float) -> float:
-    """Of one call, averaged over `duration` after as long a warm-up."""
+    """Of one call, averaged over `duration` after as long a warm-up. Others may share a CPU, so there the best."""
+    if device.type == "cpu":
+        times, end = [], time.perf_counter() + 1
+        while time.perf_counter() < end:
+            times.append(timeit.timeit(work, number=1))
+        return min(times)
     for _ in range(2):
         calls, started = 0, time.perf_counter()
         while time.perf_counter() - started < duration:
-            for _ in range(10 if device.type == "cuda" else 1):
+            for _ in range(10):
                 work()
                 calls += 1
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            torch.cuda.synchronize(device)
         seconds = (time.perf_counter() - started) / calls
     return seconds

@@ -61,7 +61,7 @@ def run_benchmark(options: Mapping[str, Any], names: Sequence[str], repeats: int
         _check_fit(workload, min(spec.context_length, config.max_total_tokens or spec.context_length))
     with Engine(**options) as engine:
         runs = [_repeat(engine, workload, spec.vocab_size, repeats) for workload in workloads]
-    hardware, measurements = measure_hardware(choose_device(config.device), spec.dtype), []
+    hardware, measurements = measure_hardware(choose_device(config.device), spec), []
     for load, (seconds, reused) in zip(workloads, runs, strict=True):
         rate = load.tokens / statistics.median(seconds)
         measurements.append(Measurement(load.name, rate, rate_limit(spec, load, hardware), seconds, reused))
