@@ -47,14 +47,15 @@ def filled(source, weight, share):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3-next", "gpt-oss"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_shards_shares_and_views_of_stacked_experts(tiny, name, ranks):
+def test_shards_shares_and_views_of_stacked_experts(tiny, name, ranks, monkeypatch):
     stored, fills = opened(tiny(name).folder)
     fills = [(weight, weight.share(SimpleNamespace(index=ranks - 1, count=ranks))) for weight, _ in fills]
     streamed, mapped = FileWeights(stored, fills, THROUGH), FileWeights(stored)
     assert torch.equal(filled(streamed, *fills[-1]), filled(mapped, *fills[-1]))  # out of turn
-    streamed._mapped_rows = None
-    for fill in fills:
-        assert torch.equal(filled(streamed, *fill), filled(mapped, *fill)), fill
+    expected = [filled(mapped, *fill) for fill in fills]
+    monkeypatch.delattr("plait.checkpoint.sources._mapped_rows")
+    for fill, rows in zip(fills, expected, strict=True):
+        assert torch.equal(filled(streamed, *fill), rows), fill
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("plait-read")]
 
 

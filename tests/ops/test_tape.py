@@ -37,12 +37,13 @@ def test_a_replay_is_one_call_and_equal_to_the_bit(weight, threads):
         assert torch.equal(out, expected)
 
 
-def test_a_tape_pauses_for_a_collective(weight):
+@pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_])
+def test_a_tape_pauses_for_a_collective(weight, add):
     x, other_rank, seen = randn(3, 40), randn(3, 40), []
 
     def reduce(part):
         seen.append(part.clone())
-        return part + other_rank
+        return add(part, other_rank)
 
     def run():
         return layers(x, weight, lambda part: tuned().pause(reduce, part), 4)

@@ -114,7 +114,7 @@ class FileWeights:
     def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
         due, done = self._due and self._due[0] == (weight, share) and self._due.popleft(), 0
         for own in self._slices(self._stored[weight.name], share):
-            rows = next(self._ahead) if due else self._mapped_rows(own)
+            rows = next(self._ahead) if due else _mapped_rows(own)
             target[done : (done := done + len(rows))].copy_(rows)
             self._meter.advance(rows.numel())
         if not self._due:
@@ -137,7 +137,7 @@ class FileWeights:
             return all(torch.equal(rows, next(both)) for rows in both)
 
     def _read(self, slices: Iterable[Slice]) -> Generator[Tensor, None, None]:
-        return streamed(slices, self._through) if self._through else (self._mapped_rows(own) for own in slices)
+        return streamed(slices, self._through) if self._through else (_mapped_rows(own) for own in slices)
 
     def _slices(self, stored: StoredTensor, share: tuple[slice, ...]) -> Iterator[Slice]:
         rows, numbers = share[0], _SLICE_ELEMENTS if self._through else _MAPPED_ELEMENTS
@@ -145,9 +145,10 @@ class FileWeights:
         for first in range(rows.start, rows.stop, step):
             yield stored, (slice(first, min(first + step, rows.stop)), *share[1:])
 
-    def _mapped_rows(self, own: Slice) -> Tensor:
-        """Its pages go when the result does."""
-        return _mapped(own[0])[own[1]]
+
+def _mapped_rows(own: Slice) -> Tensor:
+    """Its pages go when the result does."""
+    return _mapped(own[0])[own[1]]
 
 
 def _mapped(stored: StoredTensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What a layer is built with: its weights' source, the back end and the ranks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -18,6 +18,8 @@ from plait.state.ranks import Ranks
 from plait.state.transfer import pinned
 
 _SLICE_NUMBERS = 1 << 18  # of a matrix at a time on a CPU, where a second copy would take the same memory
+
+Sizes = tuple[int, int]  # rows and columns
 
 
 @dataclass(frozen=True)
@@ -116,31 +118,32 @@ class Kit:
         pieces = [own if isinstance(own, int) else replace(own, bits=bits) for own in weights]
         sizes = [(own, 0) if isinstance(own, int) else _sizes(own.share(self.ranks)) for own in pieces]
         height, width = sum(rows for rows, _ in sizes), max(columns for _, columns in sizes)
-        step = max(_SLICE_NUMBERS // width, 1) if self.device.type == "cpu" else height
-
-        def slices() -> Iterator[Tensor]:
-            part, done = torch.empty(0, width), 0
-            for piece, (rows, columns) in zip(pieces, sizes, strict=True):
-                first = 0
-                while first < rows:
-                    if not (at := done % step):
-                        part = torch.empty(min(step, height - done), width, dtype=self.dtype, device=self.device)
-                    count = min(rows - first, len(part) - at)
-                    if columns < width:
-                        part[at : at + count] = 0
-                    if isinstance(piece, Weight):
-                        top, inputs = piece.share(self.ranks)
-                        share = slice(top.start + first, top.start + first + count), inputs
-                        self.source.fill(part[at : at + count, :columns], piece, share)
-                    first, done = first + count, done + count
-                    if at + count == len(part):
-                        yield part
-
-        return self._packed((stack, height // stack, width) if stack else (height, width), slices(), bits, gated)
+        shape = (stack, height // stack, width) if stack else (height, width)
+        return self._packed(shape, self._slices(zip(pieces, sizes, strict=True), height, width), bits, gated)
 
     def pack(self, rows: Tensor, bits: int | None = None) -> Matrix:
         """Of a matrix that had to be rearranged after it was loaded."""
         return self._packed(rows.shape, iter([rows]), bits, False)
+
+    def _slices(self, pieces: Iterable[tuple[Weight | int, Sizes]], height: int, width: int) -> Iterator[Tensor]:
+        """The pieces' rows in slices of one height, wherever a piece ends."""
+        step = max(_SLICE_NUMBERS // width, 1) if self.device.type == "cpu" else height
+        part, done = torch.empty(0, width), 0
+        for piece, (rows, columns) in pieces:
+            first = 0
+            while first < rows:
+                if not (at := done % step):
+                    part = torch.empty(min(step, height - done), width, dtype=self.dtype, device=self.device)
+                count = min(rows - first, len(part) - at)
+                if columns < width:
+                    part[at : at + count] = 0
+                if isinstance(piece, Weight):
+                    top, inputs = piece.share(self.ranks)
+                    share = slice(top.start + first, top.start + first + count), inputs
+                    self.source.fill(part[at : at + count, :columns], piece, share)
+                first, done = first + count, done + count
+                if at + count == len(part):
+                    yield part
 
     def _packed(self, shape: tuple[int, ...], slices: Iterator[Tensor], bits: int | None, gated: bool) -> Matrix:
         if bits is None or self.device.type == "meta":
@@ -148,7 +151,7 @@ class Kit:
         return self.ops.pack(shape, (self.ops.quantize(rows, bits, LOAD_GROUP) for rows in slices), gated)
 
 
-def _sizes(share: tuple[slice, ...]) -> tuple[int, int]:
+def _sizes(share: tuple[slice, ...]) -> Sizes:
     rows, columns = share
     return rows.stop - rows.start, columns.stop - columns.start
 

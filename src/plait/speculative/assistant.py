@@ -67,5 +67,5 @@ class Assisted:
         places = shared.ops.prepare(layout, shared.table, shape).places
         context = shared.context(layout, replace(shape, frozen=True))
         read, following = self._assistant(self._target.embed(context), hidden, context)
-        shared.ops.pause(hidden.copy_, following)
+        shared.ops.pause(Tensor.copy_, hidden, following)
         return read, places

@@ -53,13 +53,15 @@ class Tape:
         self._waiting = self._waiting or partial(run, array("q"))
         self._waiting.args[0].extend(job)
 
-    def pause(self, work: Callable[[], Any]) -> Tensor | None:
+    def pause(self, work: "partial[Any]") -> Any:
+        """Later jobs hold the result's address, so one that is neither None nor an argument is copied there."""
         _THREAD.tape = None
         self._catch_up()
         result = work()
-        kept = None if result is None else self.pool.take(result.shape, result.dtype).copy_(result)
+        stays = any(result is own for own in (None, *work.args))
+        kept = result if stays else self.pool.take(result.shape, result.dtype).copy_(result)
         if self._replayed:
-            self.calls.append(work if kept is None else lambda: kept.copy_(work()))
+            self.calls.append(work if stays else lambda: kept.copy_(work()))
         _THREAD.tape = self
         return kept
 
