@@ -1,5 +1,6 @@
 """Host memory for weights, and for what the ops of a tape give."""
 
+import ctypes
 import math
 import mmap
 import threading
@@ -23,6 +24,12 @@ def anonymous(size: int, huge: bool = False) -> mmap.mmap:
         with suppress(OSError, AttributeError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def release_freed() -> None:
+    """glibc keeps the pages of freed tensors, and seldom fits another one into them."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Regions(threading.local):

@@ -12,7 +12,7 @@ from torch import Tensor
 from plait.config.memory import round_up
 from plait.ops.cpu import structs
 from plait.ops.cpu.kernels import Kernels
-from plait.ops.cpu.memory import Regions
+from plait.ops.cpu.memory import Regions, release_freed
 from plait.ops.types import Quantized
 
 _INTEGER_FORMATS = {8: 3, 4: 4}
@@ -64,6 +64,8 @@ def pack(kernels: Kernels, shape: tuple[int, ...], slices: Iterable[Tensor | Qua
         rows, others = rows.contiguous(), [x if x is None else x.contiguous() for x in others]
         kernels("pack", len(rows), struct, first, rows, structs.stride(rows, 0), *others)
         first += len(rows)
+    if first > len(head):  # there were several slices
+        release_freed()
     return Packed(memory, struct, head.dtype, kernels.input_bytes(struct))
 
 
