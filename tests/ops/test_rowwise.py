@@ -56,3 +56,11 @@ def test_the_soft_cap(dtype):
     x[:, :2] = torch.tensor([6e4, -6e4])
     for ops in (tuned(), REFERENCE):
         assert_near(ops.cap(x.clone(), 30.0), 30 * (x.double() / 30).tanh())
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("scale", [-1.0, 0.5, 1.5, 1.0004883, 1e-3, 3e4])
+def test_every_float16_is_widened_and_rounded_as_torch_does(scale):
+    table = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)[None]
+    own, expected = tuned().gather(table, torch.zeros(1, dtype=torch.int32), scale), (table.float() * scale).half()
+    torch.testing.assert_close(own, expected, atol=0, rtol=0, equal_nan=True)

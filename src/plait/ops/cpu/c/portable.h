@@ -1,15 +1,5 @@
 // What an instruction set supplies, in C that compilers turn into any CPU's vectors of 4 lanes, such as Arm's NEON.
 
-#ifdef __aarch64__  // where GCC would convert lane by lane
-#include <arm_neon.h>
-INLINE floats from_float16(const char *at) { return vcvt_f32_f16(vld1_f16((const float16_t *)at)); }
-INLINE void to_float16(char *at, floats x) { vst1_f16((float16_t *)at, vcvt_f16_f32(x)); }
-#else
-typedef _Float16 float16s __attribute__((vector_size(2 * LANES), aligned(1)));
-INLINE floats from_float16(const char *at) { return __builtin_convertvector(*(const float16s *)at, floats); }
-INLINE void to_float16(char *at, floats x) { *(float16s *)at = __builtin_convertvector(x, float16s); }
-#endif
-
 typedef uint16_t shorts __attribute__((vector_size(2 * LANES), aligned(1)));
 typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1)));
 
@@ -20,6 +10,30 @@ INLINE bool any(ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 // Each lane must fit the narrower signed type.
 INLINE void narrow_to_16(char *at, ints x) { *(shorts *)at = __builtin_convertvector(x, shorts); }
 INLINE void narrow_to_8(char *at, ints x) { *(bytes *)at = __builtin_convertvector(x, bytes); }
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+INLINE floats from_float16(const char *at) { return vcvt_f32_f16(vld1_f16((const float16_t *)at)); }
+INLINE void to_float16(char *at, floats x) { vst1_f16((float16_t *)at, vcvt_f16_f32(x)); }
+#else  // where many compilers lack _Float16
+enum { BIASES = (127 - 15) << 23 };  // between the two types' exponents
+
+INLINE floats from_float16(const char *at) {
+    words bits = widen(at), size = bits & 0x7FFF, moved = (size << 13) + BIASES;
+    floats tiny = __builtin_convertvector((ints)size, floats) * 0x1p-24f;
+    floats x = choose(size < 0x400, tiny, choose(size < 0x7C00, (floats)moved, (floats)(moved + BIASES)));
+    return (floats)((words)x | (bits ^ size) << 16);
+}
+
+// Ties go to even. Adding 0.5 rounds a subnormal result, and leaves it in the low bits.
+INLINE void to_float16(char *at, floats x) {
+    floats size = absolute(x), beyond = (floats)(0x7C00 | (0x200 & (x != x)));
+    words usual = ((words)size - BIASES + 0xFFF + ((words)size >> 13 & 1)) >> 13;
+    words tiny = (words)(size + 0.5f) - (words)splat(0.5f);
+    floats bits = choose(size < 0x1p-14f, (floats)tiny, choose(size < 0x1p16f, (floats)usual, beyond));
+    narrow_to_16(at, (ints)bits | ((ints)x >> 31 & -0x8000));
+}
+#endif
 
 // The sum of each of four vectors' lanes.
 INLINE void sum_four(float *sums, const floats *x) {
