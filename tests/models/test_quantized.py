@@ -69,7 +69,7 @@ def test_drafts_change_no_answer(tiny, name, method):
 def test_the_plan_counts_the_bytes_that_are_loaded(preset, method):
     spec = preset_of(preset, quantization=method, json_model_override_args={"num_hidden_layers": 4}).target.spec
     planned = sum(stored_bytes(spec, weights) for weights in count_weights(spec))
-    assert survey_model(spec)[0].bytes == pytest.approx(planned, rel=0.02)
+    assert survey_model(spec)[0].bytes == pytest.approx(planned, rel=0.02 if spec.latent else 0.005)
 
 
 def test_a_draft_model_is_rounded_with_its_target_and_an_assistant_is_not(tiny):

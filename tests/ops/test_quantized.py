@@ -12,7 +12,13 @@ from tests.ops.test_experts import ROUTINGS, mixture_of
 from tests.support.kernels import ints, packed, randn, tuned
 
 pytestmark = pytest.mark.only("cpu")
-ROUNDED_INPUTS = {4: 1e-2, 8: 2e-2}  # of the kernels that round inputs to a byte, most coarsely for 8-bit weights
+ROUNDED_INPUTS = {False: 1e-2, True: 2e-2}  # of the kernels that round a block of inputs to 8 bits, by `coarse`
+
+
+@pytest.fixture
+def coarse(back_end, bits):
+    """Whether inputs are scaled down so that a block's products can be summed in 16 bits."""
+    return (back_end, bits) == ("avx2", 8)
 
 
 def random_matrix(outputs, inputs, bits, group, zeros, dtype=torch.float32):
@@ -32,13 +38,13 @@ def error(actual, expected):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize(("inputs", "group"), [(96, 32), (301, 128), (75, 16), (131, 7), (100, 40), (77, 4096), (9, 1)])
-def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group):
+def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group, coarse):
     torch.manual_seed(0)
     matrix, numbers = random_matrix(71, inputs, bits, group, zeros)
     x, ids = randn(53, inputs) * torch.linspace(1, 3, inputs), ints([70, 0, 33])
     exact = torch.randint(-1, 2, x.shape) * x[:, :1]
-    exact *= (torch.arange(inputs) - torch.arange(53)[:, None]) % (32 if bits == 8 else 1) == 0  # so none is rounded
-    for ops, tolerance in ((REFERENCE, 1e-6), (tuned(), 3 * ROUNDED_INPUTS[bits])):
+    exact *= (torch.arange(inputs) - torch.arange(53)[:, None]) % (32 if coarse else 1) == 0  # so none is rounded
+    for ops, tolerance in ((REFERENCE, 1e-6), (tuned(), 3 * ROUNDED_INPUTS[coarse])):
         weight = packed(ops, matrix)
         assert error(ops.linear(x, weight), x.double() @ numbers.T) < tolerance
         torch.testing.assert_close(ops.linear(exact, weight).double(), exact.double() @ numbers.T, atol=3e-5, rtol=0)
@@ -47,12 +53,13 @@ def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group)
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_codes_and_inputs_overflow_nothing(bits, sign):
+def test_the_largest_codes_and_inputs_overflow_nothing(bits, sign, coarse):
     matrix, _ = random_matrix(4, 64, bits, 32, False)
     matrix.codes[0], matrix.codes[1], matrix.codes[2, ::2], matrix.codes[2, 1::2] = 255, 0, 255, 0
     x = sign * torch.tensor([[1.0] * 64, [1, 1, -1, -1] * 16, [1, -1] * 32])
     expected = x @ dequantize(matrix).T
-    torch.testing.assert_close(tuned().linear(x, packed(tuned(), matrix)), expected, atol=1e-4, rtol=0.04)
+    rtol = 0.04 if coarse else 1e-5  # otherwise these inputs survive rounding
+    torch.testing.assert_close(tuned().linear(x, packed(tuned(), matrix)), expected, atol=1e-4, rtol=rtol)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -72,7 +79,7 @@ def test_inputs_that_each_meet_the_extreme_code_of_their_sign_overflow_nothing(b
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_with_a_norm_a_bias_a_gate_and_a_residual(bits, dtype):
+def test_with_a_norm_a_bias_a_gate_and_a_residual(bits, dtype, coarse):
     torch.manual_seed(0)
     matrix = quantize(randn(2 * 37, 200, dtype=dtype, scale=0.07), bits, 32)
     x, bias, residual, scale = (randn(*shape, dtype=dtype) for shape in ((5, 200), (74,), (5, 37), (200,)))
@@ -80,11 +87,11 @@ def test_with_a_norm_a_bias_a_gate_and_a_residual(bits, dtype):
         ops.linear(x, packed(ops, matrix, True), bias, norm=Norm(scale, 1e-6), gate="silu", residual=residual.clone())
         for ops in (tuned(), REFERENCE)
     )
-    assert own.dtype == dtype and error(own, reference.double()) < 2 * ROUNDED_INPUTS[bits]
+    assert own.dtype == dtype and error(own, reference.double()) < 2 * ROUNDED_INPUTS[coarse]
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_experts(bits):
+def test_experts(bits, coarse):
     mixture = mixture_of(ROUTINGS["sigmoid"], 72, torch.float32)
     x, rows = randn(60, 72), ints([1] * 60)
 
@@ -93,7 +100,7 @@ def test_experts(bits):
         gate_up, down = (ops.pack(w.shape, [quantize(w.flatten(0, 1), bits, 32)], gated) for w, gated in halves)
         return ops.experts(x, rows, replace(mixture, gate_up=gate_up, down=down), None)
 
-    assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS[bits]
+    assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS[coarse]
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16, 8, 4])
