@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from ctypes import CDLL
 from logging import getLogger
 from pathlib import Path
@@ -65,13 +65,19 @@ def load_library(tiles: str) -> CDLL:
         digest.update(source.read_bytes())
     name = f"{tiles}-{digest.hexdigest()[:20]}.so"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "plait"
-    with nullcontext(cache) if _is_whole(cache / name) else _locked(cache) as folder:
+    if _is_whole(cache / name):
+        return _load(cache / name)
+    with _locked(cache) as folder:
         if not _is_whole(folder / name):
             _compile(command, folder / name)
-        try:
-            return CDLL(str(folder / name))
-        except OSError as error:
-            raise BuildError(f"they could not be loaded ({error})") from None
+        return _load(folder / name)
+
+
+def _load(path: Path) -> CDLL:
+    try:
+        return CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"they could not be loaded ({error})") from None
 
 
 def _command(tiles: str) -> list[str]:
