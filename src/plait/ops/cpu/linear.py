@@ -48,9 +48,11 @@ def product(
     inputs, out = new(torch.uint8, count, weight.input_bytes), new(dtype, count, matrix.outputs)
     ready = inputs, weight.input_bytes
     kernels("inputs", count, weight.struct, structs.rows(x), sources, structs.norm(norm), ready)
-    tasks = matrix.panels * (ceil(count / kernels.constant("block_rows")) if blocks is None else blocks.shape[0])
+    whole = matrix.gated or blocks is not None or count <= kernels.constant("few_rows")
+    pieces = 1 if whole else kernels.constant("pieces")
+    tasks = matrix.panels * pieces * (ceil(count / kernels.constant("block_rows")) if blocks is None else len(blocks))
     after = structs.rows(bias), structs.activation(gate), structs.rows(residual), structs.rows(out)
-    kernels("linear", tasks, weight.struct, ready, count, blocks, after)
+    kernels("linear", tasks, weight.struct, ready, count, pieces, blocks, after)
     return out
 
 

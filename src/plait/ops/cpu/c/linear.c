@@ -2,8 +2,12 @@
 #include "functions.h"
 #include "packed.h"
 
-enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, NEAR_BYTES = 512 };
-const i64 plait_block_rows = BLOCK_ROWS;
+enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, FEW_ROWS = 2 };
+enum { BYTES_UNDER_WAY = 256 * LANES };  // asked for and not yet read, over a tile's planes: this hides memory's latency
+const i64 plait_block_rows = BLOCK_ROWS, plait_few_rows = FEW_ROWS;
+
+// Threads share a matrix more evenly in halves of panels, but should not write to the same cache line.
+const i64 plait_pieces = PANEL / 2 * sizeof(uint16_t) < CACHE_LINE ? 1 : 2;
 
 typedef floats Sums[VECTORS];  // of one row and one panel
 
@@ -62,7 +66,8 @@ INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
         UNROLLED(int index = 0; index < BLOCK / weights_per_word(format); index++)
             step(format, rows, vectors, &tile, at + 2 + index * passes(format), sums,
                  index * sizeof(words) % CACHE_LINE == 0);
-        __builtin_prefetch(tile.scales + NEAR_BYTES);
+        UNROLLED(int line = 0; line < vectors * 2 * LANES; line += CACHE_LINE)
+            __builtin_prefetch(tile.scales + line + BYTES_UNDER_WAY / VECTORS);
         floats scales[VECTORS];
         UNROLLED(int v = 0; v < vectors; v++) scales[v] = from_float16(tile.scales + v * 2 * LANES);
         EACH_SUM(r, v)
@@ -75,7 +80,7 @@ INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
 }
 
 // Few rows take the whole panel at once, to have enough sums under way.
-INLINE int tile_vectors(int rows) { return rows <= 2 ? VECTORS : VECTORS / 2; }
+INLINE int tile_vectors(int rows) { return rows <= FEW_ROWS ? VECTORS : VECTORS / 2; }
 
 INLINE void sized_tile(int format, int rows, const Tile *tile) {
     if (rows > tile_rows(format)) return;
@@ -107,14 +112,18 @@ ANY_TILE(int4_tile, INT4)
 
 static void (*const TILES[])(int, const Tile *) = {float32_tile, float16_tile, bfloat16_tile, int8_tile, int4_tile};
 
+typedef struct {
+    i64 panel, first, vectors;
+} Piece;
+
 // A single tile reads just behind what it asks for. Several ask for the next panel, each for its share.
-static void multiply(const Packed *matrix, i64 panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
+static void multiply(const Packed *matrix, Piece piece, const char *inputs, i64 stride, i64 rows, Sums *sums) {
     i64 tiles = parts(rows, tile_rows(matrix->format)), panel_bytes = matrix->steps * sizeof(words);
     Tile tile = {matrix, .plane_bytes = matrix->plane_bytes, .stride = stride, .pace = parts(sizeof(words), tiles)};
-    for (i64 v = 0; v < VECTORS; v += tile_vectors(rows)) {
-        tile.weights = (const char *)first_step(matrix, panel, v);
-        tile.scales = matrix->scales + scale_offset(matrix, panel, 0) + v * 2 * LANES;
-        tile.ahead = tile.weights + (tiles == 1 ? NEAR_BYTES : panel_bytes);
+    for (i64 v = 0; v < piece.vectors; v += tile_vectors(rows)) {
+        tile.weights = (const char *)first_step(matrix, piece.panel, piece.first + v);
+        tile.scales = matrix->scales + scale_offset(matrix, piece.panel, 0) + (piece.first + v) * 2 * LANES;
+        tile.ahead = tile.weights + (tiles == 1 ? BYTES_UNDER_WAY / tile_vectors(rows) : panel_bytes);
         for (i64 left = tiles, row = 0; left; left--) {
             i64 own = parts(rows - row, left);
             tile.inputs = inputs + row * stride;
@@ -127,11 +136,11 @@ static void multiply(const Packed *matrix, i64 panel, const char *inputs, i64 st
 }
 
 // The tiles took every zero point to be the middle code.
-static void add_zero_points(const Packed *matrix, i64 panel, const char *inputs, i64 stride, i64 rows, Sums *sums) {
+static void add_zero_points(const Packed *matrix, Piece piece, const char *inputs, i64 stride, i64 rows, Sums *sums) {
     const char *group_sums = inputs + 4 * matrix->groups * matrix->blocks * block_words(matrix->format);
     for (i64 group = 0; group < matrix->groups; group++)
-        for (int v = 0; v < VECTORS; v++) {
-            i64 offset = scale_offset(matrix, panel, group) + v * 2 * LANES;
+        for (i64 v = 0; v < piece.vectors; v++) {
+            i64 offset = scale_offset(matrix, piece.panel, group) + (piece.first + v) * 2 * LANES;
             floats shift = from_float16(matrix->zeros + offset) * from_float16(matrix->scales + offset);
             for (i64 r = 0; r < rows; r++) sums[r][v] += shift * ((const float *)(group_sums + r * stride))[group];
         }
@@ -155,24 +164,28 @@ typedef struct {
     Packed matrix;
     const char *inputs;
     i64 stride, rows;
+    i64 pieces;                  // of a panel; 1 in a stack, with a gate, or with few rows
     const int32_t (*blocks)[3];  // in a stack, the matrix, the first row and the rows of each block
     Rows bias;                   // for each matrix
     Activation gate;
     Rows residual, out;  // of one type
 } Linear;
 
-KERNEL(linear, Linear) {  // a task is a block of rows and a panel
+KERNEL(linear, Linear) {  // a task is a block of rows and a piece of a panel
     const Packed *matrix = &job->matrix;
-    i64 block = task / matrix->panels, index = task % matrix->panels;
-    i64 which = 0, first = block * BLOCK_ROWS, rows = least(BLOCK_ROWS, job->rows - first);
+    i64 index = task % matrix->panels, part = task / matrix->panels % job->pieces;
+    i64 block = task / matrix->panels / job->pieces, blocks = parts(job->rows, BLOCK_ROWS);
+    // Blocks are equally long, so that none is left with few rows.
+    i64 which = 0, first = job->rows * block / blocks, rows = job->rows * (block + 1) / blocks - first;
     if (job->blocks) {
         which = job->blocks[block][0];
         first = job->blocks[block][1];
         rows = job->blocks[block][2];
     }
-    if (!rows) return;
+    i64 vectors = VECTORS / job->pieces, width = vectors * LANES >> matrix->gated;
+    i64 column = (index * job->pieces + part) * width, count = least(width, matrix->outputs - column);
+    if (!rows || count <= 0) return;
 
-    i64 width = PANEL >> matrix->gated, column = index * width, count = least(width, matrix->outputs - column);
     Rows residual = part_of(job->residual, first, column), out = part_of(job->out, first, column);
     for (i64 r = 0; r < rows; r++)  // these lie far apart, where no hardware would look ahead
         for (i64 at = 0; at < count * item_bytes(out.type); at += CACHE_LINE) {
@@ -181,10 +194,10 @@ KERNEL(linear, Linear) {  // a task is a block of rows and a panel
         }
 
     Sums sums[BLOCK_ROWS];
-    i64 panel = which * matrix->panels + index;
+    Piece piece = {which * matrix->panels + index, part * vectors, vectors};
     const char *inputs = job->inputs + first * job->stride;
-    multiply(matrix, panel, inputs, job->stride, rows, sums);
-    if (matrix->zeros) add_zero_points(matrix, panel, inputs, job->stride, rows, sums);
+    multiply(matrix, piece, inputs, job->stride, rows, sums);
+    if (matrix->zeros) add_zero_points(matrix, piece, inputs, job->stride, rows, sums);
     for (i64 half = 0; job->bias.data && half <= matrix->gated; half++)
         EACH_VECTOR(at, count) {
             floats bias = get(from(row_at(job->bias, which), half * matrix->outputs + column), at, count);
