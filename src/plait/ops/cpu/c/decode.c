@@ -72,6 +72,8 @@ KERNEL(decode, Decode) {  // a task is a token, a KV head and a part
     float largest[group];
     Chunk keys, values = {cache->type, cache->value_dim};
     find_keys(&keys, cache, &seen, kv_head, first, end);
+    for (i64 k = 0; !part && k < keys.count; k++)  // a later part's were asked for by the one before it
+        ask_for(keys.rows[k], keys.width * item_bytes(keys.type));
     memset(sums, 0, sizeof sums);
     memset(totals, 0, sizeof totals);
     for (i64 q = 0; q < group; q++) {

@@ -8,10 +8,9 @@ enum { QUERIES = 3, FOUR = 4 };
         UNROLLED(int q = 0; q < queries; q++)
 
 // The rows take turns from four quarters, since four streams of memory come faster than one.
-INLINE void ask_for(const Chunk *next, uint64_t turn, i64 first, i64 end) {
+INLINE void ask_in_turn(const Chunk *next, uint64_t turn, i64 first, i64 end) {
     i64 row = turn % 4 * ((next->count + 3) >> 2) + turn / 4;
-    if (row >= next->count) return;
-    for (i64 at = first; at < end; at += CACHE_LINE) __builtin_prefetch(next->rows[row] + at, 0, 2);
+    if (row < next->count) ask_for(next->rows[row] + first, end - first);
 }
 
 INLINE void some_dots(int type, int queries, Scores *scores, const floats *x, const Chunk *chunk, const Chunk *next) {
@@ -21,7 +20,7 @@ INLINE void some_dots(int type, int queries, Scores *scores, const floats *x, co
         floats sums[QUERIES][FOUR] = {0}, own[FOUR];
         UNROLLED(int k = 0; k < FOUR; k++) {
             rows[k] = chunk->rows[least(first + k, chunk->count - 1)];
-            if (next) ask_for(next, first + k, 0, next->width * item_bytes(type));
+            if (next) ask_in_turn(next, first + k, 0, next->width * item_bytes(type));
         }
         if (whole < vectors) {
             UNROLLED(int k = 0; k < FOUR; k++)
@@ -41,7 +40,7 @@ INLINE void some_mix(int type, int queries, floats *sums, const Scores *weights,
         floats own[QUERIES][FOUR];
         EACH(q, v, FOUR) own[q][v] = sums[q * vectors + first + v];
         for (i64 k = 0; k < chunk->count; k++) {
-            if (next) ask_for(next, k, first * bytes, (first + FOUR) * bytes);
+            if (next) ask_in_turn(next, k, first * bytes, (first + FOUR) * bytes);
             EACH(q, v, FOUR) own[q][v] += weights[q][k] * load(type, chunk->rows[k] + (first + v) * bytes);
         }
         EACH(q, v, FOUR) sums[q * vectors + first + v] = own[q][v];

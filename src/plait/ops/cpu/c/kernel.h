@@ -47,3 +47,8 @@ INLINE Rows part_of(Rows rows, i64 first_row, i64 first_column) {
     return (Rows){from(row_at(rows, first_row), first_column).data, rows.type, rows.stride};
 }
 INLINE Row as_row(const void *numbers) { return (Row){(char *)numbers, FLOAT32}; }
+
+// Starts to fetch memory that will soon be read or written.
+INLINE void ask_for(const char *first, i64 bytes) {
+    for (i64 at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(first + at);
+}

@@ -3,7 +3,9 @@
 #include "packed.h"
 
 enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, FEW_ROWS = 2 };
-enum { BYTES_UNDER_WAY = 256 * LANES };  // asked for and not yet read, over a tile's planes: this hides memory's latency
+enum {
+    BYTES_UNDER_WAY = 256 * LANES
+};  // asked for and not yet read, over a tile's planes: this hides memory's latency
 const i64 plait_block_rows = BLOCK_ROWS, plait_few_rows = FEW_ROWS;
 
 // Threads share a matrix more evenly in halves of panels, but should not write to the same cache line.
@@ -66,8 +68,7 @@ INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
         UNROLLED(int index = 0; index < BLOCK / weights_per_word(format); index++)
             step(format, rows, vectors, &tile, at + 2 + index * passes(format), sums,
                  index * sizeof(words) % CACHE_LINE == 0);
-        UNROLLED(int line = 0; line < vectors * 2 * LANES; line += CACHE_LINE)
-            __builtin_prefetch(tile.scales + line + BYTES_UNDER_WAY / VECTORS);
+        ask_for(tile.scales + BYTES_UNDER_WAY / VECTORS, vectors * 2 * LANES);
         floats scales[VECTORS];
         UNROLLED(int v = 0; v < vectors; v++) scales[v] = from_float16(tile.scales + v * 2 * LANES);
         EACH_SUM(r, v)
@@ -187,11 +188,10 @@ KERNEL(linear, Linear) {  // a task is a block of rows and a piece of a panel
     if (!rows || count <= 0) return;
 
     Rows residual = part_of(job->residual, first, column), out = part_of(job->out, first, column);
-    for (i64 r = 0; r < rows; r++)  // these lie far apart, where no hardware would look ahead
-        for (i64 at = 0; at < count * item_bytes(out.type); at += CACHE_LINE) {
-            __builtin_prefetch(row_at(out, r).data + at, 1);
-            if (residual.data) __builtin_prefetch(row_at(residual, r).data + at);
-        }
+    for (i64 r = 0; r < rows; r++) {  // these lie far apart, where no hardware would look ahead
+        ask_for(row_at(out, r).data, count * item_bytes(out.type));
+        if (residual.data) ask_for(row_at(residual, r).data, count * item_bytes(out.type));
+    }
 
     Sums sums[BLOCK_ROWS];
     Piece piece = {which * matrix->panels + index, part * vectors, vectors};

@@ -25,6 +25,12 @@ KERNEL(rotate, Rotate) {  // a task is a token and a KV head
     const Batch *batch = &attention->batch;
     i64 token = task / cache->heads, kv_head = task % cache->heads, position = batch->places.positions[token];
     i64 dim = cache->key_dim, group = attention->heads / cache->heads;
+    i64 offset = 0;
+    if (job->k.rows.data) {  // the entry arrives while the queries are turned
+        offset = entry_offset(cache, batch->places.rows[token], kv_head, batch->slots[token]);
+        ask_for(cache->keys + offset, dim * item_bytes(cache->type));
+        ask_for(cache->values + offset, dim * item_bytes(cache->type));
+    }
     floats x[parts(dim, LANES)];
     for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++) {
         read_normed(x, head_at(job->q, token, head), dim, job->q_norm);
@@ -33,7 +39,6 @@ KERNEL(rotate, Rotate) {  // a task is a token and a KV head
         EACH_VECTOR(at, dim) put(query, at, dim, x[at / LANES] * (float)job->scale);
     }
     if (!job->k.rows.data) return;
-    i64 offset = entry_offset(cache, batch->places.rows[token], kv_head, batch->slots[token]);
     read_normed(x, head_at(job->k, token, kv_head), dim, job->k_norm);
     turn((float *)x, &job->rotary, position);
     convert((Row){cache->keys + offset, cache->type}, as_row(x), dim);

@@ -1,7 +1,7 @@
 // Runs a list of jobs, one after another, on torch's OpenMP threads.
 //
 // Each thread takes its own stretch of a job's tasks and then steals from the others'. A job ends when its tasks are
-// done, not when every thread has arrived, so a thread that lost its core holds up only the task in its hands.
+// done, not when every thread has arrived, so a thread that lost its core holds up only the tasks in its hands.
 #include <pthread.h>
 #include <stdatomic.h>
 #include <time.h>
@@ -42,12 +42,14 @@ static i64 nanoseconds(void) {
     return now.tv_sec * (i64)1000000000 + now.tv_nsec;
 }
 
-// The next task of a stretch, or its length if none is left.
-static i64 take(Counter *taken, i64 number, i64 length) {
+// How many tasks of a stretch, from `next` on, are now this thread's. Many are tiny or empty, so it takes several
+// while enough are left for the others.
+static i64 take(Counter *taken, i64 number, i64 length, i64 *next) {
     for (i64 seen = taken->value;;) {
-        i64 next = most(seen - (number << 32), 0);
-        if (next >= length) return length;
-        if (atomic_compare_exchange_weak(&taken->value, &seen, (number << 32) + next + 1)) return next;
+        *next = most(seen - (number << 32), 0);
+        i64 count = parts(length - *next, 16);
+        if (count <= 0) return 0;
+        if (atomic_compare_exchange_weak(&taken->value, &seen, (number << 32) + *next + count)) return count;
     }
 }
 
@@ -88,8 +90,8 @@ static void work(void *shared) {
              turn++) {
             i64 stretch = (own + turn) % stretches, first = job->tasks * stretch / stretches;
             i64 length = job->tasks * (stretch + 1) / stretches - first;
-            for (i64 next; (next = take(&team->taken[stretch], number, length)) < length; finished++)
-                job->kernel(job->arguments, first + next);
+            for (i64 next, count; (count = take(&team->taken[stretch], number, length, &next)); finished += count)
+                for (i64 task = next; task < next + count; task++) job->kernel(job->arguments, first + task);
         }
         if (finished) report(team, finished, goal);
         wait_for(team, goal);
