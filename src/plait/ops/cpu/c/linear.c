@@ -3,9 +3,7 @@
 #include "packed.h"
 
 enum { BLOCK_ROWS = 48, LONGEST_TILE = 8, FEW_ROWS = 2 };
-enum {
-    BYTES_UNDER_WAY = 256 * LANES
-};  // asked for and not yet read, over a tile's planes: this hides memory's latency
+enum { BYTES_UNDER_WAY = 256 * LANES };  // of a tile's planes, asked for and not yet read: enough to hide the latency
 const i64 plait_block_rows = BLOCK_ROWS, plait_few_rows = FEW_ROWS;
 
 // Threads share a matrix more evenly in halves of panels, but should not write to the same cache line.
@@ -114,7 +112,7 @@ ANY_TILE(int4_tile, INT4)
 static void (*const TILES[])(int, const Tile *) = {float32_tile, float16_tile, bfloat16_tile, int8_tile, int4_tile};
 
 typedef struct {
-    i64 panel, first, vectors;
+    i64 panel, first, vectors;  // so many of the panel's vectors, from `first` on
 } Piece;
 
 // A single tile reads just behind what it asks for. Several ask for the next panel, each for its share.
@@ -175,13 +173,15 @@ typedef struct {
 KERNEL(linear, Linear) {  // a task is a block of rows and a piece of a panel
     const Packed *matrix = &job->matrix;
     i64 index = task % matrix->panels, part = task / matrix->panels % job->pieces;
-    i64 block = task / matrix->panels / job->pieces, blocks = parts(job->rows, BLOCK_ROWS);
-    // Blocks are equally long, so that none is left with few rows.
-    i64 which = 0, first = job->rows * block / blocks, rows = job->rows * (block + 1) / blocks - first;
+    i64 block = task / matrix->panels / job->pieces, which = 0, first, rows;
     if (job->blocks) {
         which = job->blocks[block][0];
         first = job->blocks[block][1];
         rows = job->blocks[block][2];
+    } else {  // equally long, so that none is left with few rows
+        i64 blocks = parts(job->rows, BLOCK_ROWS);
+        first = job->rows * block / blocks;
+        rows = job->rows * (block + 1) / blocks - first;
     }
     i64 vectors = VECTORS / job->pieces, width = vectors * LANES >> matrix->gated;
     i64 column = (index * job->pieces + part) * width, count = least(width, matrix->outputs - column);

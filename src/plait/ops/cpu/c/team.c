@@ -42,8 +42,8 @@ static i64 nanoseconds(void) {
     return now.tv_sec * (i64)1000000000 + now.tv_nsec;
 }
 
-// How many tasks of a stretch, from `next` on, are now this thread's. Many are tiny or empty, so it takes several
-// while enough are left for the others.
+// How many tasks of a stretch, from `next` on, are now this thread's. Many are tiny or empty, so it takes a sixteenth
+// of those that are left.
 static i64 take(Counter *taken, i64 number, i64 length, i64 *next) {
     for (i64 seen = taken->value;;) {
         *next = most(seen - (number << 32), 0);
