@@ -40,7 +40,7 @@ INLINE floats magnitudes(int format, floats x, floats sizes) {
 INLINE int inputs_per_word(int format) { return format >= INT8 ? 4 : 1; }
 INLINE int tile_rows(int format) { return 6; }
 
-INLINE uint32_t opening(floats values) {
+INLINE uint32_t opening(floats values, float sum) {
     words halves = (words)_mm256_cvtps_epi32(by_halves(values));
     return (uint16_t)halves[0] | halves[2] << 16;
 }

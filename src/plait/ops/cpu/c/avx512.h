@@ -21,7 +21,7 @@ INLINE void sum_four(float *sums, const floats *x) {
 INLINE floats magnitudes(int format, floats x, floats sizes) { return absolute(x); }
 INLINE int inputs_per_word(int format) { return format >= INT8 ? 4 : format == BFLOAT16 && DOT_BF16 ? 2 : 1; }
 INLINE int tile_rows(int format) { return format >= INT8 ? 6 : 8; }
-INLINE uint32_t opening(floats values) { return (int32_t)sum_of(values); }
+INLINE uint32_t opening(floats values, float sum) { return (int32_t)sum; }
 
 INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
     words x = splat_word(*inputs);

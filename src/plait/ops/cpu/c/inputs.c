@@ -27,9 +27,9 @@ INLINE float round_block(int format, uint32_t *block, Row numbers, i64 count) {
             store(FLOAT32, codes + 4 * v * LANES, rounded);
         total += rounded;
     }
-    float sum = sum_of(total);
+    float sum = sum_of(total), shift = -middle_code(format);
     *(float *)block = isnan(sum) ? sum : scale;
-    block[1] = isnan(sum) ? 0 : opening(total * (float)-middle_code(format));
+    block[1] = isnan(sum) ? 0 : opening(total * shift, sum * shift);
     return scale * sum;
 }
 

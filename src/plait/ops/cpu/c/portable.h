@@ -52,8 +52,8 @@ INLINE int inputs_per_word(int format) { return 1; }
 // The most rows whose sums stay in registers, at two vectors each. At least 5, so that no tile of several has under 3.
 INLINE int tile_rows(int format) { return format >= INT8 ? 6 : 8; }
 
-// A lane of a sum of integer products that starts at the sum of these values.
-INLINE uint32_t opening(floats values) { return ((words)splat(sum_of(values)))[0]; }
+// A lane of a sum of integer products that starts at `sum`, which is that of these values.
+INLINE uint32_t opening(floats values, float sum) { return ((words)splat(sum))[0]; }
 
 INLINE void multiply_add(int format, Sum *sum, words weights, const uint32_t *inputs) {
     floats factors = format >= INT8 ? __builtin_convertvector((ints)weights, floats) : (floats)weights;

@@ -19,8 +19,6 @@ typedef struct {
     words whole;
 } Sum;
 
-INLINE float sum_of(floats x);
-
 #include INSTRUCTIONS
 
 INLINE floats smaller(floats a, floats b) { return -larger(-a, -b); }
