@@ -14,6 +14,7 @@ from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.weights import count_weights, stored_bytes
 from plait.ops.cpu import cpu_ops
+from plait.ops.cpu.build import chosen_tiles
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, quantize
 from plait.runner.load import survey_model
@@ -47,7 +48,8 @@ def test_every_family_agrees_with_the_reference_ops_also_on_a_cache_hit(tiny, in
     own, portable, expected = (scores(each, PROMPT[:60]) for each in (engine, *others))
     rounding = (expected - tiny(name).logprobs(PROMPT[:60])[range(59), PROMPT[1:60]]).abs().median()
     assert rounding > 1e-3 and (portable - expected).abs().median() < 0.05 * rounding  # it keeps 16 bits of an input
-    assert (own - expected).abs().median() < (6, 0.5)[index % 2] * rounding  # x86 keeps at most 8
+    bounds = (6, 0.5) if chosen_tiles()[:1] == ("avx2",) else (3, 0.3)  # x86 keeps 8 bits, and AVX2's int8 fewer
+    assert (own - expected).abs().median() < bounds[index % 2] * rounding
     cold, warm = (engine.generate(PROMPT, greedy(6), cache_salt="both") for _ in range(2))
     assert meta([cold, warm], "cached_tokens") == [0, 320] and cold["output_ids"] == warm["output_ids"]
     assert_replayed(engine, 8)
