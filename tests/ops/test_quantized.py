@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from plait.config.formats import Format
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, paired, quantize
 from plait.ops.types import Norm, Quantized
@@ -26,9 +27,10 @@ def random_matrix(outputs, inputs, bits, group, zeros, dtype=torch.float32):
     groups = -(-inputs // group)
     codes, points = (torch.randint(1 << bits, (outputs, width), dtype=torch.uint8) for width in (inputs, groups))
     scales, own = (torch.randn(outputs, groups) * inputs**-0.5 / (1 << bits - 1)).half(), torch.arange(inputs) // group
-    numbers = (codes.double() - (points[:, own] if zeros else 1 << bits - 1)) * scales[:, own]
+    factors = torch.rand(outputs, 1) / 2 + 0.5
+    numbers = (codes.double() - (points[:, own] if zeros else 1 << bits - 1)) * scales[:, own] * factors
     stored = paired(codes) if bits == 4 else codes
-    return Quantized(stored, scales, points if zeros else None, bits, group, inputs, dtype), numbers
+    return Quantized(stored, scales, points if zeros else None, factors, f"int{bits}", group, inputs, dtype), numbers
 
 
 def error(actual, expected):
@@ -72,7 +74,9 @@ def test_inputs_that_each_meet_the_extreme_code_of_their_sign_overflow_nothing(b
     x = sizes * torch.where(torch.rand(600, 32) < torch.rand(600, 1), 1, -1)
     codes = (torch.cat([x > 0, x < 0]) * ((1 << bits) - 1)).byte()
     scales = torch.ones(len(codes), 1).half()
-    matrix = Quantized(paired(codes) if bits == 4 else codes, scales, None, bits, 32, 32, x.dtype)
+    matrix = Quantized(
+        paired(codes) if bits == 4 else codes, scales, None, scales.float(), f"int{bits}", 32, 32, x.dtype
+    )
     missed = tuned().linear(x, packed(tuned(), matrix)) - x @ dequantize(matrix).T
     assert (missed.abs() < 0.1 * (1 << bits - 1) * sizes.sum(1, keepdim=True)).all()
 
@@ -81,7 +85,7 @@ def test_inputs_that_each_meet_the_extreme_code_of_their_sign_overflow_nothing(b
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_with_a_norm_a_bias_a_gate_and_a_residual(bits, dtype, coarse):
     torch.manual_seed(0)
-    matrix = quantize(randn(2 * 37, 200, dtype=dtype, scale=0.07), bits, 32)
+    matrix = quantize(randn(2 * 37, 200, dtype=dtype, scale=0.07), Format(f"int{bits}", 32))
     x, bias, residual, scale = (randn(*shape, dtype=dtype) for shape in ((5, 200), (74,), (5, 37), (200,)))
     own, reference = (
         ops.linear(x, packed(ops, matrix, True), bias, norm=Norm(scale, 1e-6), gate="silu", residual=residual.clone())
@@ -97,7 +101,9 @@ def test_experts(bits, coarse):
 
     def run(ops):
         halves = ((mixture.gate_up, True), (mixture.down, False))
-        gate_up, down = (ops.pack(w.shape, [quantize(w.flatten(0, 1), bits, 32)], gated) for w, gated in halves)
+        gate_up, down = (
+            ops.pack(w.shape, [quantize(w.flatten(0, 1), Format(f"int{bits}", 32))], gated) for w, gated in halves
+        )
         return ops.experts(x, rows, replace(mixture, gate_up=gate_up, down=down), None)
 
     assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS[coarse]
@@ -108,7 +114,7 @@ def test_a_row_has_the_same_result_in_any_batch_and_nan_spoils_no_other(kind):
     dtype = torch.float32 if kind in (4, 8) else kind
     x, weight = randn(61, 97, dtype=dtype), randn(70, 97, dtype=dtype)
     x[1, 5], x[2] = torch.nan, 0
-    ops, weight = tuned(), packed(tuned(), quantize(weight, kind, 32) if kind in (4, 8) else weight)
+    ops, weight = tuned(), packed(tuned(), quantize(weight, Format(f"int{kind}", 32)) if kind in (4, 8) else weight)
     whole = ops.linear(x, weight)
     assert whole[1].isnan().all() and not whole[2].any() and whole[3:].isfinite().all()
     for count in (*range(1, 18), 49):
@@ -127,7 +133,7 @@ def test_a_tied_embedding_reads_its_rows_back_from_the_packed_head(dtype):
 def test_the_kernel_rounds_to_the_references_codes(bits, dtype, inputs, group):
     rows = randn(9, inputs + 3, dtype=dtype, scale=0.03)[:, 3:]
     rows[0], rows[1], rows[2, 1], rows[3] = 0, 1e-7, 6e4, rows[3].abs()
-    own, reference = (ops.quantize(rows, bits, group) for ops in (tuned(), REFERENCE))
+    own, reference = (ops.quantize(rows, Format(f"int{bits}", group)) for ops in (tuned(), REFERENCE))
     assert torch.equal(own.scales, reference.scales) and torch.equal(dequantize(own), dequantize(reference))
 
 
@@ -137,6 +143,6 @@ def test_rounding_errs_as_little_as_its_steps_allow(bits, expected):
     torch.manual_seed(0)
     rows = torch.randn(64, 1001) * 0.02
     rows[0], rows[1, :32] = 0, 1e-12
-    back = dequantize(quantize(rows, bits, 32))
+    back = dequantize(quantize(rows, Format(f"int{bits}", 32)))
     assert not back[0].any() and back.isfinite().all()
     assert 0.8 * expected < (back - rows).norm() / rows.norm() < expected

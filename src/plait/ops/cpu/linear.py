@@ -47,7 +47,8 @@ def product(
     assert residual is None or residual.dtype == dtype
     inputs, out = new(torch.uint8, count, weight.input_bytes), new(dtype, count, matrix.outputs)
     ready = inputs, weight.input_bytes
-    kernels("inputs", count, weight.struct, structs.rows(x), sources, structs.norm(norm), ready)
+    stack = blocks, 0 if blocks is None else len(blocks)
+    kernels("inputs", count, weight.struct, structs.rows(x), sources, structs.norm(norm), ready, stack)
     whole = matrix.gated or blocks is not None or count <= kernels.constant("few_rows")
     pieces = 1 if whole else kernels.constant("pieces")
     tasks = matrix.panels * pieces * (ceil(count / kernels.constant("block_rows")) if blocks is None else len(blocks))

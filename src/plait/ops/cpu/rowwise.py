@@ -16,6 +16,7 @@ _CAPPED_AT_ONCE = 1 << 14
 def gather(kernels: Kernels, table: Packed | Tensor, indices: Tensor, scale: float = 1.0) -> Tensor:
     lookup = indices, structs.stride(indices, 0), float(scale)
     if isinstance(table, Packed):
+        assert table.order is None, "only products follow an order"
         out = new(table.dtype, len(indices), table.struct.inputs)
         kernels("unpack", len(indices), table.struct, lookup, structs.rows(out))
         return out

@@ -50,7 +50,20 @@ typedef struct {
     Norm norm;
     char *out;
     i64 stride;
+    const int32_t (*blocks)[3];  // as `linear` takes them
+    i64 block_count;
 } Inputs;
+
+// Into the order of the columns of the matrix that takes this row.
+static void reorder(float *numbers, const Inputs *job, i64 row) {
+    i64 width = job->matrix.inputs, which = 0;
+    for (i64 block = 0; block < job->block_count && job->blocks[block][2] && job->blocks[block][1] <= row; block++)
+        which = job->blocks[block][0];
+    const int32_t *order = job->matrix.order + which * width;
+    float given[width];
+    memcpy(given, numbers, sizeof given);
+    for (i64 at = 0; at < width; at++) numbers[at] = given[order[at]];
+}
 
 KERNEL(inputs, Inputs) {  // a task is a row
     const Packed *matrix = &job->matrix;
@@ -61,6 +74,7 @@ KERNEL(inputs, Inputs) {  // a task is a row
         return read_normed((floats *)out, row_at(job->x, source), width, job->norm);
     floats numbers[parts(width, LANES)];
     read_normed(numbers, row_at(job->x, source), width, job->norm);
+    if (matrix->order) reorder((float *)numbers, job, task);
     if (format == INT8)
         round_row(INT8, matrix, (uint32_t *)out, as_row(numbers));
     else if (format == INT4)

@@ -145,6 +145,13 @@ static void add_zero_points(const Packed *matrix, Piece piece, const char *input
         }
 }
 
+INLINE void apply_factors(const float *factors, i64 vectors, Sums *sums, i64 rows) {
+    for (i64 v = 0; v < vectors; v++) {
+        floats own = ((const floats *)factors)[v];
+        for (i64 r = 0; r < rows; r++) sums[r][v] *= own;
+    }
+}
+
 INLINE void apply_gate(Activation gate, Sums *sums, i64 rows) {
     for (i64 r = 0; r < rows; r++)
         UNROLLED(int v = 0; v < VECTORS / 2; v++) sums[r][v] = activated(gate, sums[r][v], sums[r][v + VECTORS / 2]);
@@ -196,8 +203,11 @@ KERNEL(linear, Linear) {  // a task is a block of rows and a piece of a panel
     Sums sums[BLOCK_ROWS];
     Piece piece = {which * matrix->panels + index, part * vectors, vectors};
     const char *inputs = job->inputs + first * job->stride;
+    const float *factors = matrix->factors ? matrix->factors + piece.panel * PANEL + piece.first * LANES : 0;
+    if (factors) ask_for((const char *)factors, vectors * sizeof(floats));
     multiply(matrix, piece, inputs, job->stride, rows, sums);
     if (matrix->zeros) add_zero_points(matrix, piece, inputs, job->stride, rows, sums);
+    if (factors) apply_factors(factors, vectors, sums, rows);
     for (i64 half = 0; job->bias.data && half <= matrix->gated; half++)
         EACH_VECTOR(at, count) {
             floats bias = get(from(row_at(job->bias, which), half * matrix->outputs + column), at, count);

@@ -5,7 +5,7 @@ const i64 plait_panel = PANEL;
 
 typedef struct {
     words *steps;
-    i64 lane, scale;  // the latter is the offset of its first
+    i64 lane, scale, factor;  // the offset of its first scale, and the index of its factor
 } Column;
 
 // `row` counts through all matrices of a stack, and in each through its gates first.
@@ -13,7 +13,8 @@ static Column column_of(const Packed *matrix, i64 row) {
     i64 half = row / matrix->outputs, output = row % matrix->outputs, width = PANEL >> matrix->gated;
     i64 panel = (half >> matrix->gated) * matrix->panels + output / width;
     i64 at = output % width + (half & matrix->gated) * width;
-    return (Column){first_step(matrix, panel, at / LANES), at % LANES, scale_offset(matrix, panel, 0) + 2 * at};
+    return (Column){first_step(matrix, panel, at / LANES), at % LANES, scale_offset(matrix, panel, 0) + 2 * at,
+                    panel * PANEL + at};
 }
 
 // float16 is widened a whole vector at a time, so its two inputs of a step lie apart.
@@ -38,6 +39,7 @@ typedef struct {
     i64 stride;
     const uint16_t *scales;  // [rows, groups], as are the zero points
     const uint8_t *zeros;
+    const float *factors;
 } Pack;
 
 INLINE void pack_codes(int format, const Pack *job, i64 row, Column column) {
@@ -62,6 +64,7 @@ INLINE void pack_numbers(int format, const Pack *job, i64 row, Column column) {
 
 KERNEL(pack, Pack) {  // a task is a row
     Column column = column_of(&job->matrix, job->first + task);
+    if (job->factors) job->matrix.factors[column.factor] = job->factors[task];
     switch (job->matrix.format) {
         case FLOAT32: return pack_numbers(FLOAT32, job, task, column);
         case FLOAT16: return pack_numbers(FLOAT16, job, task, column);
@@ -73,7 +76,7 @@ KERNEL(pack, Pack) {  // a task is a row
 
 INLINE void unpack_codes(int format, const Packed *matrix, Column column, float *numbers) {
     for (i64 group = 0, input = 0; group < matrix->groups; group++) {
-        float scale = get_one(of_group(matrix->scales, column, group), 0);
+        float scale = get_one(of_group(matrix->scales, column, group), 0) * matrix->factors[column.factor];
         float zero = middle_code(format) - (matrix->zeros ? get_one(of_group(matrix->zeros, column, group), 0) : 0);
         for (uint32_t at = 0, end = least(matrix->group, matrix->inputs - input); at < end; at++) {
             uint32_t word =

@@ -7,7 +7,7 @@
 // Each vector of the panels lies in a plane of its own, [panels, steps, LANES] words, since a core reads four streams
 // of memory faster than one. Integers are unsigned, and each group of them is padded to whole blocks. A further plane
 // has their scales, [panels, groups, PANEL] float16. Zero points, if any, follow likewise, as distances below the
-// middle code.
+// middle code. Last come the outputs' factors, [panels, PANEL] float32.
 //
 // A row of inputs is also a list of words. For integer weights it is rounded block by block, and each block opens
 // with its scale and with what the middle code takes from its sum. The sum of each group ends the row.
@@ -23,6 +23,8 @@ typedef struct {
     i64 group, groups, blocks;           // `blocks` of each group
     i64 panels, steps, plane_bytes;      // `panels` of each matrix
     char *scales, *zeros;
+    float *factors;
+    const int32_t *order;  // [matrices, inputs]; the input that each column meets, or null: its own
 } Packed;
 
 INLINE int weight_bits(int format) { return format == FLOAT32 ? 32 : format == INT8 ? 8 : format == INT4 ? 4 : 16; }
