@@ -1,4 +1,4 @@
-"""Integer weights: the reference against the arithmetic written out, and the CPU's kernels against the reference."""
+"""What is particular to the CPU's quantized kernels: rounded inputs, sums that must not overflow, and conversions."""
 
 from dataclasses import replace
 
@@ -7,13 +7,15 @@ import torch
 
 from plait.config.formats import Format
 from plait.ops.reference import REFERENCE
-from plait.ops.reference.quantized import dequantize, paired, quantize
+from plait.ops.reference.quantized import dequantize, from_fp8, paired, quantize, to_fp8
 from plait.ops.types import Norm, Quantized
 from tests.ops.test_experts import ROUTINGS, mixture_of
 from tests.support.kernels import ints, packed, randn, tuned
+from tests.support.steps import Step
 
 pytestmark = pytest.mark.only("cpu")
 ROUNDED_INPUTS = {False: 1e-2, True: 2e-2}  # of the kernels that round a block of inputs to 8 bits, by `coarse`
+FINITE = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)  # of E4M3
 
 
 @pytest.fixture
@@ -109,12 +111,12 @@ def test_experts(bits, coarse):
     assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS[coarse]
 
 
-@pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16, 8, 4])
+@pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16, "int8", "int4", "fp8", "fp4"])
 def test_a_row_has_the_same_result_in_any_batch_and_nan_spoils_no_other(kind):
-    dtype = torch.float32 if kind in (4, 8) else kind
+    dtype = torch.float32 if isinstance(kind, str) else kind
     x, weight = randn(61, 97, dtype=dtype), randn(70, 97, dtype=dtype)
     x[1, 5], x[2] = torch.nan, 0
-    ops, weight = tuned(), packed(tuned(), quantize(weight, Format(f"int{kind}", 32)) if kind in (4, 8) else weight)
+    ops, weight = tuned(), packed(tuned(), quantize(weight, Format(kind, 32)) if isinstance(kind, str) else weight)
     whole = ops.linear(x, weight)
     assert whole[1].isnan().all() and not whole[2].any() and whole[3:].isfinite().all()
     for count in (*range(1, 18), 49):
@@ -129,12 +131,47 @@ def test_a_tied_embedding_reads_its_rows_back_from_the_packed_head(dtype):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("inputs", "group"), [(96, 32), (301, 32), (5, 3)])
+@pytest.mark.parametrize(("inputs", "group"), [(96, 32), (301, 32), (5, 3), (77, 0)])
 def test_the_kernel_rounds_to_the_references_codes(bits, dtype, inputs, group):
     rows = randn(9, inputs + 3, dtype=dtype, scale=0.03)[:, 3:]
     rows[0], rows[1], rows[2, 1], rows[3] = 0, 1e-7, 6e4, rows[3].abs()
-    own, reference = (ops.quantize(rows, Format(f"int{bits}", group)) for ops in (tuned(), REFERENCE))
+    own, reference = (
+        ops.quantize(rows, Format(f"int{bits}", group, zeros=inputs == 96)) for ops in (tuned(), REFERENCE)
+    )
     assert torch.equal(own.scales, reference.scales) and torch.equal(dequantize(own), dequantize(reference))
+
+
+@pytest.mark.parametrize("code", ["fp8", "fp4"])
+def test_every_float_code_and_scale_is_read_exactly(code):
+    if code == "fp8":
+        codes, scales = torch.stack([FINITE.roll(by) for by in range(5)]), torch.ones(5, 16).half()
+    else:
+        codes = paired((torch.arange(254)[:, None] + torch.arange(254)).byte() % 16)
+        scales = FINITE.view(torch.float8_e4m3fn)[:, None].expand(-1, 16)
+    matrix = Quantized(codes, scales, None, torch.ones(len(codes), 1), code, 16, 254, torch.float32)
+    weight, numbers = packed(tuned(), matrix), dequantize(matrix)
+    assert torch.equal(tuned().linear(torch.eye(254), weight), numbers.T)
+    assert torch.equal(tuned().gather(weight, ints(range(len(codes)))), numbers)
+
+
+@pytest.mark.parametrize("form", [Format("fp8"), Format("fp8", 128), Format("fp4", 16), Format("fp4", 32)], ids=str)
+def test_float_codes_take_the_memory_that_their_format_says(form):
+    weight = packed(tuned(), quantize(randn(128, 2048), form))
+    assert len(weight.memory) == pytest.approx(128 * 2048 * form.weight_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("step", [([(0, 1)], [], 0), ([], [(0, 1)], 0)], ids=["decode", "prefill"])
+def test_the_cache_rounds_to_the_nearest_e4m3_number_and_reads_each_back(step):
+    """A lone token's result is its value. These are the numbers, their ties, and the neighbours of those."""
+    numbers = from_fp8(FINITE).sort().values
+    ties, beyond = (numbers[1:] + numbers[:-1]) / 2, torch.tensor([464, 480, 1e9, torch.inf, -torch.inf, 1e-30, -1e-30])
+    values = torch.cat([numbers, ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties), beyond])
+    step = Step(step, (1, 1, len(values)), torch.float32)
+    step.attend = replace(step.attend, scales=torch.tensor([[3.0], [0.25]]))
+    step.qkv[0, -len(values) :], planes = values / 4, torch.full(step.planes.shape, 255, dtype=torch.uint8)
+    _, out = step.run(tuned(), planes)
+    assert torch.equal(planes[1, 1, 0, 0], to_fp8(values))
+    assert torch.equal(out[0], from_fp8(to_fp8(values)) / 4)
 
 
 @pytest.mark.only("reference")

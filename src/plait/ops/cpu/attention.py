@@ -1,5 +1,6 @@
 """Paged attention, over keys and values or over latents."""
 
+from dataclasses import replace
 from math import ceil
 
 import torch
@@ -31,7 +32,9 @@ def latent(kernels: Kernels, q: Tensor, kv: Tensor, batch: Batch, cache: PagedKV
     """Prompts too attend to the latents as they are, which needs no room for expanded keys."""
     (tokens, heads, _), shape = q.shape, layer.shape
     mixed, out = new(torch.float32, tokens, heads * shape.rank), new(q.dtype, tokens, heads * shape.value_dim)
-    job = _Attention(batch, PagedKV(cache.keys, cache.keys, cache.table), layer.attend, heads, shape.rank, mixed)
+    scales = layer.attend.scales
+    attend = layer.attend if scales is None else replace(layer.attend, scales=scales[:1].expand(2, -1))
+    job = _Attention(batch, PagedKV(cache.keys, cache.keys, cache.table), attend, heads, shape.rank, mixed)
     own = (
         *(job.struct, _heads(q), structs.rows(kv), _rotary(layer.attend), layer.adjacent, structs.norm(layer.norm)),
         *(structs.rows(layer.up.flatten(0, 1)), shape.plain_dim, shape.value_dim, structs.rows(out)),
@@ -52,7 +55,9 @@ class _Attention:
         _, self.kv_heads, _, dim = keys.shape
         self._shape, self._heads, self._value_dim = batch.shape, heads, value_dim
         strides = (stride * size for stride in keys.stride()[:3])
-        pages = keys, cache.values, structs.TYPES[keys.dtype], *strides, self.kv_heads, dim, value_dim
+        assert (attend.scales is None) == keys.dtype.is_floating_point, "bytes need scales, and only they take them"
+        scales = (None, None) if attend.scales is None else structs.places(attend.scales)
+        pages = keys, cache.values, structs.TYPES[keys.dtype], *strides, self.kv_heads, dim, value_dim, scales
         queries = new(torch.float32, batch.shape.tokens, heads, dim)
         scoring = float(attend.cap or 0), attend.sinks, min(attend.window or _NO_WINDOW, _NO_WINDOW)
         self.struct = structs.batch(batch), pages, structs.grid(cache.table), heads, queries, scoring, structs.rows(out)

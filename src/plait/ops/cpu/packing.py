@@ -17,7 +17,7 @@ from plait.ops.cpu.memory import Regions, release_freed
 from plait.ops.reference import REFERENCE
 from plait.ops.types import Quantized
 
-_INTEGER_FORMATS = {"int8": 3, "int4": 4}
+_FORMATS = {"fp8": 3, "fp4": 4, "int8": 5, "int4": 6}
 _BLOCK = 32
 _REGIONS = Regions()
 
@@ -52,7 +52,7 @@ class Packed:
 
 
 def quantize(kernels: Kernels, rows: Tensor, form: Format) -> Quantized:
-    if form.code not in _INTEGER_FORMATS:
+    if not form.code.startswith("int"):
         return REFERENCE.quantize(rows, form)
     (count, inputs), bits = rows.shape, form.bits
     group = min(form.group or inputs, inputs)
@@ -98,13 +98,17 @@ def _lay_out(like: Tensor | Quantized, shape: tuple[int, ...], gated: bool, pane
     if isinstance(like, Tensor):
         form, grouping, planes, steps = structs.TYPES[like.dtype], (0, 0, 0), 0, math.ceil(inputs * like.itemsize / 4)
     else:
-        form, group, planes = _INTEGER_FORMATS[like.code], min(like.group, inputs), 1 + (like.zeros is not None)
+        form, group, planes = _FORMATS[like.code], min(like.group, inputs), 1 + (like.zeros is not None)
         grouping = group, math.ceil(inputs / group), math.ceil(group / _BLOCK)
-        steps = grouping[1] * grouping[2] * _BLOCK * like.bits // 32
+        if like.code.startswith("int"):
+            steps = grouping[1] * grouping[2] * _BLOCK * like.bits // 32
+        else:
+            assert group == inputs or group * like.bits % 32 == 0, "a group must be whole steps"
+            steps = math.ceil(inputs * like.bits / 32)
     panels = math.ceil(outputs / (panel >> gated))
     columns = math.prod(shape[:-2]) * panels * panel
     plane_bytes = round_up(columns * steps, 128) + 64  # so that the planes fall into different sets of the cache
-    scale_bytes = columns * grouping[1] * 2
+    scale_bytes = 0 if isinstance(like, Tensor) else round_up(columns * grouping[1] * like.scales.itemsize, 64)
     memory = _REGIONS.take(4 * plane_bytes + planes * scale_bytes + 4 * columns * (planes > 0))
     scales = memory.data_ptr() + 4 * plane_bytes
     places = plane_bytes, scales, (scales + scale_bytes) * (planes == 2), (scales + planes * scale_bytes) * (planes > 0)

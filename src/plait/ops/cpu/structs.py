@@ -11,7 +11,7 @@ from plait.ops.types import Activation, Clamp, Norm
 
 Fields = tuple[Any, ...]
 
-TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 3}  # bytes are E4M3 numbers
 _ACTIVATIONS = (None, *get_args(Activation))
 _TABLE_COLUMNS = [field.name for field in fields(types.Table)[2:]]
 

@@ -16,6 +16,17 @@ INLINE void narrow_to_8(char *at, ints x) {
     _mm_storel_epi64((__m128i *)at, _mm_packs_epi16(low_halves(x), low_halves(x)));
 }
 
+INLINE floats from_fp8(const char *at) {
+    __m128i moved = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)at)), 7);
+    return _mm256_cvtph_ps(moved & _mm_set1_epi16(~0x4000));
+}
+
+// The table has no room for signs. They come with the whole code, whose other bits the table cancels, to save a mask.
+INLINE floats from_fp4(words codes) {
+    words table = (words)(floats){0, .5, 1, 1.5, 2, 3, 4, 6} ^ (words) { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
+    return (floats)((words)_mm256_permutevar8x32_ps((floats)table, (__m256i)codes) ^ codes << 28);
+}
+
 INLINE void sum_four(float *sums, const floats *x) {
     floats first = _mm256_unpacklo_ps(x[0], x[1]) + _mm256_unpackhi_ps(x[0], x[1]);
     floats second = _mm256_unpacklo_ps(x[2], x[3]) + _mm256_unpackhi_ps(x[2], x[3]);

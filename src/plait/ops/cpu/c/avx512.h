@@ -10,6 +10,16 @@ INLINE bool any(ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m51
 INLINE void narrow_to_16(char *at, ints x) { _mm256_storeu_si256((__m256i *)at, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE void narrow_to_8(char *at, ints x) { _mm_storeu_si128((__m128i *)at, _mm512_cvtepi32_epi8((__m512i)x)); }
 
+INLINE floats from_fp8(const char *at) {
+    __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)at)), 7);
+    return _mm512_cvtph_ps(moved & _mm256_set1_epi16(~0x4000));
+}
+
+INLINE floats from_fp4(words codes) {
+    return _mm512_permutexvar_ps((__m512i)codes,
+                                 (floats){0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6});
+}
+
 INLINE void sum_four(float *sums, const floats *x) {
     floats first = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
     floats second = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);

@@ -106,6 +106,7 @@ KERNEL(merge, Decode) {  // a task is a token and a KV head
     Seen seen;
     find_seen(&seen, attention, token);
     i64 count = parts(seen.end - seen.first, seen.part_length), dim = attention->cache.value_dim;
+    float scale = scale_of(attention->cache.value_scales, task % attention->cache.heads);
     for (i64 head = task % attention->cache.heads * group, end = head + group; head < end; head++) {
         float sink = attention->sinks ? attention->sinks[head] : -INFINITY, largest = sink, weights[PARTS];
         const float *partial[PARTS];
@@ -122,7 +123,7 @@ KERNEL(merge, Decode) {  // a task is a token and a KV head
         EACH_VECTOR(at, dim) {
             floats sum = {0};
             for (i64 p = 0; p < count; p++) sum += weights[p] * get(as_row(partial[p] + 2), at, dim);
-            put(out, at, dim, sum * (1 / total));
+            put(out, at, dim, sum * (scale / total));
         }
     }
 }

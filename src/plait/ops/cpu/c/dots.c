@@ -58,6 +58,7 @@ INLINE void some_mix(int type, int queries, floats *sums, const Scores *weights,
 #define WITH_TYPE(call, type, ...)                                 \
     ((type) == BFLOAT16  ? WITH_COUNT(call, BFLOAT16, __VA_ARGS__) \
      : (type) == FLOAT16 ? WITH_COUNT(call, FLOAT16, __VA_ARGS__)  \
+     : (type) == FP8     ? WITH_COUNT(call, FP8, __VA_ARGS__)      \
                          : WITH_COUNT(call, FLOAT32, __VA_ARGS__))
 
 void dots(Scores *scores, const floats *queries, i64 count, const Chunk *chunk, const Chunk *next) {

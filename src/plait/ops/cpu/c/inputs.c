@@ -70,7 +70,7 @@ KERNEL(inputs, Inputs) {  // a task is a row
     i64 source = job->sources ? job->sources[task] : task, width = matrix->inputs, format = matrix->format;
     if (source < 0) return;
     char *out = job->out + task * job->stride;
-    if (format < INT8 && inputs_per_word(format) == 1)
+    if (format < FP8 && inputs_per_word(format) == 1)
         return read_normed((floats *)out, row_at(job->x, source), width, job->norm);
     floats numbers[parts(width, LANES)];
     read_normed(numbers, row_at(job->x, source), width, job->norm);
@@ -79,6 +79,9 @@ KERNEL(inputs, Inputs) {  // a task is a row
         round_row(INT8, matrix, (uint32_t *)out, as_row(numbers));
     else if (format == INT4)
         round_row(INT4, matrix, (uint32_t *)out, as_row(numbers));
+    else if (format >= FP8)  // a step may be longer than a vector
+        EACH_VECTOR(at, matrix->steps * passes(format))
+            store(FLOAT32, out + 4 * at, at < width ? numbers[at / LANES] : splat(0));
     else
         convert((Row){out, format}, as_row(numbers), parts(width, LANES) * LANES);
 }

@@ -19,7 +19,10 @@ typedef int64_t i64;
 #define UNROLLED _Pragma("GCC unroll 16") for
 
 enum { PAGE = 16, CACHE_LINE = 64 };
-enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };  // a tensor has one of the first three
+enum { FLOAT32, FLOAT16, BFLOAT16, FP8, FP4, INT8, INT4 };  // a tensor has one of the first three, or a cache FP8
+
+// An E4M3 number is read as the float16 with the same bits, which is so many times smaller. Its scale makes up for it.
+enum { FP8_SHORTFALL = 256 };
 
 typedef struct {
     char *data;  // null if the argument was left out
@@ -39,7 +42,7 @@ typedef struct {
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 parts(i64 whole, i64 part) { return (whole + part - 1) / part; }
-INLINE i64 item_bytes(i64 type) { return type == FLOAT32 ? 4 : 2; }
+INLINE i64 item_bytes(i64 type) { return type == FLOAT32 ? 4 : type == FP8 ? 1 : 2; }
 
 INLINE Row row_at(Rows rows, i64 index) { return (Row){rows.data ? rows.data + index * rows.stride : 0, rows.type}; }
 INLINE Row from(Row row, i64 first) { return (Row){row.data ? row.data + first * item_bytes(row.type) : 0, row.type}; }

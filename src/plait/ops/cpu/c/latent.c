@@ -35,7 +35,7 @@ KERNEL(store_latent, Latent) {  // a task is a token
     read_normed(entry, row_at(job->kv, task), cache->value_dim, job->norm);
     read_turned((float *)entry + cache->value_dim, from(row_at(job->kv, task), cache->value_dim), job, task);
     Row stored = {cache->keys + entry_offset(cache, batch->places.rows[task], 0, batch->slots[task]), cache->type};
-    convert(stored, as_row(entry), cache->key_dim);
+    store_entry(stored, entry, cache->key_dim, scale_of(cache->key_scales, 0));
 }
 
 INLINE Row query_head(const Latent *job, i64 token, i64 head) {
@@ -60,7 +60,8 @@ KERNEL(absorb, Latent) {  // a task is TOKENS tokens and a head, as in the next
         float *query = memcpy(query_at(attention, first + t, head), sums[t], 4 * rank);
         read_turned(query + rank, from(query_head(job, first + t, head), job->plain_dim), job, first + t);
         i64 dim = attention->cache.key_dim;
-        EACH_VECTOR(at, dim) put(as_row(query), at, dim, get(as_row(query), at, dim) * (float)job->scale);
+        float scale = job->scale * scale_of(attention->cache.key_scales, 0);
+        EACH_VECTOR(at, dim) put(as_row(query), at, dim, get(as_row(query), at, dim) * scale);
     }
 }
 

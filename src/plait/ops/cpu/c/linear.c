@@ -20,15 +20,6 @@ typedef struct {
     Sums *sums;
 } Tile;
 
-INLINE words weights_of(int format, const char *vector, int pass) {
-    if (format == FLOAT16) return (words)from_float16(vector + pass * 2 * LANES);
-    words packed = *(const words *)vector;
-    if (passes(format) == 1) return packed;
-    if (format == BFLOAT16) return pass ? packed & 0xFFFF0000 : packed << 16;
-    uint32_t lowest = inputs_per_word(format) == 4 ? 0x01010101 : 1;
-    return packed >> pass * weight_bits(format) & lowest * (2 * middle_code(format) - 1);
-}
-
 INLINE const uint32_t *row_words(const Tile *tile, int row) {
     return (const uint32_t *)(tile->inputs + row * tile->stride);
 }
@@ -57,6 +48,19 @@ INLINE void float_tile(int format, int rows, int vectors, Tile tile) {
     EACH_SUM(r, v) tile.sums[r][v] = sums[r][v].real;
 }
 
+INLINE void scaled_tile(int format, int rows, int vectors, Tile tile) {
+    EACH_SUM(r, v) tile.sums[r][v] = splat(0);
+    i64 group = tile.matrix->group, end = tile.matrix->inputs, bytes = LANES * scale_bytes(format);
+    for (i64 at = 0; at < end; tile.scales += VECTORS * bytes) {
+        Sum sums[LONGEST_TILE][VECTORS];
+        EACH_SUM(r, v) sums[r][v].real = splat(0);
+        for (i64 stop = least(at + group, end); at < stop; at += passes(format))
+            step(format, rows, vectors, &tile, at, sums, true);
+        ask_for(tile.scales + BYTES_UNDER_WAY / VECTORS, vectors * bytes);
+        EACH_SUM(r, v) tile.sums[r][v] += sums[r][v].real * load(scale_type(format), tile.scales + v * bytes);
+    }
+}
+
 INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
     EACH_SUM(r, v) tile.sums[r][v] = splat(0);
     i64 blocks = tile.matrix->blocks, end = tile.matrix->groups * blocks * block_words(format), left = blocks;
@@ -72,7 +76,7 @@ INLINE void integer_tile(int format, int rows, int vectors, Tile tile) {
         EACH_SUM(r, v)
             tile.sums[r][v] += closing(sums[r][v]) * (scales[v] * *(const float *)(row_words(&tile, r) + at));
         if (!--left) {
-            tile.scales += SCALE_BYTES;
+            tile.scales += PANEL * scale_bytes(format);
             left = blocks;
         }
     }
@@ -85,6 +89,8 @@ INLINE void sized_tile(int format, int rows, const Tile *tile) {
     if (rows > tile_rows(format)) return;
     if (format >= INT8)
         integer_tile(format, rows, tile_vectors(rows), *tile);
+    else if (format >= FP8)
+        scaled_tile(format, rows, tile_vectors(rows), *tile);
     else
         float_tile(format, rows, tile_vectors(rows), *tile);
 }
@@ -106,10 +112,13 @@ INLINE void sized_tile(int format, int rows, const Tile *tile) {
 ANY_TILE(float32_tile, FLOAT32)
 ANY_TILE(float16_tile, FLOAT16)
 ANY_TILE(bfloat16_tile, BFLOAT16)
+ANY_TILE(fp8_tile, FP8)
+ANY_TILE(fp4_tile, FP4)
 ANY_TILE(int8_tile, INT8)
 ANY_TILE(int4_tile, INT4)
 
-static void (*const TILES[])(int, const Tile *) = {float32_tile, float16_tile, bfloat16_tile, int8_tile, int4_tile};
+static void (*const TILES[])(int, const Tile *) = {float32_tile, float16_tile, bfloat16_tile, fp8_tile,
+                                                   fp4_tile,     int8_tile,    int4_tile};
 
 typedef struct {
     i64 panel, first, vectors;  // so many of the panel's vectors, from `first` on
@@ -121,7 +130,7 @@ static void multiply(const Packed *matrix, Piece piece, const char *inputs, i64 
     Tile tile = {matrix, .plane_bytes = matrix->plane_bytes, .stride = stride, .pace = parts(sizeof(words), tiles)};
     for (i64 v = 0; v < piece.vectors; v += tile_vectors(rows)) {
         tile.weights = (const char *)first_step(matrix, piece.panel, piece.first + v);
-        tile.scales = matrix->scales + scale_offset(matrix, piece.panel, 0) + (piece.first + v) * 2 * LANES;
+        tile.scales = matrix->scales + scale_offset(matrix, piece.panel, 0, (piece.first + v) * LANES);
         tile.ahead = tile.weights + (tiles == 1 ? BYTES_UNDER_WAY / tile_vectors(rows) : panel_bytes);
         for (i64 left = tiles, row = 0; left; left--) {
             i64 own = parts(rows - row, left);
@@ -139,7 +148,7 @@ static void add_zero_points(const Packed *matrix, Piece piece, const char *input
     const char *group_sums = inputs + 4 * matrix->groups * matrix->blocks * block_words(matrix->format);
     for (i64 group = 0; group < matrix->groups; group++)
         for (i64 v = 0; v < piece.vectors; v++) {
-            i64 offset = scale_offset(matrix, piece.panel, group) + (piece.first + v) * 2 * LANES;
+            i64 offset = scale_offset(matrix, piece.panel, group, (piece.first + v) * LANES);
             floats shift = from_float16(matrix->zeros + offset) * from_float16(matrix->scales + offset);
             for (i64 r = 0; r < rows; r++) sums[r][v] += shift * ((const float *)(group_sums + r * stride))[group];
         }

@@ -35,6 +35,18 @@ INLINE void to_float16(char *at, floats x) {
 }
 #endif
 
+// E4M3 numbers over FP8_SHORTFALL. They pass through float16, whose subnormals cost nothing. NaN reads as 480.
+INLINE floats from_fp8(const char *at) {
+    shorts moved = __builtin_convertvector(*(const bytes *)at, shorts) << 7 & 0xBFFF;
+    return from_float16((const char *)&moved);
+}
+
+// The E2M1 numbers in the lanes' lowest four bits.
+INLINE floats from_fp4(words codes) {
+    ints size = (ints)codes & 7, bits = (2 * 126 + (size & (size > 1))) << 22;
+    return (floats)((words)(bits & (size > 0)) | codes >> 3 << 31);
+}
+
 // The sum of each of four vectors' lanes.
 INLINE void sum_four(float *sums, const floats *x) {
     UNROLLED(int i = 0; i < 4; i++) sums[i] = (x[i][0] + x[i][1]) + (x[i][2] + x[i][3]);

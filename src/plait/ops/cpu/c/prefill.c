@@ -87,9 +87,10 @@ static void attend(const Attention *job, i64 kv_head, i64 first_query, i64 count
         }
     }
 
+    float scale = scale_of(cache->value_scales, kv_head);
     for (i64 q = 0; q < count; q++) {
         i64 own = first_query + q, head = kv_head * group + own % group, lane = q % BUNDLE;
-        float *out = (float *)values, factor = 1 / ((float *)softmaxes[q / BUNDLE].total)[lane];
+        float *out = (float *)values, factor = scale / ((float *)softmaxes[q / BUNDLE].total)[lane];
         for (i64 d = 0; d < value_dim; d++) out[d] = ((float *)sums[q / BUNDLE][d])[lane] * factor;
         convert(from(row_at(job->out, own / group), head * value_dim), as_row(out), value_dim);
     }

@@ -32,17 +32,18 @@ KERNEL(rotate, Rotate) {  // a task is a token and a KV head
         ask_for(cache->values + offset, dim * item_bytes(cache->type));
     }
     floats x[parts(dim, LANES)];
+    float key_scale = scale_of(cache->key_scales, kv_head), scale = job->scale * key_scale;
     for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++) {
         read_normed(x, head_at(job->q, token, head), dim, job->q_norm);
         turn((float *)x, &job->rotary, position);
         Row query = as_row(query_at(attention, token, head));
-        EACH_VECTOR(at, dim) put(query, at, dim, x[at / LANES] * (float)job->scale);
+        EACH_VECTOR(at, dim) put(query, at, dim, x[at / LANES] * scale);
     }
     if (!job->k.rows.data) return;
     read_normed(x, head_at(job->k, token, kv_head), dim, job->k_norm);
     turn((float *)x, &job->rotary, position);
-    convert((Row){cache->keys + offset, cache->type}, as_row(x), dim);
+    store_entry((Row){cache->keys + offset, cache->type}, x, dim, key_scale);
     read_row(x, head_at(job->v, token, kv_head), dim);
     if (job->v_norm) normalize(x, dim, (Norm){.eps = job->q_norm.eps});
-    convert((Row){cache->values + offset, cache->type}, as_row(x), dim);
+    store_entry((Row){cache->values + offset, cache->type}, x, dim, scale_of(cache->value_scales, kv_head));
 }

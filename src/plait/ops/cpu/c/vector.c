@@ -27,6 +27,8 @@ void read_row(floats *target, Row source, i64 width) {
         read_as(BFLOAT16, target, source.data, width);
     else if (source.type == FLOAT16)
         read_as(FLOAT16, target, source.data, width);
+    else if (source.type == FP8)
+        read_as(FP8, target, source.data, width);
     else
         read_as(FLOAT32, target, source.data, width);
 }

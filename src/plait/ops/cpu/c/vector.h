@@ -49,7 +49,8 @@ INLINE float largest_of(floats x) {
 
 INLINE floats load(i64 type, const char *at) {
     if (type == BFLOAT16) return (floats)(widen(at) << 16);
-    return type == FLOAT16 ? from_float16(at) : *(const unaligned *)at;
+    if (type == FLOAT32) return *(const unaligned *)at;
+    return type == FLOAT16 ? from_float16(at) : from_fp8(at);
 }
 
 INLINE void store(i64 type, char *at, floats x) {
