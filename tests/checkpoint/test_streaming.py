@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 import plait
 from plait.checkpoint import reader, sources
+from plait.checkpoint.contents import Contents
 from plait.checkpoint.files import _in_files
 from plait.checkpoint.layouts import usual_layout
 from plait.checkpoint.sources import FileWeights
@@ -50,7 +51,7 @@ def filled(source, weight, share):
 def test_shards_shares_and_views_of_stacked_experts(tiny, name, ranks, monkeypatch):
     stored, fills = opened(tiny(name).folder)
     fills = [(weight, weight.share(SimpleNamespace(index=ranks - 1, count=ranks))) for weight, _ in fills]
-    streamed, mapped = FileWeights(stored, fills, THROUGH), FileWeights(stored)
+    streamed, mapped = FileWeights(Contents(stored), fills, THROUGH), FileWeights(Contents(stored))
     assert torch.equal(filled(streamed, *fills[-1]), filled(mapped, *fills[-1]))  # out of turn
     expected = [filled(mapped, *fill) for fill in fills]
     monkeypatch.delattr("plait.checkpoint.sources._mapped_rows")
@@ -65,7 +66,7 @@ def test_tied_tensors_are_compared_to_their_last_number(tmp_path):
     other[-1, -1] += 1
     save_file({"first": first, "copy": first.clone(), "other": other}, path := tmp_path / "model.safetensors")
     stored = _in_files([path])
-    same = FileWeights(stored, through=THROUGH).same_values
+    same = FileWeights(Contents(stored), through=THROUGH).same_values
     assert same(stored["first"], stored["copy"]) and not same(stored["first"], stored["other"])
     assert not same(stored["first"], replace(stored["copy"], shape=(99, 70)))
 
@@ -73,7 +74,7 @@ def test_tied_tensors_are_compared_to_their_last_number(tmp_path):
 def test_a_file_that_is_cut_short_while_it_is_read(tiny, tmp_path):
     stored, fills = opened(folder := shutil.copytree(tiny().folder, tmp_path / "model"))
     os.truncate(folder / "model.safetensors", 100_000)
-    source = FileWeights(stored, fills, THROUGH)
+    source = FileWeights(Contents(stored), fills, THROUGH)
     with pytest.raises(plait.ConfigError, match=r"model\.safetensors is truncated"):
         for fill in fills:
             filled(source, *fill)
@@ -89,6 +90,6 @@ def test_a_file_that_is_larger_than_the_memory(tmp_path):
         file.write(len(header).to_bytes(8, "little") + header)
         file.seek(hole, os.SEEK_CUR)
         file.write(struct.pack("<2f", 3, 4))
-    FileWeights(_in_files([path])).fill(target := torch.empty(2), Weight("last", (2,)), (slice(0, 2),))
+    FileWeights(Contents(_in_files([path]))).fill(target := torch.empty(2), Weight("last", (2,)), (slice(0, 2),))
     path.unlink()
     assert target.tolist() == [3, 4]

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import plait
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
+from plait.config.formats import AT_LOAD, HEAD_AT_LOAD
 from plait.config.weights import count_weights, stored_bytes
 from plait.ops.cpu import cpu_ops
 from plait.ops.cpu.build import chosen_tiles
@@ -21,6 +22,7 @@ from plait.runner.load import survey_model
 from tests.support.checkpoints import HYBRIDS, MIXTURES, Oracle, greedy, random_ids
 from tests.support.cores import OpenEngine, assert_replayed, meta, preset_of, spec_of
 from tests.support.drafters import CHAIN, assistant, blurred, drafted_by
+from tests.support.kernels import GPU
 
 PROMPT = random_ids(330)
 
@@ -30,14 +32,17 @@ def scores(engine, prompt):
     return torch.tensor([entry[0] for entry in result["meta_info"]["input_token_logprobs"][1:]])
 
 
-@pytest.mark.parametrize(("method", "bits"), [("int8", 8), ("int4", 4)])
+@pytest.mark.parametrize("method", AT_LOAD)
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_the_reference_ops_equal_transformers_on_the_rounded_weights(tiny, name, method, bits):
+def test_it_equals_transformers_on_the_rounded_weights(tiny, name, method):
+    """With the reference's ops on a CPU, whose own kernels round the inputs of integer weights too."""
     model, prompt = copy.deepcopy(tiny(name).model), PROMPT[:40]
     for key, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data = dequantize(quantize(module.weight.data, 8 if key == "lm_head" else bits, 32))
-    engine = OpenEngine(tiny(name).folder, REFERENCE, device="cpu", quantization=method)
+        if isinstance(module, torch.nn.Linear) and (
+            form := (HEAD_AT_LOAD if key == "lm_head" else AT_LOAD).get(method)
+        ):
+            module.weight.data = dequantize(quantize(module.weight.data, form))
+    engine = OpenEngine(tiny(name).folder, None if GPU or method == "fp8" else REFERENCE, quantization=method)
     Oracle(model).assert_greedy(prompt, engine.generate(prompt, greedy(6), return_logprob=True))
 
 
@@ -66,12 +71,12 @@ def test_drafts_change_no_answer(tiny, name, method):
     assert drafted["output_ids"] == alone["output_ids"] and drafted["meta_info"]["spec_verify_ct"] < 29
 
 
-@pytest.mark.parametrize("method", ["int8", "int4"])
+@pytest.mark.parametrize("method", AT_LOAD)
 @pytest.mark.parametrize("preset", ["llama-3.2-1b", "qwen3.5-9b", "qwen3-30b-a3b", "deepseek-v2-lite"])
 def test_the_plan_counts_the_bytes_that_are_loaded(preset, method):
     spec = preset_of(preset, quantization=method, json_model_override_args={"num_hidden_layers": 4}).target.spec
     planned = sum(stored_bytes(spec, weights) for weights in count_weights(spec))
-    assert survey_model(spec)[0].bytes == pytest.approx(planned, rel=0.02 if spec.latent else 0.005)
+    assert survey_model(spec)[0].bytes == pytest.approx(planned, rel=0.005)
 
 
 def test_a_draft_model_is_rounded_with_its_target_and_an_assistant_is_not(tiny):
@@ -84,12 +89,6 @@ def test_a_draft_model_is_rounded_with_its_target_and_an_assistant_is_not(tiny):
 def test_the_fallback_refuses_it(tiny):
     with pytest.raises(plait.ConfigError, match=r"fallback cannot serve it: .* leave quantization out"):
         plait.Engine(tiny().folder, model_impl="transformers", quantization="int8")
-
-
-@pytest.mark.gpu
-def test_a_gpu_refuses_it(tiny):
-    with pytest.raises(plait.ConfigError, match="Only the CPU has kernels for int4; use the device cpu"):
-        plait.Engine(tiny().folder, quantization="int4")
 
 
 PEAK = """

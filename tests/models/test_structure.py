@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from plait.checkpoint.contents import Contents
 from plait.checkpoint.files import list_tensors
 from plait.checkpoint.layouts import usual_layout
 from plait.checkpoint.sources import FileWeights
@@ -33,7 +34,7 @@ def prompt_step(checkpoint, ops, ranks):
     spec = spec_of(checkpoint.folder, dtype="float32")
     layers = spec.split(ranks.count).layers
     stored = list_tensors(find_model(str(checkpoint.folder)))
-    weights = FileWeights(usual_layout(stored, spec.kin.renames))
+    weights = FileWeights(Contents(usual_layout(stored, spec.kin.renames)))
     kit = Kit(spec, plan_memory(layers, spec.dtype), weights, ops, ranks, torch.device("cpu"))
     runner = Runner(build_model(kit), kit, Limits(slabs=8, rows=1, step_tokens=32, request_tokens=32))
     pages = [

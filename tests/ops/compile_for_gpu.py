@@ -11,7 +11,20 @@ from triton.runtime.jit import JITFunction
 
 from plait.config.latent import LatentShape
 from plait.config.routing import Routing
-from plait.ops.cuda import CUDA, attention, card, clusters, convolve, delta, experts, latent, linear, rowwise, within
+from plait.ops.cuda import (
+    CUDA,
+    attention,
+    card,
+    clusters,
+    convolve,
+    delta,
+    experts,
+    latent,
+    linear,
+    packed,
+    rowwise,
+    within,
+)
 from plait.ops.types import Attend, Delta, Grams, Latent, Layout, Masks, Mixture, Norm, PagedKV, Router, Shape, States
 from plait.protocol.limits import Limits
 from plait.state.table import TokenTable
@@ -26,8 +39,8 @@ class NoDriver:
 
 def compile_all(capability, shared_bytes):
     triton.runtime.driver.set_active(NoDriver(capability))
-    for module in (attention, clusters, convolve, delta, experts, latent, linear, rowwise, within):
-        module.card = lambda device: card.Card(132, shared_bytes, capability // 10)
+    for module in (attention, clusters, convolve, delta, experts, latent, linear, packed, rowwise, within):
+        module.card = lambda device: card.Card(132, shared_bytes, capability // 10, capability >= 89)
     kernels, launch = [], JITFunction.run
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **{**options, "warmup": True}))
 

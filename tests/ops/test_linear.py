@@ -60,7 +60,7 @@ def test_many_rows_take_their_gate_inside_the_product_on_hopper(dtype, fused, ro
     if GPU and card.card(DEVICE).generation != 9:
         pytest.skip("only Hopper takes this kernel")
     if not GPU:
-        monkeypatch.setattr(linear, "card", lambda device: card.Card(4, 227 << 10, 9))
+        monkeypatch.setattr(linear, "card", lambda device: card.Card(4, 227 << 10, 9, True))
         monkeypatch.setattr(card.Card, "launch", {"PDL": False})
     monkeypatch.setattr(linear.rowwise, "activate", None)
     outputs = share * card.card(DEVICE).processors // 8 * 8

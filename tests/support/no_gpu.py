@@ -23,7 +23,7 @@ def pretend(capability=90, shared_bytes=227 << 10):
     )
     for name, module in list(sys.modules.items()):
         if name.startswith("plait.ops.cuda.") and module is not card and hasattr(module, "card"):
-            module.card = lambda device: card.Card(132, shared_bytes, capability // 10)
+            module.card = lambda device: card.Card(132, shared_bytes, capability // 10, capability >= 89)
 
     def nothing(*args, **options):
         return None

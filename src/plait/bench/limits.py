@@ -10,7 +10,6 @@ import torch
 
 from plait.bench.workloads import Workload
 from plait.config.cost import Cost
-from plait.config.quantization import LOAD_GROUP
 from plait.config.spec import ModelSpec
 from plait.ops import ops_for
 
@@ -64,10 +63,17 @@ def _arithmetic_rate(device: torch.device, spec: ModelSpec) -> float:
     side, ops = 8192 if device.type == "cuda" else 1024, ops_for(device)
     matrix = torch.randn(side, side, device=device, dtype=getattr(torch, spec.dtype))
     products = [partial(torch.nn.functional.linear, matrix, matrix)]
-    if device.type == "cpu":  # where torch may be faster in float32, and plait's own kernel faster still
-        wide, bits = matrix.float(), spec.quantization and spec.quantization.bits
-        packed = ops.pack(matrix.shape, [ops.quantize(matrix, bits, LOAD_GROUP) if bits else matrix], False)
-        products += [partial(torch.nn.functional.linear, wide, wide), partial(ops.linear, matrix, packed)]
+    if device.type == "cpu":  # where torch may be faster in float32
+        products.append(partial(torch.nn.functional.linear, *[matrix.float()] * 2))
+    form = spec.quantization and spec.quantization.format_of("")
+    if form or device.type == "cpu":
+        packed = ops.pack(matrix.shape, [ops.quantize(matrix, form) if form else matrix], False)
+        products.append(partial(ops.linear, matrix, packed))
+    if form and form.code == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
+        narrow, one = matrix.to(torch.float8_e4m3fn), torch.ones((), device=device)
+        products.append(
+            partial(torch._scaled_mm, narrow, narrow.T, one, one, out_dtype=matrix.dtype, use_fast_accum=True)
+        )
     return 2 * side**3 / min(_seconds(product, device, 0.5) for product in products)
 
 

@@ -1,9 +1,12 @@
 """Which safetensors files make up a checkpoint, and what they hold."""
 
+import errno
 import glob
 import json
+import math
+import mmap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,6 +19,7 @@ from plait.protocol.errors import ConfigError, shown
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 INTEGERS = {"I64": torch.int64, "I32": torch.int32}
+_TYPES = FLOATS | INTEGERS | {"I8": torch.int8} | dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), torch.uint8)
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "pytorch_model.bin.index.json")
@@ -31,8 +35,26 @@ class StoredTensor:
     file_shape: tuple[int, ...]  # of the same
     part: Callable[[Tensor], Tensor] = lambda whole: whole  # it may be only a view of that
 
+    @property
+    def readable(self) -> bool:
+        return self.dtype in _TYPES and 0 not in self.file_shape
+
     def outline(self) -> Tensor:
-        return self.part(torch.empty(self.file_shape, dtype=(FLOATS | INTEGERS)[self.dtype], device="meta"))
+        return self.part(torch.empty(self.file_shape, dtype=_TYPES.get(self.dtype), device="meta"))
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> "StoredTensor":
+        return replace(self, shape=tuple(view(self.outline()).shape), part=lambda whole: view(self.part(whole)))
+
+    def mapped(self) -> Tensor:
+        """A view of the file, of which nothing has been read yet. The whole file might be too large to map."""
+        dtype, skipped = _TYPES[self.dtype], self.offset % mmap.ALLOCATIONGRANULARITY
+        size = skipped + math.prod(self.file_shape) * dtype.itemsize
+        try:
+            with self.path.open("rb") as file:
+                memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=self.offset - skipped)
+        except (OSError, ValueError) as error:
+            raise MemoryError() if getattr(error, "errno", 0) == errno.ENOMEM else damaged(self.path, error) from None
+        return self.part(torch.frombuffer(memory, dtype=dtype, offset=skipped).view(self.file_shape))
 
 
 Slice = tuple[StoredTensor, tuple[slice, ...]]
@@ -68,6 +90,10 @@ def _in_files(paths: list[Path]) -> dict[str, StoredTensor]:
         except (SafetensorError, OSError) as error:
             raise damaged(path, error) from None
     return tensors
+
+
+def mismatched(problem: str) -> ConfigError:
+    return ConfigError(f"{problem}; check that config.json and the weights belong together and are complete.")
 
 
 def damaged(path: Path, cause: object) -> ConfigError:

@@ -14,7 +14,16 @@ from plait.protocol.errors import ConfigError, shown
 
 _LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?(?P<rest>(?P<outer>lm_head\.|mtp\.)?.*)")
 _HEADS = re.compile(r"(lm_head|mtp|score|\d+_Dense)\.")
-_FUSED = re.compile(r"(?P<experts>.*\.experts)\.(?P<parts>gate_up|down)_proj(?P<bias>_bias)?")
+_FUSED = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<parts>gate_up|down)_proj(?P<kind>_bias|_blocks|_scales|_scale_inv)?"
+)
+_KINDS = {  # what each expert's part is called, and the stacked tensor's axes
+    None: ("weight", 3),
+    "_bias": ("bias", 2),
+    "_blocks": ("weight_packed", 4),
+    "_scales": ("weight_scale", 3),
+    "_scale_inv": ("weight_scale_inv", 3),
+}
 
 
 def usual_layout(tensors: Mapping[str, StoredTensor], renames: Mapping[str, str]) -> dict[str, StoredTensor]:
@@ -43,22 +52,22 @@ def _text_model(tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTenso
 
 
 def _one_by_one(tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
-    """A layer's experts may be stacked in two tensors. Those with biases are transposed, and gate and up alternate."""
+    """A layer's experts may be stacked in two tensors. With biases, gate and up alternate and floats are transposed."""
     for name, tensor in tensors.items():
         match = _FUSED.fullmatch(name)
-        if not match or len(tensor.shape) != (2 if match["bias"] else 3) or tensor.shape[0] > 2 * MOST_EXPERTS:
+        if not match or len(tensor.shape) != _KINDS[match["kind"]][1] or tensor.shape[0] > 2 * MOST_EXPERTS:
             yield name, tensor
             continue
         biased, parts = f"{match['experts']}.gate_up_proj_bias" in tensors, match["parts"].split("_")
-        outline, kind = torch.empty(tensor.shape, device="meta"), "bias" if match["bias"] else "weight"
+        outline, kind = torch.empty(tensor.shape, device="meta"), _KINDS[match["kind"]][0]
         for index, part in enumerate(parts):
-            view = partial(_expert, index=index, parts=len(parts), biased=biased)
+            view = partial(_expert, index=index, parts=len(parts), biased=biased, turned=biased and kind == "weight")
             shape = tuple(view(outline, expert=0).shape) if len(outline) else ()
             for expert in range(len(outline)):
                 own = replace(tensor, shape=shape, part=partial(view, expert=expert))
                 yield f"{match['experts']}.{expert}.{part}_proj.{kind}", own
 
 
-def _expert(stacked: Tensor, expert: int, index: int, parts: int, biased: bool) -> Tensor:
-    own = stacked[expert]
-    return own.t()[index::parts] if biased else own.tensor_split(parts)[index]
+def _expert(stacked: Tensor, expert: int, index: int, parts: int, biased: bool, turned: bool) -> Tensor:
+    own = stacked[expert].t() if turned else stacked[expert].flatten(1) if stacked.ndim == 4 else stacked[expert]
+    return own[index::parts] if biased else own.tensor_split(parts)[index]

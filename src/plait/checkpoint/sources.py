@@ -1,12 +1,11 @@
 """Where a model's weights come from: nowhere (to survey them), a random generator, or files."""
 
-import errno
 import math
-import mmap
 import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -16,55 +15,86 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from plait.checkpoint.files import FLOATS, INTEGERS, Slice, StoredTensor, damaged
+from plait.checkpoint.contents import Contents
+from plait.checkpoint.files import FLOATS, INTEGERS, Slice, StoredTensor, mismatched
+from plait.checkpoint.packed import Share
+from plait.checkpoint.packings import PARTS
 from plait.checkpoint.reader import streamed
+from plait.config.formats import Format
 from plait.config.logs import Meter
-from plait.config.quantization import rounded_bytes
 from plait.layers.kit import Weight
+from plait.ops.reference.quantized import dequantize, order_of
+from plait.ops.types import Quantized
 from plait.protocol.errors import ConfigError
 
 _SLICE_ELEMENTS = 1 << 26
 _MAPPED_ELEMENTS = 1 << 19  # at a time, since a file's pages count as the process's memory while they are mapped
+_PACKED_ELEMENTS = 1 << 23  # more, since some are stored transposed, where any slice touches all pages
 
-Fill = tuple[Weight, tuple[slice, ...]]
+Fill = tuple[Weight, Share]
 
 
-class Survey:
+class _Fileless:
+    formats: Mapping[str, Format] | None = None
+
+    def read(self, weight: Weight, share: Share, dtype: torch.dtype) -> Iterator[Quantized]:
+        return iter(())
+
+    def mapped(self, weight: Weight) -> None:
+        return None
+
+    def cache_scale(self, attention: str, plane: str) -> None:
+        return None
+
+
+class Survey(_Fileless):
     """Records what a model asks for, so that it can be checked before anything is allocated."""
 
-    def __init__(self) -> None:
+    def __init__(self, formats: Mapping[str, Format] | None = None) -> None:
+        self.formats = formats
         self.weights: dict[str, Weight] = {}
         self.fills: list[Fill] = []  # in order
         self.bytes = 0
         self.table_bytes = 0  # of lookup tables, which `bytes` leaves out
 
-    def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
+    def fill(self, target: Tensor, weight: Weight, share: Share) -> None:
+        self._note(weight, share, target.dtype)
+
+    def read(self, weight: Weight, share: Share, dtype: torch.dtype) -> Iterator[Quantized]:
+        self._note(weight, share, dtype)
+        return iter(())
+
+    def _note(self, weight: Weight, share: Share, dtype: torch.dtype) -> None:
         self.weights[weight.name] = weight
         self.fills.append((weight, share))
+        size = int(_count(share) * (weight.format.weight_bytes if weight.format else dtype.itemsize))
         if weight.lookup:
-            self.table_bytes += target.nbytes
+            self.table_bytes += size
         else:
-            self.bytes += int(target.numel() * rounded_bytes(weight.bits)) if weight.bits else target.nbytes
+            self.bytes += size
 
-    def mapped(self, weight: Weight) -> None:
-        return None
-
-    def check(self, stored: Mapping[str, StoredTensor], unused: str) -> None:
+    def check(self, contents: Contents, unused: str) -> None:
         """A weight left unfilled or a tensor with no place would mean serving nonsense."""
-        way_out = "check that config.json and the weights belong together and are complete"
+        stored, packed = contents.plain, contents.packed or {}
         orderings = {name for name, weight in self.weights.items() if weight.ordering}
         if cast := next((name for name in orderings if name in stored and stored[name].dtype not in INTEGERS), None):
             raise ConfigError(f"{cast} holds token ids, but as {stored[cast].dtype}; use the published checkpoint.")
-        numbers = (name for name in stored if name not in orderings and not re.fullmatch(unused, name))
-        if packed := next((name for name in numbers if stored[name].dtype not in FLOATS), None):
-            raise ConfigError(f"{packed} is quantized as {stored[packed].dtype}; use the model's 16-bit release.")
-        if missing := [name for name in self.weights if name not in stored]:
-            raise ConfigError(f"The checkpoint lacks {some_names(missing)}; {way_out}.")
-        if spare := [name for name in stored if name not in self.weights and not re.fullmatch(unused, name)]:
-            raise ConfigError(f"The model has no place for the checkpoint's {some_names(spare)}; {way_out}.")
-        for name, weight in self.weights.items():
-            if stored[name].shape != weight.shape:
-                raise ConfigError(f"{name} is {stored[name].shape} where the config implies {weight.shape}; {way_out}.")
+        used = [name for name in stored if name in self.weights or not re.fullmatch(unused, PARTS.sub(".weight", name))]
+        narrow = [name for name in used if name not in orderings and stored[name].dtype not in FLOATS]
+        if narrow and (contents.packed is None or narrow[0] in self.weights):
+            raise mismatched(f"{narrow[0]} is quantized as {stored[narrow[0]].dtype}, and the config does not say how")
+        if missing := [name for name in self.weights if name not in stored and name not in packed]:
+            raise mismatched(f"The checkpoint lacks {some_names(missing)}")
+        if spare := [name for name in used if name not in self.weights or name in packed]:
+            raise mismatched(f"The model has no place for the checkpoint's {some_names(spare)}")
+        for name in used:
+            if stored[name].shape != (shape := self.weights[name].shape):
+                raise mismatched(f"{name} is {stored[name].shape} where the config implies {shape}")
+
+    @property
+    def widened(self) -> list[str]:
+        """Weights that are stored quantized, but that their ops read only as plain numbers."""
+        return [name for name, weight in self.weights.items() if name in (self.formats or ()) and not weight.format]
 
     def twins(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """By weight's name, the tensor that a tied model takes for its copy."""
@@ -73,13 +103,13 @@ class Survey:
         }
 
 
-class RandomWeights:
+class RandomWeights(_Fileless):
     """Made where they are used, and the same at every start."""
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
+    def fill(self, target: Tensor, weight: Weight, share: Share) -> None:
         if weight.neutral is not None:
             target.fill_(weight.neutral)
         elif weight.ordering:
@@ -94,35 +124,46 @@ class RandomWeights:
                     )
                 )
 
-    def mapped(self, weight: Weight) -> None:
-        return None
-
 
 class FileWeights:
-    def __init__(
-        self, stored: Mapping[str, StoredTensor], wanted: Sequence[Fill] = (), through: torch.device | None = None
-    ) -> None:
+    def __init__(self, contents: Contents, wanted: Sequence[Fill] = (), through: torch.device | None = None) -> None:
         """Progress is a share of the `wanted` fills. If those go `through` a device, they are read ahead, in order."""
-        self._stored, self._through = stored, through
-        total = sum(math.prod(axis.stop - axis.start for axis in share) for _, share in wanted)
-        self._meter = Meter("Reading weights", total)
+        self._stored, self._packed, self._through = contents.plain, contents.packed or {}, through
+        self.formats: Mapping[str, Format] | None = contents.formats
+        self._cache_scales = contents.cache_scales
+        self._meter = Meter("Reading weights", sum(_count(share) for _, share in wanted))
         self._due = deque(wanted if through else ())
-        self._ahead = self._read(
-            chain.from_iterable(self._slices(stored[weight.name], share) for weight, share in wanted)
-        )
+        self._ahead = self._read(chain.from_iterable(self._slices(*fill) for fill in wanted))
 
-    def fill(self, target: Tensor, weight: Weight, share: tuple[slice, ...]) -> None:
-        due, done = self._due and self._due[0] == (weight, share) and self._due.popleft(), 0
-        for own in self._slices(self._stored[weight.name], share):
-            rows = next(self._ahead) if due else _mapped_rows(own)
+    def fill(self, target: Tensor, weight: Weight, share: Share) -> None:
+        parts: Iterator[Tensor]
+        if weight.name in self._packed:
+            parts = (
+                _widened(rows, self._packed[weight.name].format) for rows in self.read(weight, share, target.dtype)
+            )
+        else:
+            parts = self._entries(weight, share)
+        done = 0
+        for rows in parts:
             target[done : (done := done + len(rows))].copy_(rows)
-            self._meter.advance(rows.numel())
-        if not self._due:
-            self._ahead.close()
 
-    def mapped(self, weight: Weight) -> Tensor:
+    def read(self, weight: Weight, share: Share, dtype: torch.dtype) -> Iterator[Quantized]:
+        packed, entries, columns = self._packed[weight.name], self._entries(weight, share), share[1]
+        whole = columns == slice(0, packed.shape[1])
+        if not whole and (packed.format.order or columns.start % (packed.format.group or 1)):
+            raise ConfigError(f"{weight.name} cannot be split at input {columns.start}, inside a group of its scales.")
+        for part in self._parts(weight.name, share):
+            yield packed.assemble(entries, part, dtype)
+        next(entries, None)
+
+    def mapped(self, weight: Weight) -> Tensor | None:
+        if weight.name in self._packed:
+            return None
         self._meter.advance(math.prod(weight.shape))
-        return _mapped(self._stored[weight.name])
+        return self._stored[weight.name].mapped()
+
+    def cache_scale(self, attention: str, plane: str) -> Tensor | None:
+        return self._cache_scales.get((attention, plane))
 
     def views(self) -> dict[str, Tensor]:
         """Every tensor where it lies in its file."""
@@ -132,35 +173,51 @@ class FileWeights:
     def same_values(self, first: StoredTensor, second: StoredTensor) -> bool:
         if first is second or first.shape != second.shape or second.dtype not in FLOATS:
             return first is second
-        indices = (index for _, index in self._slices(first, (slice(0, first.shape[0]),)))
+        indices = self._cut((slice(0, first.shape[0]),), first.shape, _MAPPED_ELEMENTS)
         with closing(self._read((stored, index) for index in indices for stored in (first, second))) as both:
             return all(torch.equal(rows, next(both)) for rows in both)
+
+    def _entries(self, weight: Weight, share: Share) -> Iterator[Tensor]:
+        """Each of its `_slices`."""
+        due = self._due and self._due[0] == (weight, share) and self._due.popleft()
+        for own in self._slices(weight, share):
+            yield next(self._ahead) if due else _mapped_rows(own).to(device=self._through)
+        self._meter.advance(_count(share))
+        if not self._due:
+            self._ahead.close()
 
     def _read(self, slices: Iterable[Slice]) -> Generator[Tensor, None, None]:
         return streamed(slices, self._through) if self._through else (_mapped_rows(own) for own in slices)
 
-    def _slices(self, stored: StoredTensor, share: tuple[slice, ...]) -> Iterator[Slice]:
-        rows, numbers = share[0], _SLICE_ELEMENTS if self._through else _MAPPED_ELEMENTS
-        step = max(1, numbers // math.prod(stored.shape[1:]))
-        for first in range(rows.start, rows.stop, step):
-            yield stored, (slice(first, min(first + step, rows.stop)), *share[1:])
+    def _slices(self, weight: Weight, share: Share) -> Iterator[Slice]:
+        for part in self._parts(weight.name, share):
+            packed = self._packed.get(weight.name)
+            yield from packed.slices(part) if packed else [(self._stored[weight.name], part)]
+
+    def _parts(self, name: str, share: Share) -> Iterator[Share]:
+        if name in self._packed:
+            return self._cut(share, self._packed[name].shape, _PACKED_ELEMENTS)
+        return self._cut(share, self._stored[name].shape, _MAPPED_ELEMENTS)
+
+    def _cut(self, share: Share, shape: tuple[int, ...], mapped: int) -> Iterator[Share]:
+        rows, step = share[0], max(1, (_SLICE_ELEMENTS if self._through else mapped) // math.prod(shape[1:]))
+        return (
+            (slice(first, min(first + step, rows.stop)), *share[1:]) for first in range(rows.start, rows.stop, step)
+        )
+
+
+def _count(share: Share) -> int:
+    return math.prod(axis.stop - axis.start for axis in share)
+
+
+def _widened(rows: Quantized, form: Format) -> Tensor:
+    order = order_of(form, rows.codes.device).expand(len(rows), -1) if form.order else None
+    return dequantize(replace(rows, order=order))
 
 
 def _mapped_rows(own: Slice) -> Tensor:
     """Its pages go when the result does."""
-    return _mapped(own[0])[own[1]]
-
-
-def _mapped(stored: StoredTensor) -> Tensor:
-    """A view of the file, of which nothing has been read yet. The whole file might be too large to map."""
-    dtype, skipped = (FLOATS | INTEGERS)[stored.dtype], stored.offset % mmap.ALLOCATIONGRANULARITY
-    size = skipped + math.prod(stored.file_shape) * dtype.itemsize
-    try:
-        with stored.path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=stored.offset - skipped)
-    except (OSError, ValueError) as error:
-        raise MemoryError() if getattr(error, "errno", 0) == errno.ENOMEM else damaged(stored.path, error) from None
-    return stored.part(torch.frombuffer(memory, dtype=dtype, offset=skipped).view(stored.file_shape))
+    return own[0].mapped()[own[1]]
 
 
 def some_names(names: list[str]) -> str:

@@ -52,7 +52,6 @@ def _served(spec: ModelSpec, config: EngineConfig) -> dict[str, Any]:
         return {"by": None, "reason": str(error), "context_length": None}
     by = "transformers" if support.fallback else "native"
     reason = support.fallback or f"as the family {spec.family}" + ", and only as a drafter" * spec.assists
-    reason += f", and in {spec.quantization.method} only on a CPU" if spec.quantization else ""
     return {"by": by, "reason": reason, "context_length": support.spec.context_length}
 
 

@@ -32,7 +32,7 @@ def _facts(found: dict[str, Any]) -> Rows:
     yield "task", found["task"] + f"; it also takes {' and '.join(media)}, but plait serves only text" * bool(media)
     active = f", of which a token takes {_count(plan['active_parameters'])}" if found["experts"] else ""
     yield "parameters", f"{_count(plan['parameters'])}{' in the language model' * bool(media)}{active}"
-    yield "dtype", found["dtype"]
+    yield "dtype", found["dtype"] + ", with a cache in fp8" * (found["kv_cache_dtype"] == "fp8")
     if details := found["quantization_details"]:
         yield "quantization", _quantization(details)
     yield "context", f"{found['context_length']:,} tokens"

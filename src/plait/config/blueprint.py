@@ -81,8 +81,9 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
             )
         if target.fallback and (drafter.assists or drafter.follows):
             raise ConfigError("it needs plait's own layers in its target; leave out model_impl, or use NGRAM.")
-        if not (part.fallback or drafter.assists):  # or a draft model could be slower than its rounded target
-            drafter = replace(drafter, quantization=spec.quantization)
+        if spec.quantization and spec.quantization.at_load and not (part.fallback or drafter.assists):
+            # Or a draft model could be slower than its rounded target.
+            drafter = replace(drafter, quantization=drafter.quantization or spec.quantization)
         part = Part(source, fitted(drafter, spec), part.fallback, drafts=True)
     return Blueprint(config, (target, part), settle(wishes, spec, drafter))
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from plait.config.memory import ITEM_BYTES, buffer_bytes
+from plait.config.memory import buffer_bytes, token_bytes
 from plait.config.spec import ModelSpec
 from plait.config.states import Recurrent, Stored, Windowed, stored_state
 from plait.config.weights import count_weights, stored_bytes
@@ -16,7 +16,7 @@ class Cost:
     """
 
     def __init__(self, spec: ModelSpec, ranks: int = 1) -> None:
-        self._spec, self._item, layers = spec, ITEM_BYTES[spec.dtype], spec.split(ranks).layers
+        self._spec, layers = spec, spec.split(ranks).layers
         self._shared = {layer for layer, owner in enumerate(spec.owners) if owner != layer}
         self._blocks = [
             (layer, state if isinstance(state, Stored) else stored_state(layers, layer))
@@ -56,7 +56,7 @@ class Cost:
             if isinstance(state, Recurrent):
                 total += 2 * sum(buffer_bytes(buffer, self._spec.dtype) for buffer in state.buffers) * (end - start)
             else:
-                total += state.planes * state.heads * state.head_dim * self._item * _keys_seen(state, start, end)
+                total += token_bytes(state, self._spec.dtype) * _keys_seen(state, start, end)
         return total
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.config.conventions import from_mistral_format
-from plait.config.engine import DTYPES, EngineConfig
+from plait.config.engine import DTYPES, FP8_NAMES, EngineConfig
 from plait.config.families import find_family, find_kin
 from plait.config.fields import Fields, read_fields
 from plait.config.heads import hidden_size, layer_heads
@@ -50,7 +50,8 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
     return ModelSpec(
         architecture=architecture,
         task=read_task(architecture, top, text, pools(read_modules(folder)) or config.is_embedding),
-        dtype=_dtype(top, text, config.dtype),
+        dtype=(dtype := _dtype(top, text, config.dtype)),
+        fp8_cache=_fp8_cache(config.kv_cache_dtype, dtype),
         context_length=length,
         vocab_size=text.size("vision_vocab_size", "vocab_size", "padded_vocab_size", default=0),
         hidden_size=hidden_size(text),
@@ -104,6 +105,12 @@ def _dtype(top: Fields, text: Fields, wanted: str) -> str:
         return DTYPES[wanted.lower()]
     declared = text.read(str, "dtype", "torch_dtype", default=top.read(str, "dtype", "torch_dtype", default=""))
     return "float16" if DTYPES.get(declared.lower().removeprefix("torch.")) == "float16" else "bfloat16"
+
+
+def _fp8_cache(wanted: str, dtype: str) -> bool:
+    if wanted.replace("bf16", "bfloat16") not in ("auto", *FP8_NAMES, dtype):
+        raise ConfigError(f"kv_cache_dtype cannot be {wanted} where the model's dtype is {dtype}; use auto or fp8.")
+    return wanted in FP8_NAMES
 
 
 def _sampling_defaults(generation: Fields) -> dict[str, Any]:

@@ -167,7 +167,7 @@ def fitted(drafter: ModelSpec, target: ModelSpec) -> ModelSpec:
     if drafter.assists:
         owners = [_owner(target, kind) for kind in drafter.kinds]
         layers = tuple((Borrowed(owner, stored_state(target.layers, owner)),) for owner in owners)
-    return replace(drafter, fitted_layers=layers, context_length=target.context_length)
+    return replace(drafter, fitted_layers=layers, context_length=target.context_length, fp8_cache=target.fp8_cache)
 
 
 def _must_agree(drafter: ModelSpec, target: ModelSpec) -> Iterator[tuple[str, object, object]]:

@@ -17,7 +17,10 @@ from plait.protocol.limits import MAX_DRAFTS
 
 DTYPES = {"float16": "float16", "half": "float16", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 
+FP8_NAMES = ("fp8", "fp8_e4m3")
+
 _WORDS = {
+    "kv_cache_dtype": ("auto", *FP8_NAMES, "bf16", "bfloat16", "float16"),  # a 16-bit one must be the model's
     "load_format": ("auto", "safetensors", "dummy"),
     "model_impl": ("auto", "transformers", "native", "sglang", "vllm"),  # the last three mean the same
     "sampling_defaults": ("model", "openai"),
@@ -39,6 +42,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     sampling_defaults: str = "model"
     generation_config: str = "auto"  # or "vllm" for no sampling defaults, or a folder
     dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
     device: str = "auto"
     base_gpu_id: Annotated[int, Meta(ge=0, le=99)] = 0
     load_format: str = "auto"

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from plait.config.prediction import prediction_layers, prediction_spec
+from plait.config.quantization import Quantization
 from plait.config.rope import latent_sharpening
 from plait.config.routing import expert_shape
 from plait.config.spec import ModelSpec
@@ -42,13 +43,18 @@ def facts(spec: ModelSpec) -> dict[str, Any]:
         "media": asdict(spec.media),
         "dimensions": list(dimensions) if isinstance(dimensions, tuple) else dimensions,
         "sampling_defaults": dict(spec.sampling_defaults),
-        "quantization_details": quantization
-        and asdict(quantization) | {"block": list(quantization.block or ()), "skipped": list(quantization.skipped)},
+        "quantization_details": quantization and _quantization(quantization),
+        "kv_cache_dtype": "fp8" if spec.fp8_cache else spec.dtype,
     }
 
 
 def short(kind: str) -> str:
     return kind.removesuffix("_attention")
+
+
+def _quantization(own: Quantization) -> dict[str, Any]:
+    plain = {name: getattr(own, name) for name in ("method", "bits", "group_size", "cache", "experts", "at_load")}
+    return plain | {"block": list(own.block or ()), "skipped": list(own.skipped)}
 
 
 def _latent(spec: ModelSpec) -> dict[str, Any] | None:

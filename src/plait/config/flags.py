@@ -107,7 +107,6 @@ TREATMENTS: Mapping[str, Treatment] = {
     "node_rank": Refused(_ONE_DEVICE, ("0",)),
     "enable_lora": Refused(_NO_ADAPTERS, values=0),
     **_each("lora_paths lora_modules", Refused(_NO_ADAPTERS, values="+")),
-    "kv_cache_dtype": Refused("the cache always has the model's dtype", ("auto",)),
     "tokenizer_mode": Refused("plait uses the checkpoint's Hugging Face tokenizer", ("auto", "hf")),
     "disaggregation_mode": Refused("one engine does both prefill and decode", ("null",)),
     "kv_transfer_config": Refused("one engine does both prefill and decode"),

@@ -9,12 +9,12 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from plait.config.states import Borrowed, Buffer, Paged, Recurrent, SharedFrom, State, Stored, Windowed
+from plait.config.states import FP8, Borrowed, Buffer, Paged, Recurrent, SharedFrom, State, Stored, Windowed
 
 PAGE = 16  # tokens
 MIN_SNAPSHOT = 256  # tokens; a snapshot costs as much memory as thousands of tokens of KV
 ALIGNMENT = 256  # bytes
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8: 1}
 _TOLERATED_PADDING = 0.02
 _TOKENS_A_STATE = 1024
 
@@ -31,7 +31,11 @@ def buffers_of(state: Stored) -> tuple[Buffer, ...]:
     """What one layer keeps in one page."""
     if isinstance(state, Recurrent):
         return state.buffers
-    return (Buffer((state.planes, state.heads, PAGE, state.head_dim)),)
+    return (Buffer((state.planes, state.heads, PAGE, state.head_dim), state.dtype),)
+
+
+def token_bytes(state: Paged | Windowed, dtype: str) -> int:
+    return state.planes * state.heads * state.head_dim * ITEM_BYTES[state.dtype or dtype]
 
 
 def buffer_bytes(buffer: Buffer, dtype: str) -> int:

@@ -1,32 +1,46 @@
 """The format in which a checkpoint stores its weights. It is never a kernel's name."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from plait.config.fields import Fields
+from plait.config.formats import AT_LOAD, HEAD_AT_LOAD, Code, Format, has_kernels
 from plait.protocol.errors import ConfigError, shown, unknown_name
 
-AT_LOAD = ("int8", "int4")  # what plait rounds to itself
-LOAD_GROUP = 32
-HEAD_BITS = 8  # of the output layer with either, since every logit bears its error
+SERVED = (
+    *("fp8", "fbgemm_fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors", "awq", "gptq", "mxfp4", "mxfp8"),
+    *("modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
+)
 
 _FORMATS: dict[str, tuple[int, int | None]] = {  # bits, and the weights that share a scale, unless the config says
     **dict.fromkeys(("fp8", "modelopt_fp8", "w8a8_fp8", "w8a8_int8", "fbgemm_fp8"), (8, None)),
     **dict.fromkeys(("awq", "gptq", "w4afp8"), (4, 128)),
-    "int8": (8, LOAD_GROUP),
-    "int4": (4, LOAD_GROUP),
+    **{name: (AT_LOAD[name].bits, AT_LOAD[name].group) for name in ("int8", "int4")},
     "mxfp4": (4, 32),
     **dict.fromkeys(("nvfp4", "modelopt_fp4", "modelopt_mixed"), (4, 16)),
     "mxfp8": (8, 32),
 }
-_BYTE_SCALES = ("mxfp4", "mxfp8", "nvfp4", "modelopt_fp4", "modelopt_mixed")
+_CODES: dict[tuple[bool, int | None], Code] = {
+    (False, 8): "int8",
+    (False, 4): "int4",
+    (True, 8): "fp8",
+    (True, 4): "fp4",
+}
+# What these keys must say, if they are there. Other words mean other layouts under the same names.
+_USUAL: dict[str, dict[str, tuple[str, ...]]] = {
+    "awq": {"version": ("gemm",), "format": ("gemm",)},
+    "gptq": {"checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2"), "pack_dtype": ("int32",)},
+    "fp8": {"fmt": ("e4m3",)},
+}
+_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "backbone.")  # of a language model's modules
 _SAME_FORMAT = (  # what is asked for, and what the checkpoint says
     ("modelopt|nvfp4", "modelopt_fp4"),
     ("modelopt(_.+)?", "modelopt"),
     ("modelopt", "modelopt_.+"),
     ("w8a8_(int8|fp8)", "compressed-tensors"),
+    ("fp8", "modelopt_fp8|fbgemm_fp8"),
 )
 
 
@@ -40,28 +54,77 @@ class Quantization:
     cache: str | None = None  # the format that it suggests for K and V
     experts: str | None = None  # their format, if it is another
     at_load: bool = False
+    floating: bool = False  # whether its codes are small floating-point numbers, and not integers
+    zeros: bool = False
+    settings: Fields = field(default=Fields({}, "the options"), compare=False, repr=False)
 
-    def weight_bytes(self, experts: bool) -> float | None:
-        """Of one weight, with its share of the scales and zero points."""
-        if experts and self.experts:
-            four = "4" in self.experts
-            return (4 if four else 8) / 8 + four / (16 if "nv" in self.experts else 32)
-        if self.bits is None:
+    # The config only foretells formats, for plans and random weights. A checkpoint's tensors have the last word.
+
+    def format_of(self, name: str) -> Format | None:
+        """Of the block's matrix that has this name."""
+        if self.skips(name):
             return None
-        scale = 1 if self.method in _BYTE_SCALES else 2 + (self.method in ("awq", "gptq")) * self.bits / 8
-        return self.bits / 8 + (scale / self.group_size if self.group_size else 0)
+        if self.experts and ".experts." in name:
+            return Format("fp4", 16 if "nv" in self.experts else 32) if "4" in self.experts else Format("fp8")
+        code = _CODES.get((self.floating, self.bits))
+        return code and Format(code, self.block[-1] if self.block else self.group_size or 0, self.zeros)
 
-    def skips(self, module: str) -> bool:
-        return any(parts[0] in module and _in_order(parts, module) for parts in self._skipped_parts)
+    @property
+    def head_format(self) -> Format | None:
+        return HEAD_AT_LOAD.get(self.method) if self.at_load else None
+
+    def weight_bytes(self, name: str) -> float | None:
+        """Of one of its weights, also at a width that plait cannot serve."""
+        if form := self.format_of(name):
+            return form.weight_bytes
+        return self.bits / 8 if self.bits and not self.skips(name) else None
+
+    def skips(self, name: str) -> bool:
+        module = re.sub(r"\.experts\.\d+\.", ".experts.0.", name)  # a layer's experts are alike
+        if module not in self._known:
+            spellings = {module.replace(_PREFIXES[0], prefix, 1) for prefix in _PREFIXES}
+            found = (parts[0] in own and _in_order(parts, own) for parts in self._skipped_parts for own in spellings)
+            self._known[module] = any(found)
+        return self._known[module]
+
+    @cached_property
+    def _known(self) -> dict[str, bool]:
+        return {}
 
     @cached_property
     def _skipped_parts(self) -> list[list[str]]:
         return [glob.strip("*").split("*") for name in self.skipped for glob in _globs(name)]
 
+    def check(self) -> None:
+        """Refuses what the config alone shows that plait cannot serve."""
+        if self.at_load:
+            if self.method not in AT_LOAD:
+                raise ConfigError(
+                    f"Quantizing to {shown(self.method)} at load is not supported; use fp8, int8 or int4."
+                )
+        elif unserved := self._unserved():
+            raise ConfigError(
+                f"This checkpoint is quantized with {shown(self.method)}{unserved}; "
+                "use another release, or the 16-bit one with quantization fp8, int8 or int4."
+            )
 
-def rounded_bytes(bits: int) -> float:
-    """Of a weight that was rounded at load, with its share of the scale."""
-    return bits / 8 + 2 / LOAD_GROUP
+    def _unserved(self) -> str | None:
+        if self.method not in SERVED:
+            return f", which is not supported (plait reads {', '.join(SERVED)})"
+        if self.bits not in (4, 8, None):
+            return f" to {self.bits} bits, and plait reads 4 or 8"
+        if not has_kernels(group := self.block[-1] if self.block else self.group_size or 0):
+            return f" in groups of {group}, and plait reads groups of 16, of a multiple of 32, or whole rows"
+        for key, words in _USUAL.get(self.method, {}).items():
+            if (word := self.settings.read(str, key, default=words[0]).lower().rpartition(".")[2]) not in words:
+                return f" with {key} {shown(word)}, and plait reads {' or '.join(words)}"
+        if self.settings.flag("is_marlin_format"):
+            return " in Marlin's own layout, which plait does not read"
+        if self.settings.section("sparsity_config").read(str, "format", default="dense") != "dense":
+            return " and stored as sparse, which plait does not read"
+        if self.settings.section("transform_config").section("config_groups").values:
+            return " after the rotations of a 'transform_config', which plait does not apply"
+        return None
 
 
 def _globs(name: str) -> list[str]:
@@ -112,7 +175,7 @@ def _spelling(name: str) -> str:
 def _at_load(wanted: str) -> Quantization:
     if (name := _spelling(wanted)) not in _FORMATS:
         raise ConfigError(unknown_name("quantization", wanted, _FORMATS))
-    return Quantization(name, *_FORMATS[name], at_load=True)
+    return Quantization(name, *_FORMATS[name], at_load=True, floating="fp" in name)
 
 
 def _method(settings: Fields) -> str:
@@ -126,7 +189,9 @@ def _method(settings: Fields) -> str:
         return "modelopt_mixed" if algorithms & {"NVFP4", "W4A16_NVFP4"} else "w4afp8"
     if "FP4" in algorithm:
         return "modelopt_fp4"
-    return {"FP8": "modelopt_fp8", "MXFP8": "mxfp8"}.get(algorithm, "modelopt" if method or algorithm else "unknown")
+    if algorithm.startswith("FP8"):  # also by channel and by block
+        return "modelopt_fp8"
+    return "mxfp8" if algorithm == "MXFP8" else "modelopt" if method or algorithm else "unknown"
 
 
 def _details(settings: Fields) -> Quantization:
@@ -144,6 +209,8 @@ def _details(settings: Fields) -> Quantization:
     stored = Quantization(
         method, bits or None, group if group > 0 else None, block,
         settings.read(tuple[str, ...], *skipped, default=()), _cache_hint(settings), experts or None,
+        floating="fp" in method or method == "modelopt_mixed" or weights.values.get("type") == "float",
+        zeros=method in ("awq", "gptq") or weights.values.get("symmetric") is False, settings=settings,
     )  # fmt: skip
     return replace(stored, block=(1, group)) if method == "mxfp8" else stored
 

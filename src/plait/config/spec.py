@@ -14,14 +14,14 @@ from plait.config.fields import Fields
 from plait.config.heads import Heads
 from plait.config.kinds import ATTENDING, CHUNKED, FULL, RECURRENT, SLIDING, Kind
 from plait.config.latent import LatentShape
-from plait.config.memory import ITEM_BYTES
+from plait.config.memory import token_bytes
 from plait.config.pooling import Pooling, read_pooling
 from plait.config.quantization import Quantization
 from plait.config.recurrent import OtherRule
 from plait.config.rope import Rope, read_rope
 from plait.config.routing import Routing
 from plait.config.sparse import Indexer
-from plait.config.states import DeltaShape, Paged, SharedFrom, State, Windowed
+from plait.config.states import FP8, DeltaShape, Paged, SharedFrom, State, Windowed
 from plait.config.task import Media, Task
 
 
@@ -32,6 +32,7 @@ class ModelSpec:
     architecture: str
     task: Task
     dtype: str
+    fp8_cache: bool  # of keys, values and latents; recurrent state keeps its own types
     context_length: int
     vocab_size: int  # 0 if the config does not say
     hidden_size: int
@@ -92,7 +93,7 @@ class ModelSpec:
     def kv_bytes_per_token(self) -> int:
         """What one more token adds, once past every window."""
         paged = (state for states in self.layers for state in states if isinstance(state, Paged))
-        return 0 if self.assists else ITEM_BYTES[self.dtype] * sum(state.token_numbers for state in paged)
+        return 0 if self.assists else sum(token_bytes(state, self.dtype) for state in paged)
 
     @property
     def effective_kinds(self) -> tuple[Kind, ...]:
@@ -135,7 +136,8 @@ class ModelSpec:
         else:
             paged = Paged(heads.kv, heads.key_dim + heads.value_dim, planes=1)
         window = {SLIDING: self.window, CHUNKED: self.chunk}.get(kind)
-        state = Windowed(paged.heads, paged.head_dim, window, paged.planes) if window else paged
+        paged = replace(paged, dtype=FP8 if self.fp8_cache else None)
+        state = Windowed(paged.heads, paged.head_dim, window, paged.planes, paged.dtype) if window else paged
         return (state, *([self.indexer.state] if self.indexer and self.indexer.present[layer] else [])) * self.blocks
 
     def split(self, ranks: int) -> "ModelSpec":

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+FP8 = "uint8"  # the type of a cache of E4M3 numbers, since older GPUs and many of torch's operations lack their own
+
 
 @dataclass(frozen=True)
 class Paged:
@@ -11,10 +13,7 @@ class Paged:
     heads: int
     head_dim: int
     planes: int = 2
-
-    @property
-    def token_numbers(self) -> int:
-        return self.planes * self.heads * self.head_dim
+    dtype: str | None = None  # None: the model's
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Windowed:
     head_dim: int
     window: int
     planes: int = 2
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from plait.config.heads import unread_layer_keys
 from plait.config.installed import find_model_code
 from plait.config.kinds import CHUNKED, FULL, RECURRENT, SLIDING, sparse_list
 from plait.config.length import derived_length
-from plait.config.quantization import AT_LOAD
 from plait.config.rope import steady_length
 from plait.config.spec import ModelSpec
 from plait.protocol.errors import ConfigError, Unsupported, shown
@@ -61,13 +60,8 @@ def _check_either(spec: ModelSpec) -> None:
         raise ConfigError(
             f"{key!r} in {spec.fields.origin} asks for {name}, a kind of attention that plait lacks; use another model."
         )
-    if (quantization := spec.quantization) and not (quantization.at_load and quantization.method in AT_LOAD):
-        method, served = shown(quantization.method), "plait reads float32, float16 and bfloat16 weights"
-        if quantization.at_load:
-            raise ConfigError(f"Quantizing to {method} at load is not supported; use {' or '.join(AT_LOAD)}.")
-        raise ConfigError(
-            f"This checkpoint is quantized with {method}, which is not supported ({served}); use its 16-bit release."
-        )
+    if spec.quantization:
+        spec.quantization.check()
     spec.fields.size("vocab_size", "padded_vocab_size")
     if spec.task == "classify" and not spec.architecture.endswith("ForSequenceClassification"):
         raise ConfigError(f"A {spec.architecture} has a head that plait lacks; use a ...ForSequenceClassification.")
@@ -122,7 +116,7 @@ def _fallback_obstacle(spec: ModelSpec, config: EngineConfig) -> str | None:
     for lacking, what in (
         (not spec.causal, "it looks ahead, and only decoders are served"),
         (spec.assists, "it is an assistant"),
-        (spec.quantization, "its weights cannot be rounded, so leave quantization out"),
+        (spec.quantization, "it reads no quantized weights, so use the 16-bit release and leave quantization out"),
         (spec.recurrent or spec.fields.key("mamba_d_state", "lru_width"), "it has recurrent layers"),
         (CHUNKED in spec.kinds, "it has chunked attention"),
         (spec.latent, "it has latent attention"),

@@ -10,7 +10,6 @@ from plait.config.fields import Fields
 from plait.config.heads import Heads
 from plait.config.kinds import FULL, MLP, MOE, RECURRENT
 from plait.config.memory import ITEM_BYTES
-from plait.config.quantization import AT_LOAD, HEAD_BITS, rounded_bytes
 from plait.config.routing import Routing, expert_shape, has_experts
 from plait.config.spec import ModelSpec
 from plait.config.states import DeltaShape
@@ -25,7 +24,6 @@ _MODULES: dict[Role, tuple[str, ...]] = {  # as checkpoints name one, for those 
     "shared": ("mlp.shared_experts.down_proj.", "mlp.shared_expert.down_proj.", "mixer.shared_experts.down_proj."),
     "experts": ("mlp.experts.0.down_proj.", "mixer.experts.0.down_proj."),
 }
-_PREFIXES = ("language_model.model", "model.language_model", "backbone")
 _WIDTH_KEYS = (
     *("intermediate_size_mlp", "dense_intermediate_size", "ffn_hidden_size", "intermediate_size"),
     *("n_inner", "ffn_dim", "hidden_dim", "d_ff", "decoder_ffn_dim"),
@@ -61,11 +59,10 @@ def stored_bytes(spec: ModelSpec, weights: Matrices, ranks: int = 1) -> float:
     if (quantization := spec.quantization) and weights.role in _MODULES:
         beside = weights.role == "experts" and spec.fields.flag("enable_moe_block")  # an MLP, and not inside one
         modules = ("experts.0.down_proj.",) if beside else _MODULES[weights.role]
-        names = (f"{prefix}.layers.{weights.layer}.{module}" for prefix in _PREFIXES for module in modules)
-        if not any(quantization.skips(name) for name in names):
-            each = quantization.weight_bytes(weights.role == "experts")
-    elif quantization and quantization.at_load and quantization.method in AT_LOAD and weights.role == "head":
-        each = rounded_bytes(HEAD_BITS)
+        names = [f"model.layers.{weights.layer}.{module}" for module in modules]
+        each = None if any(map(quantization.skips, names)) else quantization.weight_bytes(names[0])
+    elif quantization and quantization.head_format and weights.role == "head":
+        each = quantization.head_format.weight_bytes
     return weights.numbers * (each or ITEM_BYTES[spec.dtype]) / min(ranks, weights.ways)
 
 
@@ -122,7 +119,7 @@ def _attention(spec: ModelSpec, layer: int, heads: Heads) -> Iterator[Matrices]:
     yield Matrices("attention", queries, rank or width)
     if latent := spec.latent:
         yield Matrices("attention", latent.state.head_dim, width, ways=1)
-        yield Matrices("attention", heads.query * (latent.plain_dim + latent.value_dim), latent.rank)
+        yield Matrices("small", heads.query * (latent.plain_dim + latent.value_dim), latent.rank)
     elif spec.owners[layer] == layer and not spec.assists:
         one = text.flag("attention_k_eq_v") and spec.kinds[layer] == FULL
         yield Matrices("attention", heads.kv * (heads.key_dim + heads.value_dim * (not one)), width, ways=heads.kv)

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from plait.checkpoint.contents import Contents
 from plait.checkpoint.files import list_tensors
 from plait.checkpoint.sources import FileWeights, RandomWeights, some_names
 from plait.config.blueprint import Part
@@ -32,7 +33,7 @@ class FallbackLoader:
                 self.bytes = sum(weight.nbytes for weight in self._untrained().parameters())
 
     def open(self, device: torch.device) -> WeightSource:
-        return RandomWeights(device) if self._random else FileWeights(list_tensors(self._part.source))
+        return RandomWeights(device) if self._random else FileWeights(Contents(list_tensors(self._part.source)))
 
     def build(self, kit: Kit) -> Fallback:
         with self._refusals():

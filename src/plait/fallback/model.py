@@ -1,6 +1,7 @@
 """A probed model of transformers', as a `Model`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,8 +22,16 @@ class Fallback:
         self._reach = min(kit.spec.context_length, fallback_reach(kit.spec))  # a drafter's is its target's
         findings = probe(self._model, kit.spec, self._reach, kit.device)
         self.replayable, self.logits = findings.replayable, self._model.logits
-        places = (place for layer in kit.memory.places for place in layer)
-        self._blocks = list(zip(places, findings.attends, strict=True))
+        places = [
+            (place, own.kv)
+            for layer, own in zip(kit.memory.places, kit.spec.layer_heads, strict=True)
+            if own
+            for place in layer
+        ]
+        self._blocks = [
+            (place, replace(attend, scales=kit.cache_scales(place, heads)))
+            for (place, heads), attend in zip(places, findings.attends, strict=True)
+        ]
 
     def embed(self, context: StepContext) -> Tensor:
         x: Tensor = self._model.embedding(context.batch.ids.long())

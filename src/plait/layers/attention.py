@@ -71,6 +71,7 @@ class Attention:
             v_norm=args.v_norm,
             cap=args.cap,
             sinks=kit.load([Weight(f"{name}.sinks", (spec.heads,), 0)], torch.float32) if args.sinks else None,
+            scales=kit.cache_scales(self._place, state.heads, name if stores else None),
         )
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:

@@ -1,7 +1,7 @@
 """Recurrent blocks around the gated delta rule. They differ in where the convolution's taps come from."""
 
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
@@ -67,18 +67,23 @@ class GatedDelta:
 
 def _by_head(kit: Kit, name: str, around: Around, shape: DeltaShape) -> Expand:
     """Gives q, k, v, the gate, a and b, each for all heads."""
-    group = shape.heads // shape.key_heads
-    parts = [shape.key_dim] * 2 + [group * shape.value_dim] * 2
-    units = {"qkvz": sum(parts), "ba": 2 * group}
-    weights = [projection(kit, f"{name}.in_proj_{part}", shape.key_heads * unit, unit) for part, unit in units.items()]
+    group, [heads] = shape.heads // shape.key_heads, Weight(name, (shape.key_heads,), 0).share(kit.ranks)
 
-    def arrange(rows: Tensor) -> Tensor:
-        qkvz, ba = rows.split_with_sizes(kit.heights(weights))
-        b, a = ba.unflatten(0, (-1, 2, group)).unbind(1)
-        ordered = (*qkvz.unflatten(0, (-1, sum(parts))).split_with_sizes(parts, dim=1), a, b)
-        return torch.cat([part.flatten(0, 1) for part in ordered])
+    def parts(tensor: str, widths: list[int]) -> list[list[Weight]]:
+        whole, own = projection(kit, f"{name}.{tensor}", shape.key_heads * sum(widths)), range(shape.key_heads)[heads]
+        return [
+            [
+                replace(whole, unit=end - first, section=range(top + first, top + end))
+                for top in (head * sum(widths) for head in own)
+            ]
+            for first, end in pairwise(accumulate(widths, initial=0))
+        ]
 
-    return Expand(kit, weights, around.before, arrange=arrange)
+    qkvz, (b, a) = (
+        parts("in_proj_qkvz", [shape.key_dim] * 2 + [group * shape.value_dim] * 2),
+        parts("in_proj_ba", [group] * 2),
+    )
+    return Expand(kit, list(chain(*qkvz, a, b)), around.before)
 
 
 class DynamicDelta:

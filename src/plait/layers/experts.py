@@ -5,11 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from plait.config.routing import Routing
 from plait.layers.kit import Kit, Weight
 from plait.ops.types import Activation, Clamp, Mixture, Norm, Router
 from plait.state.context import StepContext
 
 _HALVES = ("gate_proj", "up_proj")
+
+_Part = tuple[str, int, int]  # an MLP's name and width, and where in that an expert begins
 
 
 def router(
@@ -58,30 +61,70 @@ class Experts:
         shared: str | None = None,
         bias: bool = False,
     ) -> None:
-        routing, hidden = router.routing, kit.spec.hidden_size
         self._ops, self._reduce, self._leads = kit.ops, kit.reduce, kit.ranks.index == 0
-        mlps = [(f"{name}.{expert}", routing.width, 0) for expert in range(routing.experts)]
-        mlps += [(f"{shared}", routing.shared_width, part * routing.width) for part in range(routing.shared)]
-        [width] = kit.heights([Weight(name, (routing.width,), 0)])
-        gate_up: list[Weight | int] = []
-        down = []
-        for mlp, whole, first in mlps:
-            rows = Weight("", (whole, hidden), 0, section=range(first, min(first + routing.width, whole)))
-            [own] = kit.heights([rows])  # a shared MLP's last part may be narrower
-            for part in _HALVES:
-                gate_up += [replace(rows, name=f"{mlp}.{part}.weight"), width - own]
-            down.append(replace(rows, name=f"{mlp}.down_proj.weight", shape=(hidden, whole), split=1))
-        first_half = kit.matrix(gate_up, kit.bits, gated=True, stack=len(mlps))
-        self._mixture = Mixture(router, first_half, kit.matrix(down, kit.bits, stack=len(mlps)), gate, norm)
-        if bias:
-            biases = [Weight(f"{mlp}.{part}.bias", (whole,), 0) for mlp, whole, _ in mlps for part in _HALVES]
-            last = kit.load([Weight(f"{mlp}.down_proj.bias", (hidden,)) for mlp, _, _ in mlps]).view(len(mlps), -1)
-            once = last if kit.ranks.index == 0 else None
-            self._mixture = replace(self._mixture, gate_up_bias=kit.load(biases).view(len(mlps), -1), down_bias=once)
+        routing = router.routing
+        mlps: list[_Part] = [(f"{name}.{expert}", routing.width, 0) for expert in range(routing.experts)]
+        stacks = [(router, mlps)]
+        if routing.shared and not _can_stack(kit, f"{name}.0", f"{shared}", routing):
+            routed = replace(routing, shared_width=0, shared_gate=False)
+            # The only choice of a softmax has a weight of one.
+            alone = Router(
+                Routing(1, routing.shared_width, 1, sigmoid=routing.shared_gate),
+                router.weight[-1:],
+                router.scales.new_ones(1),
+            )
+            stacks = [
+                (replace(router, routing=routed, weight=router.weight[: routing.choices]), mlps),
+                (alone, [(f"{shared}", routing.shared_width, 0)]),
+            ]
+        else:
+            mlps += [(f"{shared}", routing.shared_width, part * routing.width) for part in range(routing.shared)]
+        self._mixtures = [_mixture(kit, *stack, norm, gate, bias) for stack in stacks]
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:
         return self.onto(x, x, context)
 
     def onto(self, x: Tensor, residual: Tensor | None, context: StepContext) -> Tensor:
-        once = residual if self._leads else None
-        return self._reduce(self._ops.experts(x, context.batch.places[0], self._mixture, once))
+        first, *others = self._mixtures
+        total = self._ops.experts(x, context.batch.places[0], first, residual if self._leads else None)
+        for mixture in others:
+            total = self._ops.experts(x, context.batch.places[0], mixture, total)
+        return self._reduce(total)
+
+
+def _can_stack(kit: Kit, routed: str, shared: str, routing: Routing) -> bool:
+    """Whether the shared MLP can be cut into more experts like the routed ones."""
+    for part in (*_HALVES, "down_proj"):
+        if (form := kit.format_of(f"{shared}.{part}.weight")) != kit.format_of(f"{routed}.{part}.weight"):
+            return False
+        stored = form and kit.source.formats is not None
+        if (
+            form
+            and stored
+            and (form.order or routing.shared_width % routing.width or routing.width % (form.group or 1))
+        ):
+            return False
+    return True
+
+
+def _mixture(
+    kit: Kit, router: Router, mlps: list[_Part], norm: Norm | None, gate: Activation | Clamp, bias: bool
+) -> Mixture:
+    each, hidden = router.routing.width, kit.spec.hidden_size
+    [width] = kit.heights([Weight("", (each,), 0)])
+    gate_up: list[Weight | int] = []
+    down = []
+    for mlp, whole, first in mlps:
+        rows = Weight("", (whole, hidden), 0, section=range(first, min(first + each, whole)))
+        [own] = kit.heights([rows])  # a shared MLP's last part may be narrower
+        for part in _HALVES:
+            gate_up += [replace(rows, name=f"{mlp}.{part}.weight"), width - own]
+        down.append(replace(rows, name=f"{mlp}.down_proj.weight", shape=(hidden, whole), split=1))
+    first_half = kit.matrix(gate_up, "block", gated=True, stack=len(mlps))
+    mixture = Mixture(router, first_half, kit.matrix(down, "block", stack=len(mlps)), gate, norm)
+    if not bias:
+        return mixture
+    biases = [Weight(f"{mlp}.{part}.bias", (whole,), 0) for mlp, whole, _ in mlps for part in _HALVES]
+    last = kit.load([Weight(f"{mlp}.down_proj.bias", (hidden,)) for mlp, _, _ in mlps]).view(len(mlps), -1)
+    once = last if kit.ranks.index == 0 else None
+    return replace(mixture, gate_up_bias=kit.load(biases).view(len(mlps), -1), down_bias=once)

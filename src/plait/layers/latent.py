@@ -47,9 +47,10 @@ class LatentAttention:
         self._out = Contract(
             kit, f"{name}.o_proj", spec.heads * shape.value_dim, around, bias=bias, unit=shape.value_dim
         )
+        scale = gains[0] * latent_sharpening(fields) * self._dim**-0.5
         self._layer = Latent(
             shape,
-            Attend(gains[0] * latent_sharpening(fields) * self._dim**-0.5, rotary, shape.rotary_dim // 2),
+            Attend(scale, rotary, shape.rotary_dim // 2, scales=kit.cache_scales(self._place, 1, name)),
             fields.flag("rope_interleave", default=True),
             Norm(norms(f"{name}.kv_a_layernorm", shape.rank).weight.float().mul_(gains[1]), _EPS),
             kit.load([Weight(f"{name}.kv_b_proj.weight", (spec.heads * made, shape.rank), 0, made)]).unflatten(

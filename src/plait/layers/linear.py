@@ -1,8 +1,10 @@
 """Projections into a block, split by outputs, and out of it, split by inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from plait.layers.kit import Kit, Weight
@@ -15,7 +17,7 @@ def projection(kit: Kit, name: str, outputs: int, unit: int = 1) -> Weight:
 
 
 class Expand:
-    """Several projections of the same normed input, as one product."""
+    """Several projections of the same normed input, as one product, or as one for each format that they come in."""
 
     def __init__(
         self,
@@ -25,20 +27,25 @@ class Expand:
         *,
         bias: bool = False,
         gate: Activation | None = None,
-        arrange: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`arrange` puts the weights' rows in another order."""
-        self._linear, self._norm, self._gate = kit.ops.linear, norm, gate
+        self._ops, self._norm, self._gate = kit.ops, norm, gate
         self.widths = kit.heights(weights)  # of each projection's part of the result
-        if arrange and kit.device.type != "meta":  # where it could import torch's compiler
-            self._weight = kit.pack(arrange(kit.load(weights)), kit.bits)
-        else:
-            self._weight = kit.matrix(weights, kit.bits, gated=gate is not None)
-        biases = [replace(w, name=w.name.removesuffix("weight") + "bias", shape=w.shape[:1]) for w in weights]
-        self._bias = kit.load(biases) if bias else None
+        runs, self._products = [list(run) for _, run in groupby(weights, lambda w: kit.format_of(w.name))], []
+        for run in runs:
+            matrix = kit.matrix(run, "block", gated=gate is not None and len(runs) == 1)
+            biases = [replace(w, name=w.name.removesuffix("weight") + "bias", shape=w.shape[:1]) for w in run]
+            self._products.append((matrix, kit.load(biases) if bias else None))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x, self._weight, self._bias, norm=self._norm, gate=self._gate)
+        ops = self._ops
+        if len(self._products) == 1:
+            return ops.linear(x, *self._products[0], norm=self._norm, gate=self._gate)
+        parts = [ops.linear(x, matrix, bias, norm=self._norm) for matrix, bias in self._products]
+        return ops.activate(parts[0], self._gate, parts[1]) if self._gate else ops.pause(_side_by_side, *parts)
+
+
+def _side_by_side(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, dim=1)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class Contract:
 
     def __init__(self, kit: Kit, name: str, inputs: int, around: Around, *, bias: bool = False, unit: int = 1) -> None:
         self._ops, self._reduce, self._leads, self._around = kit.ops, kit.reduce, kit.ranks.index == 0, around
-        self._weight = kit.matrix([Weight(f"{name}.weight", (kit.spec.hidden_size, inputs), 1, unit)], kit.bits)
+        self._weight = kit.matrix([Weight(f"{name}.weight", (kit.spec.hidden_size, inputs), 1, unit)], "block")
         self._bias = kit.load([Weight(f"{name}.bias", (kit.spec.hidden_size,))]) if bias else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:

@@ -5,19 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from plait.config.quantization import HEAD_BITS
 from plait.layers.kit import Kit, Weight
-from plait.ops.types import Matrix
 from plait.protocol.errors import ConfigError
 
 HEAD = "lm_head.weight"
 # The deviation of random embeddings before experts. Among quieter ones, random attention makes all of a prompt's
 # hidden states alike, so that they choose the same few experts and a benchmark reads too little.
 LOUD = 4.0
-
-
-def _head(kit: Kit, weight: Weight) -> Matrix:
-    return kit.matrix([weight], HEAD_BITS if kit.bits else None)
 
 
 class Embedding:
@@ -29,7 +23,7 @@ class Embedding:
         self._scale = torch.tensor(scale, dtype=kit.dtype).item()  # models were trained with it rounded
         weight = Weight(f"{name}.weight", (kit.spec.vocab_size, width), twin=twin)
         weight = replace(weight, deviation=LOUD / scale) if kit.spec.routing and not twin else weight
-        self.table = _head(kit, weight) if head else kit.load([weight])
+        self.table = kit.matrix([weight], "head") if head else kit.load([weight])
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self._gather(self.table, ids, self._scale)
@@ -49,7 +43,7 @@ class Vocabulary:
             kit, "model.embed_tokens", spec.hidden_size, scale, twin, tied and spec.task == "generate"
         )
         head = Weight(HEAD, (spec.vocab_size, spec.hidden_size))
-        self._head = self.embed.table if tied or spec.task != "generate" else _head(kit, head)
+        self._head = self.embed.table if tied or spec.task != "generate" else kit.matrix([head], "head")
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._ops.linear(hidden, self._head)

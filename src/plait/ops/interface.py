@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from plait.config.formats import Format
 from plait.config.pooling import Mode
 from plait.ops.types import (
     Activation,
@@ -50,6 +51,12 @@ class ActivateOp(Protocol):
     def __call__(self, x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor: ...
 
 
+class PackOp(Protocol):
+    def __call__(
+        self, shape: tuple[int, ...], slices: Iterable[Tensor | Quantized], gated: bool, order: Tensor | None = None
+    ) -> Matrix: ...
+
+
 class LinearOp(Protocol):
     def __call__(
         self,
@@ -80,8 +87,8 @@ class Ops:
     layer_norm: Callable[[Tensor, LayerNorm], Tensor]
     activate: ActivateOp
     cap: Callable[[Tensor, float], Tensor]
-    quantize: Callable[[Tensor, int, int], Quantized]
-    pack: Callable[[tuple[int, ...], Iterable[Tensor | Quantized], bool], Matrix]
+    quantize: Callable[[Tensor, Format], Quantized]
+    pack: PackOp
     linear: LinearOp
     clustered: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
     experts: Callable[[Tensor, Tensor, Mixture, Tensor | None], Tensor]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plait.config.activation import Activation as Activation
+from plait.config.formats import BITS, Code
 from plait.config.latent import LatentShape
 from plait.config.routing import Routing
 from plait.protocol.step import StepPlan
@@ -18,22 +19,30 @@ Matrix: TypeAlias = Any  # what a back end's `pack` gave, which only its own ops
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """Rows of weights, each of which is its group's scale times its code less its group's zero point."""
+    """Rows of weights. Each is its code's number, less its group's zero point, times its scale and its row's factor."""
+
+    ROWWISE: ClassVar = ("codes", "scales", "zeros", "factors", "order")
 
     codes: Tensor  # [rows, inputs] uint8; with 4 bits half as many, of which the low half comes first
-    scales: Tensor  # [rows, groups] float16
-    zeros: Tensor | None  # [rows, groups] uint8; None: the middle code, 2 ** (bits - 1)
-    bits: int  # 4 or 8
-    group: int  # neighbouring inputs; the last group may have fewer
+    scales: Tensor  # [rows, groups] float16, or for fp4 float8_e4m3fn
+    zeros: Tensor | None  # [rows, groups] uint8, only of integers; None: for those the middle code, 2 ** (bits - 1)
+    factors: Tensor  # [rows, 1] float32
+    code: Code
+    group: int  # neighbouring columns; the last group may have fewer
     inputs: int
     dtype: torch.dtype  # of the numbers that they stand for
+    order: Tensor | None = None  # only in the reference's matrices: the order that `pack` was given, for each row
 
     def __getitem__(self, rows: Any) -> "Quantized":
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+        own = {name: tensor[rows] for name in self.ROWWISE if (tensor := getattr(self, name)) is not None}
+        return replace(self, **own)
 
     def __len__(self) -> int:
         return len(self.codes)
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.code]
 
 
 @dataclass(frozen=True)
@@ -133,7 +142,7 @@ class Masks:
 
 @dataclass(frozen=True, eq=False)
 class PagedKV:
-    """One layer's view of the arena. Unused entries may hold anything, NaN included."""
+    """One layer's view of the arena. Unused entries may hold anything, NaN included. Bytes are E4M3 numbers."""
 
     keys: Tensor  # [pages, kv_heads, PAGE, head_dim]; contiguous within a page
     values: Tensor
@@ -153,6 +162,7 @@ class Attend:
     v_norm: bool = False  # likewise; it has no weight
     cap: float | None = None  # scores become cap * tanh(score / cap)
     sinks: Tensor | None = None  # [heads] float32; the score of one more key, whose value is zero
+    scales: Tensor | None = None  # [2, kv_heads] float32; with a cache of bytes, what they multiply K and V by
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,7 +170,7 @@ class Latent:
     """What a latent attention layer does between its projections."""
 
     shape: LatentShape
-    attend: Attend  # only its scale and rotation count
+    attend: Attend  # only its scale, its rotation and the keys' cache scale count
     adjacent: bool  # the pairs that turn are (2j, 2j + 1); they are first sorted into (j, j + reach)
     norm: Norm  # of the latent
     up: Tensor  # [heads, plain_dim + value_dim, rank]; from a latent to a head's key and value

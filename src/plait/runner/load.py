@@ -1,18 +1,20 @@
 """From a description to a runner that is ready. All that can be refused is refused before weights are read."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 
+from plait.checkpoint.contents import sort_out
 from plait.checkpoint.files import list_tensors
 from plait.checkpoint.layouts import usual_layout
-from plait.checkpoint.sources import FileWeights, RandomWeights, Survey
+from plait.checkpoint.sources import FileWeights, RandomWeights, Survey, some_names
 from plait.config.blueprint import Blueprint, Part
+from plait.config.formats import Format
 from plait.config.kinds import RECURRENT
-from plait.config.memory import MemoryPlan, plan_memory
+from plait.config.memory import MemoryPlan, Place, plan_memory
 from plait.config.sizing import choose_limits, usable_bytes
 from plait.config.spec import ModelSpec
 from plait.layers.kit import Kit, WeightSource
@@ -20,6 +22,7 @@ from plait.models import Assistant, Model, build_model
 from plait.ops import ops_for
 from plait.ops.interface import Ops
 from plait.protocol.errors import ConfigError, size_text
+from plait.protocol.limits import Limits
 from plait.runner.device import choose_device, free_bytes, table_home, total_bytes
 from plait.runner.rehearsal import rehearse
 from plait.runner.runner import Runner
@@ -41,15 +44,17 @@ class Loader(Protocol):
     replayable: bool  # whether graphs or tapes can hold it; known once it is built
 
     def open(self, device: torch.device) -> WeightSource | None:
-        """Checks the checkpoint. None if that has two different tensors where the config ties them."""
+        """Checks the checkpoint, which may correct `bytes`. None if two tensors differ that the config ties."""
         ...
 
     def build(self, kit: Kit) -> Any: ...
 
 
-def survey_model(spec: ModelSpec, memory: MemoryPlan | None = None) -> tuple[Survey, Model | Assistant]:
+def survey_model(
+    spec: ModelSpec, memory: MemoryPlan | None = None, formats: Mapping[str, Format] | None = None
+) -> tuple[Survey, Model | Assistant]:
     """The model's weights, and an outline of it that holds no memory."""
-    survey, nowhere = Survey(), torch.device("meta")
+    survey, nowhere = Survey(formats), torch.device("meta")
     kit = Kit(spec, memory or plan_memory(spec.layers, spec.dtype), survey, ops_for(nowhere), OneRank(), nowhere)
     return survey, build_model(kit)
 
@@ -64,23 +69,24 @@ def load_runner(
     if any(part.fallback for part in blueprint.parts):
         wait()  # also because two threads cannot import transformers at once
     device, memory = choose_device(blueprint.config.device), blueprint.memory
-    if device.type != "cpu" and (quantization := blueprint.target.spec.quantization):
-        raise ConfigError(
-            f"Only the CPU has kernels for {quantization.method}; use the device cpu, or no quantization."
-        )
     ops = ops or ops_for(device)
     parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
     for part, plan in parts:
         with part.errors():
             loaders.append(_loader(part, plan, blueprint.config.load_format == "dummy"))
     free = usable_bytes(blueprint.config, free_bytes(device), total_bytes(device))
-    size = sum(loader.bytes for loader in loaders)
-    tables = sum(loader.table_bytes for loader in loaders)
-    home = table_home(blueprint, device, tables, free - size)
-    limits = choose_limits(blueprint, gpu=device.type == "cuda", free=free, weights=size + tables * (home == "device"))
+
+    def fit() -> tuple[str, Limits]:
+        size, tables = sum(loader.bytes for loader in loaders), sum(loader.table_bytes for loader in loaders)
+        home = table_home(blueprint, device, tables, free - size)
+        return home, choose_limits(
+            blueprint, gpu=device.type == "cuda", free=free, weights=size + tables * (home == "device")
+        )
+
+    fit()
     wait()
-    kits = []
-    for (part, plan), loader in zip(parts, loaders, strict=True):
+    sources = []
+    for part, loader in zip(blueprint.parts, loaders, strict=True):
         with part.errors():
             source = loader.open(device)
         if source is None:
@@ -89,7 +95,12 @@ def load_runner(
             untied = replace(part, spec=replace(part.spec, fields=fields))
             blueprint = replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts))
             return load_runner(blueprint, ops, rehearsed, wait)
-        kits.append(Kit(part.spec, plan, source, ops, OneRank(), device, home == "pinned"))
+        sources.append(source)
+    (home, limits), scales = fit(), dict[Place, torch.Tensor]()
+    kits = [
+        Kit(part.spec, plan, source, ops, OneRank(), device, home == "pinned", scales)
+        for (part, plan), source in zip(parts, sources, strict=True)
+    ]
     try:
         models: list[Any] = []
         for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):
@@ -123,8 +134,11 @@ class _NativeLoader:
     replayable = True
 
     def __init__(self, part: Part, plan: MemoryPlan, random: bool) -> None:
-        self._part, self._random = part, random
-        self._survey, outline = survey_model(part.spec, plan)
+        self._part, self._plan, self._random = part, plan, random
+        self._take_stock(None)
+
+    def _take_stock(self, formats: Mapping[str, Format] | None) -> None:
+        self._survey, outline = survey_model(self._part.spec, self._plan, formats)
         self._unused, self.bytes, self.table_bytes = (
             outline.unused_tensors,
             self._survey.bytes,
@@ -140,10 +154,17 @@ class _NativeLoader:
         if spec.follows and stored.keys().isdisjoint(survey.weights):
             raise ConfigError(f"{source.name} has no multi-token prediction layer among its tensors; use NGRAM.")
         twins = survey.twins(stored)
-        stored = twins | stored  # of two tied tensors, a checkpoint may keep either
-        survey.check(stored, self._unused)
-        files = FileWeights(stored, survey.fills, device if device.type == "cuda" else None)
-        return files if all(files.same_values(stored[name], twin) for name, twin in twins.items()) else None
+        # Of two tied tensors, a checkpoint may keep either.
+        contents = sort_out(twins | stored, survey.weights, spec.quantization)
+        survey.check(contents, self._unused)
+        if contents.formats is not None:
+            self._take_stock(contents.formats)
+            if not contents.formats and spec.quantization and spec.quantization.bits:
+                _LOG.warning("%s has no quantized weights, whatever its config says.", source.name)
+            if widened := self._survey.widened:
+                _LOG.warning("Kept in %s, since no kernel reads them packed: %s.", spec.dtype, some_names(widened))
+        files = FileWeights(contents, self._survey.fills, device if device.type == "cuda" else None)
+        return files if all(files.same_values(stored.get(name, twin), twin) for name, twin in twins.items()) else None
 
     def build(self, kit: Kit) -> Any:
         return build_model(kit)

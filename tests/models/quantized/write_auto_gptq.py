@@ -17,12 +17,15 @@ def write(name, model, group, sym, desc_act):
     from auto_gptq.quantization import GPTQ
 
     config, plain = tiny.saved(model)
-    stored, dequantized = dict(plain), {}
+    stored, dequantized, seen = dict(plain), {}, {}
     for module in tiny.projections(plain):
         layer = tiny.linear(plain, module)
         solver, width = GPTQ(layer), layer.in_features
         solver.quantizer.configure(4, perchannel=True, sym=sym)
-        solver.add_batch(torch.randn(1024, width) * tiny.spread(width), None)  # so each module has its own order
+        inputs = torch.randn(1024, width) * tiny.spread(width)  # so each module has its own order
+        if ".experts." in module:  # but for an expert's gate and up, which always see the same inputs
+            inputs = seen.setdefault(module.replace("up_proj", "gate_proj"), inputs)
+        solver.add_batch(inputs, None)
         scales, zeros, g_idx = solver.fasterquant(group_size=group, actorder=desc_act)
         packed = QuantLinear(4, group, width, layer.out_features, bias=True)  # as it does for every module
         packed.pack(layer, scales, zeros, g_idx)

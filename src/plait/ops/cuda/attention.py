@@ -23,7 +23,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
     fused = not (shape.prompts or (shape.drafts and kv))
 
     common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": width, **gpu.launch}
-    store = (cache.keys, cache.values, cache.table, cache.keys.stride(0), cache.table.stride(0))
+    store = (cache.keys, cache.values, attend.scales, cache.table, cache.keys.stride(0), cache.table.stride(0))
     norms = [norm.weight if norm else None for norm in (attend.q_norm, attend.k_norm)]
     eps, places = attend.q_norm.eps if attend.q_norm else 0.0, (batch.places[0], batch.places[1], batch.slots)
     shared = (q.stride(0), q.stride(1), out, *store, *places, attend.rotary)

@@ -7,6 +7,7 @@ Every program must wait, or the kernel after it could overtake the one before.
 
 from dataclasses import dataclass
 from functools import cache
+from threading import get_ident
 from typing import Any, TypeAlias
 
 import torch
@@ -28,6 +29,7 @@ class Card:
     processors: int
     shared_bytes: int
     generation: int  # the major number of its compute capability
+    fp8: bool  # whether its tensor cores multiply FP8
 
     @property
     def launch(self) -> dict[str, bool]:
@@ -38,9 +40,21 @@ class Card:
 @cache
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
-        return Card(processors=4, shared_bytes=227 << 10, generation=0)
+        return Card(processors=4, shared_bytes=227 << 10, generation=0, fp8=True)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major)
+    fp8 = (properties.major, properties.minor) >= (8, 9)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major, fp8)
+
+
+def arrivals(device: torch.device) -> torch.Tensor:
+    """For each tile of a split product, how many of its programs have finished. Zero between launches."""
+    return _arrivals(device, get_ident())
+
+
+@cache
+def _arrivals(device: torch.device, thread: int) -> torch.Tensor:
+    """Each engine's thread has its own, since one may warm up on a second stream while another serves."""
+    return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, prefetch, wait_for_previous
-from plait.ops.cuda.rotate import PAGE, address, load_value, turn, turn_factors
+from plait.ops.cuda.rotate import PAGE, address, for_keys, load_value, narrowed, turn, turn_factors, widened
 from plait.ops.cuda.rowwise import capped
 from plait.ops.cuda.softmax import LOWEST, absorb, drain, load_keys
 
@@ -34,9 +34,11 @@ def prefetch_keys(
 @triton.jit
 def store_mixed(
     out: Pointer, parts: Pointer, totals: Pointer, heads: Block, served: Block, mixed: Block, peak: Block, total: Block,
-    sinks: Pointer, HEADS: constexpr, DIM: constexpr, WIDTH: constexpr,
+    sinks: Pointer, v_scale: Scalar, HEADS: constexpr, DIM: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """The result, or this split's part of it."""
+    if v_scale is not None:
+        mixed *= v_scale
     if sinks is not None:
         own_sinks = tl.where(tl.program_id(2) == 0, tl.load(sinks + heads % HEADS), float("-inf"))
         mixed, peak, total = drain(mixed, peak, total, own_sinks)
@@ -53,9 +55,9 @@ def store_mixed(
 @triton.jit
 def decode(
     q: Pointer, k: Pointer, v: Pointer, stride: constexpr, q_step: constexpr, out: Pointer, keys: Pointer,
-    values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer,
-    slots: Pointer, rotary: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Scalar, parts: Pointer, totals: Pointer,
-    sizes: Pointer, scale: Scalar, sinks: Pointer,
+    values: Pointer, scales: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer,
+    positions: Pointer, slots: Pointer, rotary: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Scalar, parts: Pointer,
+    totals: Pointer, sizes: Pointer, scale: Scalar, sinks: Pointer,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, PAIRS: constexpr, REACH: constexpr,
     V_NORM: constexpr, WINDOW: constexpr, CAP: constexpr, FUSED: constexpr, ROWS: constexpr, KEYS: constexpr,
     PDL: constexpr,
@@ -70,6 +72,8 @@ def decode(
             return
     pages = table + tl.load(rows + token) * table_stride
     slot, position = tl.load(slots + token), tl.load(positions + token)
+    k_scale = None if scales is None else tl.load(scales + head)
+    v_scale = None if scales is None else tl.load(scales + KV_HEADS + head)
     oldest = 0
     if WINDOW is not None:
         oldest = tl.maximum(position - WINDOW + 1, 0)
@@ -89,30 +93,32 @@ def decode(
         origin = token.to(tl.int64) * stride
         wait_for_previous(PDL)
         if STORES:
-            own_v = load_value(v + origin + head * DIM, eps, DIM, WIDTH, V_NORM)
+            own_v = narrowed(load_value(v + origin + head * DIM, eps, DIM, WIDTH, V_NORM), v_scale)
             own_k = turn(k + origin + head * DIM, dims < DIM, k_cos, k_sin, k_norm, eps, DIM, WIDTH, REACH)
+            own_k = narrowed(own_k, k_scale)
         sources = q + origin + (head * GROUP + members[:, None]) * q_step
-        queries = turn(sources, inside, q_cos, q_sin, q_norm, eps, DIM, WIDTH, REACH)
+        queries = for_keys(turn(sources, inside, q_cos, q_sin, q_norm, eps, DIM, WIDTH, REACH), k_scale)
         if STORES:  # noqa: SIM102 (the outer test is decided when compiling)
             if split == splits - 1:  # the split with the fewest keys also takes the token's own
                 tl.store(keys + target, own_k, mask=dims < DIM)
                 tl.store(values + target, own_v, mask=dims < DIM)
-                peak = tl.sum(queries.to(tl.float32) * own_k.to(tl.float32), 1)
+                peak = tl.sum(queries.to(tl.float32) * widened(own_k).to(tl.float32), 1)
                 if CAP is not None:
                     peak = capped(peak, CAP)
                 peak *= scale
-                mixed += own_v.to(tl.float32)
+                mixed += widened(own_v).to(tl.float32)
                 total += 1
     else:
         wait_for_previous(PDL)
-        queries = tl.load(out + heads[:, None] * DIM + dims, mask=inside, other=0)
+        queries = for_keys(tl.load(out + heads[:, None] * DIM + dims, mask=inside, other=0), k_scale)
 
     for first in range(begin, end, KEYS):
         here = first + tl.arange(0, KEYS)
         visible = (here >= oldest) & (here < end)
         past_k, past_v = load_keys(keys, values, pages, page_stride, head, first, visible, 0, DIM, WIDTH, WIDTH, KEYS)
         mixed, peak, total = absorb(mixed, peak, total, queries, past_k, past_v, visible[None, :], scale, CAP)
-    store_mixed(out, parts, totals, heads, members < GROUP, mixed, peak, total, sinks, KV_HEADS * GROUP, DIM, WIDTH)
+    served = members < GROUP
+    store_mixed(out, parts, totals, heads, served, mixed, peak, total, sinks, v_scale, KV_HEADS * GROUP, DIM, WIDTH)
 
 
 @triton.jit(do_not_specialize=["splits"])

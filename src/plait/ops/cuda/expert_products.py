@@ -1,16 +1,26 @@
 """The experts' two products: for each pair of a token and a slot alone, or for the pairs of each expert together."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
-from plait.ops.cuda.linear import row_products
+from plait.ops.cuda.row_products import row_products
 from plait.ops.cuda.rowwise import activated
+from plait.ops.types import Clamp
+
+
+def gating(gate: str | Clamp | None) -> dict[str, Any]:
+    """What `finish` is told of a gate."""
+    if isinstance(gate, Clamp):
+        return {"GATE": "clamped", "LIMIT": gate.limit, "SLOPE": gate.slope}
+    return {"GATE": gate, "LIMIT": None, "SLOPE": None}
 
 
 @triton.jit
-def _finish(
+def finish(
     first: Block, second: Block, bias: Pointer, expert: Scalar, columns: Block,
     OUTPUTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr,
 ) -> Block:  # fmt: skip
@@ -54,7 +64,7 @@ def pair_up(
     if expert >= 0:
         source, own = x + pair // SLOTS * INPUTS, weight + expert * (2 * OUTPUTS * INPUTS)
         first, second = row_products(source, own, columns, norm, eps, OUTPUTS, INPUTS, GATE, TILE, DEPTH, False)
-        inner = _finish(first, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
+        inner = finish(first, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
         tl.store(out + pair * OUTPUTS + columns, inner, mask=columns < OUTPUTS)
 
 
@@ -86,6 +96,22 @@ def pair_down(
     _mix(results, experts, shares, same, residual, out, token * OUTPUTS + columns, columns < OUTPUTS)
 
 
+@triton.jit
+def find_pairs(
+    counts: Pointer, members: Pointer, tokens: Scalar, tile: Scalar, EXPERTS: constexpr, ROWS: constexpr
+) -> tuple[Scalar, Block, Block]:
+    """The expert that has this tile, or -1; and as [1, ROWS], the tile's pairs and which of them exist."""
+    index = tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + index)
+    tiles = tl.cdiv(sizes, ROWS)
+    skipped = (tile - tl.cumsum(tiles, 0) + tiles) * ROWS  # by each expert, were the tile its own
+    found = tl.max(tl.where((skipped >= 0) & (skipped < sizes), index.to(tl.int64) << 32 | skipped, -1))
+    expert, places = tl.maximum(found, 0) >> 32, tl.maximum(found, 0).to(tl.int32) + tl.arange(0, ROWS)
+    listed = tl.load(members + expert * tokens + places, mask=places < tokens, other=0)
+    live = (places < tl.load(counts + expert))[None, :]
+    return found >> 32, tl.where(live, listed[None, :], 0).to(tl.int64), live
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def grouped(
     x: Pointer, weight: Pointer, bias: Pointer, out: Pointer, counts: Pointer, members: Pointer, tokens: Scalar,
@@ -95,17 +121,8 @@ def grouped(
     """A program takes up to ROWS pairs of one expert. `out` has a row for each pair, and `x` one for SLOTS of them."""
     let_next_start(PDL)
     wait_for_previous(PDL)
-    tile, index = tl.program_id(1), tl.arange(0, EXPERTS)
-    sizes = tl.load(counts + index)
-    tiles = tl.cdiv(sizes, ROWS)
-    ends = tl.cumsum(tiles, 0)
-    skipped = (tile - ends + tiles) * ROWS  # by each expert, were the tile its own
-    found = tl.max(tl.where((skipped >= 0) & (skipped < sizes), index.to(tl.int64) << 32 | skipped, -1))
-    if found >= 0:
-        expert, places = found >> 32, found.to(tl.int32) + tl.arange(0, ROWS)
-        listed = tl.load(members + expert * tokens + places, mask=places < tokens, other=0)
-        live = (places < tl.load(counts + expert))[None, :]
-        pairs = tl.where(live, listed[None, :], 0).to(tl.int64)
+    expert, pairs, live = find_pairs(counts, members, tokens, tl.program_id(1), EXPERTS, ROWS)
+    if expert >= 0:
         columns = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
         weight += expert * (OUTPUTS * INPUTS if GATE is None else 2 * OUTPUTS * INPUTS)
         weights, sources = weight + tl.minimum(columns, OUTPUTS - 1) * INPUTS, x + pairs // SLOTS * INPUTS
@@ -120,7 +137,7 @@ def grouped(
             if GATE is not None:
                 block = tl.load(weights + OUTPUTS * INPUTS + inputs[None, :], mask=inside[None, :], other=0)
                 second = tl.dot(block, values, second, input_precision="ieee")
-        result = _finish(first, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
+        result = finish(first, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
         tl.store(out + pairs * OUTPUTS + columns, result, mask=live & (columns < OUTPUTS))
 
 

@@ -1,17 +1,17 @@
 """A mixture of experts: which kernels a step needs, and their arguments."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from plait.ops.cuda import tiles
 from plait.ops.cuda.card import card, ceil_div, power_of_two
-from plait.ops.cuda.expert_products import combine, grouped, pair_down, pair_up
+from plait.ops.cuda.expert_products import combine, gating, grouped, pair_down, pair_up
 from plait.ops.cuda.linear import product
+from plait.ops.cuda.packed import Pairs, packed_product
+from plait.ops.cuda.packing import Packed
 from plait.ops.cuda.route import choose
 from plait.ops.cuda.rowwise import rms_norm
-from plait.ops.types import Clamp, Mixture, Router
+from plait.ops.types import Activation, Clamp, Matrix, Mixture, Norm, Router
 
 _COMBINED = 512  # columns in one program
 
@@ -29,29 +29,45 @@ def experts(x: Tensor, rows: Tensor, mixture: Mixture, residual: Tensor | None) 
     logits = product(x if router.norm else u, router.weight, router.bias, router.norm or norm, torch.float32)
     ids, weights = route(logits, rows, router, counts, members)
 
-    inner, out = x.new_empty(tokens * slots, width), torch.empty_like(x)
-    up, down = (u, mixture.gate_up, mixture.gate_up_bias, inner), (inner, mixture.down, mixture.down_bias)
+    pairs, out = Pairs(ids, counts, members, ceil_div(tokens * routing.chosen, routing.choices)), torch.empty_like(x)
+    inner = _product(u, mixture.gate_up, mixture.gate_up_bias, pairs, norm, mixture.gate)
     mixing = (ids, weights, u if routing.identities else None, residual, out)
-    widening = {"SLOTS": slots, "OUTPUTS": width, "INPUTS": hidden, **_gating(mixture.gate), **gpu.launch}
     summing = {"SLOTS": slots, "WIDTH": power_of_two(slots), "OUTPUTS": hidden, **gpu.launch}
-    if counts is None:
-        tile = tiles.pair_up(hidden)
-        pair_up[(ceil_div(width, tile.rows), len(inner))](
-            *up, ids, norm.weight if norm else None, norm.eps if norm else 0.0, **widening, **_sizes(tile)
-        )
+    if counts is None and isinstance(mixture.down, Tensor):
         tile = tiles.pair_down(slots, width)
-        pair_down[(ceil_div(hidden, tile.rows), tokens)](*down, *mixing, INPUTS=width, **summing, **_sizes(tile))
-        return out
-
-    results = x.new_empty(len(inner), hidden)
-    narrowing = {"SLOTS": 1, "OUTPUTS": hidden, "INPUTS": width, **_gating(None), **gpu.launch}
-    tile, block = tiles.grouped(gpu, ceil_div(tokens * routing.chosen, routing.choices), x.element_size())
-    most = min(len(inner), (len(inner) + count * (block - 1)) // block)
-    for tensors, options in ((up, widening), ((*down, results), narrowing)):
-        grouped[(ceil_div(options["OUTPUTS"], tile.rows), most)](
-            *tensors, counts, members, tokens, EXPERTS=len(counts), ROWS=block, **options, **_sizes(tile)
+        pair_down[(ceil_div(hidden, tile.rows), tokens)](
+            inner, mixture.down, mixture.down_bias, *mixing, INPUTS=width, **summing, **_sizes(tile)
         )
-    combine[(tokens, ceil_div(hidden, _COMBINED))](results, *mixing, TILE=_COMBINED, num_warps=2, **summing)
+    else:
+        results = _product(inner, mixture.down, mixture.down_bias, pairs)
+        combine[(tokens, ceil_div(hidden, _COMBINED))](results, *mixing, TILE=_COMBINED, num_warps=2, **summing)
+    return out
+
+
+def _product(
+    x: Tensor,
+    stack: Matrix,
+    bias: Tensor | None,
+    pairs: Pairs,
+    norm: Norm | None = None,
+    gate: Activation | Clamp | None = None,
+) -> Tensor:
+    if isinstance(stack, Packed):
+        return packed_product(x, stack, bias, norm, gate, pairs=pairs)
+    gpu, (count, lines, inputs) = card(x.device), stack.shape
+    out = x.new_empty(pairs.ids.numel(), outputs := lines // 2 if gate else lines)
+    options = {"SLOTS": len(out) // len(x), "OUTPUTS": outputs, "INPUTS": inputs, **gating(gate), **gpu.launch}
+    if pairs.counts is None:
+        tile, normed = tiles.pair_up(inputs), (norm.weight, norm.eps) if norm else (None, 0.0)
+        pair_up[(ceil_div(outputs, tile.rows), len(out))](
+            x, stack, bias, out, pairs.ids, *normed, **options, **_sizes(tile)
+        )
+    else:
+        tile, block = tiles.grouped(gpu, pairs.usual, x.element_size())
+        grouped[(ceil_div(outputs, tile.rows), min(len(out), (len(out) + count * (block - 1)) // block))](
+            x, stack, bias, out, pairs.counts, pairs.members, len(pairs.ids),
+            EXPERTS=len(pairs.counts), ROWS=block, **options, **_sizes(tile),
+        )  # fmt: skip
     return out
 
 
@@ -68,12 +84,6 @@ def route(
         GROUP_WIDTH=power_of_two(routing.groups), num_warps=1, **card(logits.device).launch,
     )  # fmt: skip
     return ids, weights
-
-
-def _gating(gate: str | Clamp | None) -> dict[str, Any]:
-    if isinstance(gate, Clamp):
-        return {"GATE": "clamped", "LIMIT": gate.limit, "SLOPE": gate.slope}
-    return {"GATE": gate, "LIMIT": None, "SLOPE": None}
 
 
 def _sizes(tile: tiles.Tile) -> dict[str, int]:

@@ -10,7 +10,7 @@ from triton.language import constexpr
 
 from plait.ops.cuda import latent_absorbed, latent_expanded, tiles
 from plait.ops.cuda.card import Block, Pointer, Scalar, card, ceil_div, let_next_start, power_of_two, wait_for_previous
-from plait.ops.cuda.rotate import PAGE
+from plait.ops.cuda.rotate import PAGE, narrowed
 from plait.ops.types import Batch, Latent, PagedKV
 from plait.protocol.limits import EXPANDED_KEYS
 
@@ -22,8 +22,8 @@ def latent(q: Tensor, kv: Tensor, batch: Batch, cache: PagedKV, layer: Latent) -
     expands = step.prompts and min(step.readers, tokens) >= tiles.EXPANDED_FROM
     out = (q.new_zeros if expands else q.new_empty)(tokens, heads, shape.value_dim)
     _store[(tokens,)](
-        q, q.stride(0), kv, kv.stride(0), turned, *_paging(cache), batch.places[0], batch.places[1], batch.slots,
-        layer.attend.rotary, layer.norm.weight, layer.norm.eps,
+        q, q.stride(0), kv, kv.stride(0), turned, *_paging(cache, layer), batch.places[0], batch.places[1],
+        batch.slots, layer.attend.rotary, layer.norm.weight, layer.norm.eps,
         HEADS=heads, ROWS=power_of_two(heads), PLAIN=shape.plain_dim, ADJACENT=layer.adjacent, **_widths(layer),
         **card(q.device).launch,
     )  # fmt: skip
@@ -42,7 +42,7 @@ def attend_absorbed(q: Tensor, turned: Tensor, batch: Batch, cache: PagedKV, lay
     totals = q.new_empty(tokens, heads, tile.splits, dtype=torch.float32)
     parts = q.new_empty(*totals.shape, rank) if tile.splits > 1 else out
     latent_absorbed.attend[(ceil_div(heads, tile.rows), tokens, tile.splits)](
-        q, turned, parts, totals, *_paging(cache), batch.places[0], batch.slots, batch.starts, batch.ancestors,
+        q, turned, parts, totals, *_paging(cache, layer), batch.places[0], batch.slots, batch.starts, batch.ancestors,
         batch.layout.sizes, _scale(layer), HEADS=heads, PROMPTS=prompts, DRAFTS=batch.shape.drafts, ROWS=tile.rows,
         KEYS=tile.depth, num_warps=tile.warps, num_stages=tile.stages, **_widths(layer), **gpu.launch,
     )  # fmt: skip
@@ -75,8 +75,8 @@ def _attend_expanded(q: Tensor, turned: Tensor, batch: Batch, cache: PagedKV, la
     for low in range(0, batch.shape.keys, span):
         keys = (layout.starts, layout.offsets, low, span)
         latent_expanded.collect[(min(ceil_div(span, PAGE.value), 4 * gpu.processors),)](
-            dense, *_paging(cache), layout.sizes, layout.rows, *keys, DIM=dim, WIDTH=power_of_two(dim), num_warps=8,
-            **common,
+            dense, *_paging(cache, layer), layout.sizes, layout.rows, *keys, DIM=dim, WIDTH=power_of_two(dim),
+            num_warps=8, **common,
         )  # fmt: skip
         latent_expanded.expand[(heads, max(gpu.processors // heads, 1))](
             dense, layer.up, made, layout.sizes, *keys, RANK=shape.rank, DIM=dim, OUTPUTS=outputs,
@@ -92,8 +92,8 @@ def _attend_expanded(q: Tensor, turned: Tensor, batch: Batch, cache: PagedKV, la
         )  # fmt: skip
 
 
-def _paging(cache: PagedKV) -> tuple[Tensor, Tensor, int, int]:
-    return cache.keys, cache.table, cache.keys.stride(0), cache.table.stride(0)
+def _paging(cache: PagedKV, layer: Latent) -> tuple[Tensor, Tensor | None, Tensor, int, int]:
+    return cache.keys, layer.attend.scales, cache.table, cache.keys.stride(0), cache.table.stride(0)
 
 
 def _widths(layer: Latent) -> dict[str, int]:
@@ -112,8 +112,8 @@ def _scale(layer: Latent) -> float:
 @triton.jit
 def _store(
     q: Pointer, q_stride: constexpr, kv: Pointer, kv_stride: constexpr, turned: Pointer, latents: Pointer,
-    table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer,
-    rotary: Pointer, norm: Pointer, eps: Scalar,
+    scales: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer,
+    slots: Pointer, rotary: Pointer, norm: Pointer, eps: Scalar,
     HEADS: constexpr, ROWS: constexpr, PLAIN: constexpr, ADJACENT: constexpr, RANK: constexpr, WIDTH: constexpr,
     ROTARY: constexpr, ROTARY_WIDTH: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -126,16 +126,18 @@ def _store(
     angles, turns = rotary + tl.load(positions + token).to(tl.int64) * ROTARY + pairs, pairs < ROTARY // 2
     cos, sin = tl.load(angles, mask=turns, other=0), tl.load(angles + ROTARY // 2, mask=turns, other=0)
     weights = tl.load(norm + dims, mask=dims < RANK, other=0).to(tl.float32)
+    scale = None if scales is None else tl.load(scales)
     kv += token * kv_stride
     q += token * q_stride + heads * (PLAIN + ROTARY) + PLAIN
     wait_for_previous(PDL)
     values = tl.load(kv + dims, mask=dims < RANK, other=0).to(tl.float32)
     key = _load_pairs(kv + RANK, True, 1, ADJACENT, ROTARY, ROTARY_WIDTH)
     queries = _load_pairs(q, heads < HEADS, ROWS, ADJACENT, ROTARY, ROTARY_WIDTH)
-    tl.store(target + dims, values * tl.rsqrt(tl.sum(values * values) / RANK + eps) * weights, mask=dims < RANK)
-    _store_turned(target + RANK + pairs, *key, cos, sin, turns, ROTARY)
+    values = values * tl.rsqrt(tl.sum(values * values) / RANK + eps) * weights
+    tl.store(target + dims, narrowed(values, scale), mask=dims < RANK)
+    _store_turned(target + RANK + pairs, *key, cos, sin, scale, turns, ROTARY)
     _store_turned(
-        turned + (token * HEADS + heads) * ROTARY + pairs, *queries, cos, sin, turns & (heads < HEADS), ROTARY
+        turned + (token * HEADS + heads) * ROTARY + pairs, *queries, cos, sin, None, turns & (heads < HEADS), ROTARY
     )
 
 
@@ -156,7 +158,7 @@ def _load_pairs(
 
 @triton.jit
 def _store_turned(
-    targets: Block, first: Block, second: Block, cos: Block, sin: Block, mask: Block, DIM: constexpr
+    targets: Block, first: Block, second: Block, cos: Block, sin: Block, scale: Scalar, mask: Block, DIM: constexpr
 ) -> None:
-    tl.store(targets, first * cos - second * sin, mask=mask)
-    tl.store(targets + DIM // 2, second * cos + first * sin, mask=mask)
+    tl.store(targets, narrowed(first * cos - second * sin, scale), mask=mask)
+    tl.store(targets + DIM // 2, narrowed(second * cos + first * sin, scale), mask=mask)

@@ -6,7 +6,7 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
 from plait.ops.cuda.decode import prefetch_keys, share_of_keys
-from plait.ops.cuda.rotate import PAGE
+from plait.ops.cuda.rotate import PAGE, for_keys, widened
 from plait.ops.cuda.softmax import LOWEST
 
 
@@ -47,7 +47,7 @@ def _for_both_halves(x: Block, ROWS: constexpr) -> Block:
 
 @triton.jit
 def attend(
-    q: Pointer, turned: Pointer, out: Pointer, totals: Pointer, latents: Pointer, table: Pointer,
+    q: Pointer, turned: Pointer, out: Pointer, totals: Pointer, latents: Pointer, scales: Pointer, table: Pointer,
     page_stride: constexpr, table_stride: Scalar, rows: Pointer, slots: Pointer, starts: Pointer, ancestors: Pointer,
     sizes: Pointer, scale: Scalar,
     HEADS: constexpr, RANK: constexpr, WIDTH: constexpr, ROTARY: constexpr, ROTARY_WIDTH: constexpr,
@@ -62,6 +62,7 @@ def attend(
     let_next_start(PDL)
     token, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     pages, decoding = table + tl.load(rows + token) * table_stride, token < tl.load(sizes + 2)
+    own_scale = None if scales is None else tl.load(scales)
     stop = tl.load(slots + token) + 1
     begin, end = share_of_keys(0, stop if PROMPTS else tl.where(decoding, stop, 0), KEYS)
     if DRAFTS:
@@ -78,8 +79,8 @@ def attend(
     lines, key_lines = tl.arange(0, 2 * ROWS), tl.arange(0, 2 * KEYS)
     own, second = tl.program_id(0) * ROWS + lines // 16 * 8 + lines % 8, lines // 8 % 2
     heads, served, index = (token.to(tl.int64) * HEADS + own)[:, None], own < HEADS, key_lines // 2
-    queries = tl.load(*_halves(q + heads * RANK, served, second, RANK, WIDTH), 0)
-    rotary = tl.load(*_halves(turned + heads * ROTARY, served, second, ROTARY, ROTARY_WIDTH), 0)
+    queries = for_keys(tl.load(*_halves(q + heads * RANK, served, second, RANK, WIDTH), 0), own_scale)
+    rotary = for_keys(tl.load(*_halves(turned + heads * ROTARY, served, second, ROTARY, ROTARY_WIDTH), 0), own_scale)
     alike = tl.arange(0, 2)[None, :, None, None, None] == tl.arange(0, 2)[None, None, None, None, :]
     mixed, peak = tl.zeros([2 * ROWS, WIDTH // 2], tl.float32), tl.full([ROWS // 8, 8], LOWEST, tl.float32)
     total = tl.zeros([ROWS // 8, 8], tl.float32)
@@ -89,8 +90,8 @@ def attend(
             origin = tl.load(pages + first // PAGE + page).to(tl.int64) * page_stride
             origins = tl.where(index // PAGE == page, origin, origins)
         origins = latents + origins[:, None] + (index % PAGE * (RANK + ROTARY))[:, None]
-        past = tl.load(*_halves(origins, stored, key_lines % 2, RANK, WIDTH), 0)
-        keys = tl.load(*_halves(origins + RANK, stored, key_lines % 2, ROTARY, ROTARY_WIDTH), 0)
+        past = widened(tl.load(*_halves(origins, stored, key_lines % 2, RANK, WIDTH), 0)).to(queries.dtype)
+        keys = widened(tl.load(*_halves(origins + RANK, stored, key_lines % 2, ROTARY, ROTARY_WIDTH), 0)).to(past.dtype)
         products = tl.dot(queries, tl.trans(past), input_precision="ieee")
         products = tl.dot(rotary, tl.trans(keys), products, input_precision="ieee")
         scores = tl.sum(tl.sum(tl.where(alike, products.reshape(ROWS // 8, 2, 8, KEYS, 2), -0.0), 4), 1)
@@ -105,6 +106,8 @@ def attend(
         mixed = tl.dot(spread, past, mixed * _for_both_halves(decay, ROWS), input_precision="ieee")
         peak, total = new_peak, total * decay + tl.sum(weights, 2)
     total = tl.maximum(total, 1e-30)
+    if own_scale is not None:
+        mixed *= own_scale
     targets, inside = _halves(out + (heads * splits + split) * RANK, served, second, RANK, WIDTH)
     tl.store(targets, mixed * _for_both_halves(1 / total, ROWS), mask=inside)
     tl.store(totals, peak + tl.log2(total), mask=members < HEADS)

@@ -9,7 +9,7 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
 from plait.ops.cuda.ragged import find_tile, tile_ends
-from plait.ops.cuda.rotate import PAGE
+from plait.ops.cuda.rotate import PAGE, widened
 from plait.ops.cuda.softmax import LOWEST, weigh
 
 
@@ -29,8 +29,8 @@ def _block(origins: Block, live: Block, DIM: constexpr, WIDTH: constexpr) -> Blo
 
 @triton.jit(do_not_specialize=["low", "span"])
 def collect(
-    dense: Pointer, latents: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, sizes: Pointer,
-    rows: Pointer, starts: Pointer, offsets: Pointer, low: Scalar, span: Scalar,
+    dense: Pointer, latents: Pointer, scales: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar,
+    sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, low: Scalar, span: Scalar,
     DIM: constexpr, WIDTH: constexpr, SEQUENCES: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """Copies the pass's latents out of their pages."""
@@ -45,6 +45,8 @@ def collect(
         slot = keys - tl.max(tl.where(past, ends[None, :], 0), 1)
         page = tl.load(table + row * table_stride + slot // PAGE, mask=live, other=0)
         copied = _block(latents + page.to(tl.int64) * page_stride + slot % PAGE * DIM, live, DIM, WIDTH)
+        if scales is not None:
+            copied = widened(copied).to(tl.float32) * tl.load(scales)
         tl.store(dense + (keys - low)[:, None] * DIM + dims, copied, mask=live[:, None] & (dims < DIM))
 
 

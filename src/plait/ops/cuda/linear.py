@@ -1,8 +1,5 @@
 """Matrix products, chosen by the number of rows: one, a few, or enough for cuBLAS."""
 
-from functools import cache
-from threading import get_ident
-
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +11,7 @@ from plait.ops.cuda.card import (
     Block,
     Pointer,
     Scalar,
+    arrivals,
     card,
     ceil_div,
     let_next_start,
@@ -22,19 +20,24 @@ from plait.ops.cuda.card import (
     wait_for_previous,
 )
 from plait.ops.cuda.gated import gated_product
+from plait.ops.cuda.packed import packed_product
+from plait.ops.cuda.packing import Packed
+from plait.ops.cuda.row_products import row_products
 from plait.ops.cuda.rowwise import activated
 from plait.ops.types import Activation, Norm
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
     gate: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
+    if isinstance(weight, Packed):
+        return packed_product(x, weight, bias, norm, gate, residual)
     # cuBLAS may round float32 products to TF32, by a setting that belongs to the whole process.
     if len(x) > tiles.FEW_ROWS and (x.dtype != torch.float32 or not _tf32_allowed()):
         return _many_rows(x if norm is None else rowwise.rms_norm(x, norm), weight, bias, gate, residual)
@@ -69,7 +72,7 @@ def product(
     splits = tile.splits if rows <= block else 1
     parts = x.new_empty(splits, rows, outputs, dtype=torch.float32) if splits > 1 else None
     _few_rows[(ceil_div(outputs, tile.rows), splits, ceil_div(rows, block))](
-        x, weight, bias, residual, out, parts, _arrivals(x.device, get_ident()), rows, x.stride(0),
+        x, weight, bias, residual, out, parts, arrivals(x.device), rows, x.stride(0),
         OUTPUTS=outputs, INPUTS=inputs, GATE=gate, ROWS=block, TILE=tile.rows, DEPTH=tile.depth, SPLITS=splits,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip
@@ -94,15 +97,6 @@ def _many_rows(
             first, second = y.chunk(2, dim=1)
             y = rowwise.activate(first, gate, second)
     return y if residual is None else y.add_(residual)
-
-
-@cache
-def _arrivals(device: torch.device, thread: int) -> Tensor:
-    """For each tile of a split product, how many of its programs have finished. Zero between launches.
-
-    Each engine's thread has its own, since one may warm up on a second stream while another serves.
-    """
-    return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
 @triton.jit
@@ -131,40 +125,6 @@ def _one_row(
     columns = tl.program_id(0) * TILE + tl.arange(0, TILE)
     first, second = row_products(x, weight, columns, norm, eps, OUTPUTS, INPUTS, GATE, TILE, DEPTH, PDL)
     _finish(first, second, bias, residual, out, columns, columns, columns < OUTPUTS, OUTPUTS, GATE)
-
-
-@triton.jit
-def row_products(
-    x: Pointer, weight: Pointer, columns: Block, norm: Pointer, eps: Scalar,
-    OUTPUTS: constexpr, INPUTS: constexpr, GATE: constexpr, TILE: constexpr, DEPTH: constexpr, PDL: constexpr,
-) -> tuple[Block, Block]:  # fmt: skip
-    """Of norm(x) with these rows of the weights, and with a gate, of their second half too. It waits before `x`."""
-    weights = weight + tl.minimum(columns, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
-    first, second = tl.zeros([TILE, DEPTH], tl.float32), tl.zeros([TILE, DEPTH], tl.float32)
-    squares = tl.zeros([1, DEPTH], tl.float32)
-    for begin in tl.static_range(0, INPUTS, DEPTH):
-        inputs = begin + tl.arange(0, DEPTH)[None, :]
-        inside = inputs < INPUTS
-        first_weights = tl.load(weights + inputs, mask=inside, other=0, eviction_policy="evict_first")
-        if GATE is not None:
-            second_weights = tl.load(
-                weights + OUTPUTS * INPUTS + inputs, mask=inside, other=0, eviction_policy="evict_first"
-            )
-        if norm is not None:
-            scale = tl.load(norm + inputs, mask=inside, other=0)
-        if begin == 0:
-            wait_for_previous(PDL)
-        values = tl.load(x + inputs, mask=inside, other=0).to(tl.float32)
-        if norm is not None:
-            squares += values * values
-            values *= scale.to(tl.float32)
-        first += first_weights.to(tl.float32) * values
-        if GATE is not None:
-            second += second_weights.to(tl.float32) * values
-    factor = 1.0
-    if norm is not None:
-        factor = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
-    return tl.sum(first, 1) * factor, tl.sum(second, 1) * factor
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -6,6 +6,7 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
 from plait.ops.cuda.ragged import find_tile, tile_ends
+from plait.ops.cuda.rotate import for_keys
 from plait.ops.cuda.softmax import LOWEST, absorb, drain, load_keys
 
 
@@ -31,8 +32,9 @@ def _edge(
 
 @triton.jit
 def prefill(
-    out: Pointer, keys: Pointer, values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar,
-    sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, scale: Scalar, sinks: Pointer,
+    out: Pointer, keys: Pointer, values: Pointer, scales: Pointer, table: Pointer, page_stride: constexpr,
+    table_stride: Scalar, sizes: Pointer, rows: Pointer, starts: Pointer, offsets: Pointer, scale: Scalar,
+    sinks: Pointer,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, WINDOW: constexpr,
     CAP: constexpr, SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr, HEADS: constexpr, PART: constexpr,
     PDL: constexpr,
@@ -45,6 +47,8 @@ def prefill(
     let_next_start(PDL)
     query_head = tl.program_id(0) * HEADS
     head, ends = query_head // GROUP, tile_ends(sizes, offsets, SEQUENCES, TOKENS, True)
+    k_scale = None if scales is None else tl.load(scales + head)
+    v_scale = None if scales is None else tl.load(scales + KV_HEADS + head)
     wait_for_previous(PDL)
 
     # Last tiles first: they have the most keys.
@@ -58,7 +62,7 @@ def prefill(
         own = first_slot + members
         origin = out + (first_token.to(tl.int64) * KV_HEADS * GROUP + query_head) * DIM
         places, live = (members * (KV_HEADS * GROUP) + heads)[:, None] * DIM, (members < left)[:, None]
-        q = tl.load(origin + (places + dims), mask=live & (dims < DIM), other=0)
+        q = for_keys(tl.load(origin + (places + dims), mask=live & (dims < DIM), other=0), k_scale)
 
         # Every query of the tile sees the keys from `clear` to `diagonal`.
         stop = last_slot + 1
@@ -83,6 +87,8 @@ def prefill(
                 mixed, peak, total, q, keys, values, pages, page_stride, head, own,
                 diagonal, stop, oldest, stop, scale, part, DIM, WIDTH, PART, WINDOW, CAP, KEYS,
             )  # fmt: skip
+            if v_scale is not None:
+                mixed *= v_scale
             if sinks is not None:
                 mixed, peak, total = drain(mixed, peak, total, tl.load(sinks + query_head + heads))
             columns = part + tl.arange(0, PART)[None, :]

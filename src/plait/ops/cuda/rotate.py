@@ -6,6 +6,7 @@ from triton.language import constexpr
 
 from plait.config import memory
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
+from plait.ops.cuda.codes import from_fp8, to_fp8
 
 PAGE = tl.constexpr(memory.PAGE)
 
@@ -53,6 +54,29 @@ def load_value(head: Pointer, eps: Scalar, DIM: constexpr, WIDTH: constexpr, NOR
 
 
 @triton.jit
+def narrowed(x: Block, scale: Scalar) -> Block:
+    if scale is not None:
+        x = to_fp8(x.to(tl.float32) * (1 / scale))
+    return x
+
+
+@triton.jit
+def widened(x: Block) -> Block:
+    """What a cache holds, as numbers that still lack their scale."""
+    if x.dtype == tl.uint8:
+        x = from_fp8(x)
+    return x
+
+
+@triton.jit
+def for_keys(queries: Block, scale: Scalar) -> Block:
+    """The queries take over the keys' scale, and unless they are float32, the type that keys are widened to."""
+    if scale is not None:
+        queries = (queries.to(tl.float32) * scale).to(tl.float32 if queries.dtype == tl.float32 else tl.float16)
+    return queries
+
+
+@triton.jit
 def address(page: Block, slot: Block, head: Scalar, page_stride: constexpr, DIM: constexpr) -> Block:
     return page.to(tl.int64) * page_stride + (head * PAGE + slot % PAGE) * DIM
 
@@ -60,8 +84,8 @@ def address(page: Block, slot: Block, head: Scalar, page_stride: constexpr, DIM:
 @triton.jit
 def rotate(
     q: Pointer, k: Pointer, v: Pointer, stride: constexpr, q_step: constexpr, out: Pointer, keys: Pointer,
-    values: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer,
-    slots: Pointer, rotary: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Scalar,
+    values: Pointer, scales: Pointer, table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer,
+    positions: Pointer, slots: Pointer, rotary: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Scalar,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, PAIRS: constexpr, REACH: constexpr,
     V_NORM: constexpr, ROWS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -81,6 +105,8 @@ def rotate(
             value = load_value(v + own, eps, DIM, WIDTH, V_NORM)
             key = turn(k + own, dims < DIM, k_cos, k_sin, k_norm, eps, DIM, WIDTH, REACH)
             target = address(page, slot, head, page_stride, DIM) + dims
-            tl.store(keys + target, key, mask=dims < DIM)
-            tl.store(values + target, value, mask=dims < DIM)
+            k_scale = None if scales is None else tl.load(scales + head)
+            v_scale = None if scales is None else tl.load(scales + KV_HEADS + head)
+            tl.store(keys + target, narrowed(key, k_scale), mask=dims < DIM)
+            tl.store(values + target, narrowed(value, v_scale), mask=dims < DIM)
         tl.store(out + (token * KV_HEADS * GROUP + heads) * DIM + dims, queries, mask=inside)

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar
-from plait.ops.cuda.rotate import PAGE
+from plait.ops.cuda.rotate import PAGE, widened
 from plait.ops.cuda.rowwise import capped
 
 LOWEST = tl.constexpr(-1e30)  # a finite first maximum, so that a pass with no visible key gives zeros and not NaN
@@ -30,7 +30,7 @@ def load_keys(
     origins = (page.to(tl.int64) * page_stride + head * PAGE * DIM)[:, None]
     within = (index % PAGE * DIM)[:, None]  # apart from the origins, it stays in 32 bits and spares registers
     k = tl.load(keys + origins + (within + dims), mask=k_mask, other=0)
-    return k, tl.load(values + origins + (within + columns), mask=v_mask, other=0)
+    return widened(k), widened(tl.load(values + origins + (within + columns), mask=v_mask, other=0))
 
 
 @triton.jit
@@ -39,10 +39,10 @@ def absorb(
     CAP: constexpr,
 ) -> tuple[Block, Block, Block]:  # fmt: skip
     """CAP limits the scores before `scale`."""
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
     if CAP is not None:
         scores = capped(scores, CAP)
-    mixed, peak, total = weigh(mixed, peak, total, scores, v, visible, scale)
+    mixed, peak, total = weigh(mixed, peak, total, scores, v.to(q.dtype), visible, scale)
     return mixed, peak, total
 
 

@@ -65,6 +65,29 @@ def gated(card: Card, rows: int, outputs: int, inputs: int, item_bytes: int) -> 
 
 
 @cache
+def packed_row(lines: int, chunks: int, code: str) -> Tile:
+    """`depth` counts chunks of 16 bytes, one for each thread."""
+    depth = min(max(power_of_two(chunks), 32), 128)
+    return Tile(8, depth, warps=depth // 32)
+
+
+@cache
+def packed_rows(card: Card, rows: int, lines: int, inputs: int, kind: str, grouped: bool) -> tuple[Tile, int]:
+    """Also the rows in one program. `kind` is the weights' code, "narrow" with inputs in FP8, or "float32"."""
+    if kind == "float32":
+        return Tile(32, 128, warps=4, splits=2 if rows <= 16 and inputs > 128 and lines < 4096 else 1), 16
+    block = min(max(rows, 16), 128)
+    return Tile(
+        128 if rows > 64 else 64, 128, warps=8 if rows > 64 else 4, stages=3 if card.shared_bytes > _LARGE_SHARED else 2
+    ), block
+
+
+@cache
+def packed_experts(card: Card, usual: int, kind: str) -> tuple[Tile, int]:
+    return packed_rows(card, min(power_of_two(2 * usual), 128), 1 << 20, 0, kind, True)
+
+
+@cache
 def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int) -> Tile:
     """For `programs` pairs of a token and a KV head. Page numbers take up stages: five buffer the keys twice."""
     rows, keys = max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes)

@@ -7,16 +7,16 @@ from triton.language import constexpr
 from plait.ops.cuda.card import Pointer, Scalar, let_next_start, wait_for_previous
 from plait.ops.cuda.decode import prefetch_keys, share_of_keys, store_mixed
 from plait.ops.cuda.ragged import find_tile, tile_ends
-from plait.ops.cuda.rotate import turn, turn_factors
+from plait.ops.cuda.rotate import for_keys, turn, turn_factors
 from plait.ops.cuda.softmax import LOWEST, absorb, load_keys
 
 
 @triton.jit(do_not_specialize=["count"])
 def verify(
-    q: Pointer, stride: constexpr, q_step: constexpr, out: Pointer, keys: Pointer, values: Pointer, table: Pointer,
-    page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer, rotary: Pointer,
-    q_norm: Pointer, eps: Scalar, parts: Pointer, totals: Pointer, sizes: Pointer, offsets: Pointer, starts: Pointer,
-    ancestors: Pointer, count: Scalar, scale: Scalar, sinks: Pointer,
+    q: Pointer, stride: constexpr, q_step: constexpr, out: Pointer, keys: Pointer, values: Pointer, scales: Pointer,
+    table: Pointer, page_stride: constexpr, table_stride: Scalar, rows: Pointer, positions: Pointer, slots: Pointer,
+    rotary: Pointer, q_norm: Pointer, eps: Scalar, parts: Pointer, totals: Pointer, sizes: Pointer, offsets: Pointer,
+    starts: Pointer, ancestors: Pointer, count: Scalar, scale: Scalar, sinks: Pointer,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr, PAIRS: constexpr, REACH: constexpr,
     WINDOW: constexpr, CAP: constexpr, FUSED: constexpr, SEQUENCES: constexpr, ROWS: constexpr, KEYS: constexpr,
     PDL: constexpr,
@@ -26,6 +26,8 @@ def verify(
     let_next_start(PDL)
     head, members, dims = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     ends = tile_ends(sizes, offsets, SEQUENCES, TOKENS, False)
+    k_scale = None if scales is None else tl.load(scales + head)
+    v_scale = None if scales is None else tl.load(scales + KV_HEADS + head)
     for tile in range(tl.program_id(1), tl.max(ends), tl.num_programs(1)):
         _, _, token, left = find_tile(ends, offsets, tile, TOKENS)
         served = members // GROUP < tl.minimum(left, TOKENS)
@@ -51,7 +53,7 @@ def verify(
             wait_for_previous(PDL)
             queries = tl.load(out + heads[:, None] * DIM + dims, mask=inside, other=0)
 
-        mixed = tl.zeros([ROWS, WIDTH], tl.float32)
+        queries, mixed = for_keys(queries, k_scale), tl.zeros([ROWS, WIDTH], tl.float32)
         peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
         for first in range(begin, end, KEYS):
             here = first + tl.arange(0, KEYS)
@@ -61,7 +63,7 @@ def verify(
                 visible &= here[None, :] > position - WINDOW
             k, v = load_keys(keys, values, pages, page_stride, head, first, stored, 0, DIM, WIDTH, WIDTH, KEYS)
             mixed, peak, total = absorb(mixed, peak, total, queries, k, v, visible, scale, CAP)
-        store_mixed(out, parts, totals, heads, served, mixed, peak, total, sinks, KV_HEADS * GROUP, DIM, WIDTH)
+        store_mixed(out, parts, totals, heads, served, mixed, peak, total, sinks, v_scale, KV_HEADS * GROUP, DIM, WIDTH)
 
     wait_for_previous(PDL)
     if FUSED:  # nothing else writes the padding's results

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from plait.ops.reference.paging import Block, read, shared_by_layers, turn
+from plait.ops.reference.quantized import from_fp8, to_fp8
 from plait.ops.reference.rowwise import cap, rms_norm
 from plait.ops.types import Attend, Batch, Latent, PagedKV
 
@@ -31,14 +32,12 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         q, k = turn(both, shared, attend).split_with_sizes([heads, kv_heads], dim=1)
         if attend.v_norm and attend.q_norm:
             v = torch.rms_norm(v, (dim,), None, attend.q_norm.eps)
-        cache.keys[shared.pages, :, shared.offsets] = k
-        cache.values[shared.pages, :, shared.offsets] = v
+        cache.keys[shared.pages, :, shared.offsets] = _stored(k, attend, 0)
+        cache.values[shared.pages, :, shared.offsets] = _stored(v, attend, 1)
 
     out = q.new_zeros(tokens, heads, dim)
     for block in shared.blocks:
-        keys, values = (
-            read(x, block.addresses).view(len(block.mask), kv_heads, -1, dim) for x in (cache.keys, cache.values)
-        )
+        keys, values = _read(cache.keys, block, attend, 0), _read(cache.values, block, attend, 1)
         out[block.tokens] = _attend(q[block.tokens], keys, values, block, attend)
     return out.flatten(1)
 
@@ -53,15 +52,25 @@ def latent(q: Tensor, kv: Tensor, batch: Batch, cache: PagedKV, layer: Latent) -
     turning = torch.cat([q[..., shape.plain_dim :], kv[:, None, shape.rank :]], dim=1)
     turned = turn(turning.unflatten(2, (-1, 2)).mT.flatten(2) if layer.adjacent else turning, shared, attend)
     new = torch.cat([rms_norm(kv[:, : shape.rank], layer.norm), turned[:, -1]], dim=1)
-    cache.keys[shared.pages, 0, shared.offsets] = new
+    cache.keys[shared.pages, 0, shared.offsets] = _stored(new, attend, 0)
 
     out = q.new_zeros(tokens, heads, shape.value_dim)
     for block in shared.blocks:
-        stored = read(cache.keys, block.addresses).view(len(block.mask), 1, -1, new.shape[1])
+        stored = _read(cache.keys, block, attend, 0)
         plain, rotary = q[block.tokens, :, : shape.plain_dim], turned[block.tokens, :-1]
         absorbed = isinstance(block.tokens, Tensor) or shape.absorbing_is_cheaper(len(plain))
         out[block.tokens] = (_absorbed if absorbed else _expanded)(plain, rotary, stored, block, layer)
     return out.flatten(1)
+
+
+def _stored(x: Tensor, attend: Attend, plane: int) -> Tensor:
+    return x if attend.scales is None else to_fp8(x / attend.scales[plane, :, None])
+
+
+def _read(store: Tensor, block: Block, attend: Attend, plane: int) -> Tensor:
+    """[sequences, kv_heads, keys, width]"""
+    x = read(store, block.addresses).view(len(block.mask), store.shape[1], -1, store.shape[3])
+    return x if attend.scales is None else from_fp8(x).mul_(attend.scales[plane, :, None, None])
 
 
 def _absorbed(plain: Tensor, rotary: Tensor, stored: Tensor, block: Block, layer: Latent) -> Tensor:

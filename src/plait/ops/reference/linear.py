@@ -17,16 +17,21 @@ _WIDEN_FROM_ROWS = 4
 _WIDENED_ELEMENTS = 1 << 19  # a slice of weights that stays in the processor's cache as float32
 
 
-def pack(shape: tuple[int, ...], slices: Iterable[Tensor | Quantized], gated: bool) -> Tensor | Quantized:
-    """A matrix, or a stack of them, from its rows. If `gated`, each has its gates' rows and then as many more."""
+def pack(
+    shape: tuple[int, ...], slices: Iterable[Tensor | Quantized], gated: bool, order: Tensor | None = None
+) -> Tensor | Quantized:
+    """A matrix, or a stack of them, from its rows. If `gated`, each has its gates' rows and then as many more.
+
+    Quantized ones may have an `order`, [matrices, inputs]: the input that each column meets.
+    """
 
     def joined(parts: list[Any]) -> Any:
         return None if parts[0] is None else (parts[0] if len(parts) == 1 else torch.cat(parts)).view(*shape[:-1], -1)
 
     first, *_ = given = list[Any](slices)
     if isinstance(first, Quantized):
-        names = ("codes", "scales", "zeros")
-        return replace(first, **{name: joined([getattr(part, name) for part in given]) for name in names})
+        whole = replace(first, **{name: joined([getattr(part, name) for part in given]) for name in first.ROWWISE})
+        return whole if order is None else replace(whole, order=order.view(*shape[:-2], 1, -1).expand(shape))
     return cast(Tensor, joined(given))
 
 

@@ -111,6 +111,6 @@ def _block(tokens: Tensor | slice, rows: Tensor, slots: Tensor, visible: Tensor,
     starts = cache.table[rows[:, None], slots // PAGE].long() * page_stride + slots % PAGE * slot_stride
     heads = torch.arange(cache.keys.shape[1], device=rows.device)[:, None] * head_stride
     # With several queries, float32 repays its copy: most CPUs multiply 16-bit numbers slowly.
-    dtype = cache.keys.dtype if visible.shape[1] == 1 else torch.float32
+    dtype = cache.keys.dtype if visible.shape[1] == 1 and cache.keys.is_floating_point() else torch.float32
     mask = torch.where(visible[:, None], 0.0, -torch.inf).to(dtype)
     return Block(tokens, (starts[:, None] + heads).flatten(), mask)

@@ -1,0 +1,60 @@
+"""A quantized weight, as the several tensors that hold it, and how a part of it is read from those."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.files import Slice, StoredTensor
+from plait.config.formats import Format
+from plait.ops.reference.quantized import order_of, paired, two_levels
+from plait.ops.types import Quantized
+
+Share = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Plane:
+    """A grid of values that is laid over the weight. Pairs are for its rows and for its columns."""
+
+    tensor: StoredTensor
+    cell: tuple[int, int]  # the weights that one value covers
+    packing: tuple[int, int] = (1, 1)  # the values in one of the tensor's entries
+    decode: Callable[[Tensor], Tensor] = lambda entries: entries
+
+    def index(self, share: Share) -> Share:
+        spans = (cell * packed for cell, packed in zip(self.cell, self.packing, strict=True))
+        return tuple(slice(own.start // span, -(-own.stop // span)) for own, span in zip(share, spans, strict=True))
+
+    def values(self, entries: Tensor, share: Share) -> Tensor:
+        """From the entries at `index(share)`: a row for each of the weight's, and a column for each cell."""
+        (rows, columns), (height, width) = share, self.cell
+        top, left = (own.start * packed for own, packed in zip(self.index(share), self.packing, strict=True))
+        values = self.decode(entries)[:, columns.start // width - left : -(-columns.stop // width) - left]
+        if height == 1:
+            return values[rows.start - top : rows.stop - top]
+        return values[torch.arange(rows.start, rows.stop, device=values.device) // height - top]
+
+
+@dataclass(frozen=True)
+class PackedTensor:
+    shape: tuple[int, ...]
+    format: Format
+    planes: Mapping[str, Plane]  # "codes" and "scales", and perhaps "zeros" and "factors"
+
+    def slices(self, share: Share) -> Iterator[Slice]:
+        return ((plane.tensor, plane.index(share)) for plane in self.planes.values())
+
+    def assemble(self, entries: Iterator[Tensor], share: Share, dtype: torch.dtype) -> Quantized:
+        """`entries` gives the `slices` in turn. The share must not cut a group, nor columns that have an order."""
+        form, found = self.format, {name: own.values(next(entries), share) for name, own in self.planes.items()}
+        codes, scales, inputs = found["codes"], found["scales"], share[1].stop - share[1].start
+        if form.order:
+            codes = codes.index_select(1, order_of(form, codes.device))
+        if form.code == "fp4" and scales.dtype == torch.uint8:
+            scales, factors = scales.contiguous().view(torch.float8_e4m3fn), found["factors"]
+        else:
+            scales, factors = two_levels(scales, form.code)
+        codes, zeros = paired(codes) if form.bits == 4 else codes, found.get("zeros")
+        return Quantized(codes, scales, zeros, factors, form.code, form.group or inputs, inputs, dtype)

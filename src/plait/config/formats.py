@@ -1,0 +1,33 @@
+"""The few packed forms in which plait keeps weights, however a checkpoint stores them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Code = Literal["int8", "int4", "fp8", "fp4"]  # the last two are E4M3 and E2M1
+BITS: dict[Code, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Format:
+    code: Code
+    group: int = 0  # neighbouring inputs that share a scale; 0: all of a row
+    zeros: bool = False  # whether each group has a zero point of its own
+    order: bytes | None = None  # int32; the input that each column meets, if columns were sorted into their groups
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.code]
+
+    @property
+    def weight_bytes(self) -> float:
+        """Of one weight, with its share of the scale and the zero point."""
+        return self.bits / 8 + (((1 if self.code == "fp4" else 2) + self.zeros) / self.group if self.group else 0)
+
+
+AT_LOAD = {"fp8": Format("fp8"), "int8": Format("int8", 32), "int4": Format("int4", 32)}  # what plait rounds to itself
+HEAD_AT_LOAD = {"int8": AT_LOAD["int8"], "int4": AT_LOAD["int8"]}  # every logit bears the output layer's error
+
+
+def has_kernels(group: int) -> bool:
+    return group == 16 or group % 32 == 0

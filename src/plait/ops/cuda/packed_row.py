@@ -1,0 +1,132 @@
+"""The product of one row with a quantized matrix, on the plain cores: a mask and a multiply-add for each integer."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
+from plait.ops.cuda.codes import bits_of, deficit, is_integer, tiny
+from plait.ops.cuda.expert_products import finish
+from plait.ops.cuda.packing import PLANE, load_group, run_of
+
+Blocks: TypeAlias = tl.tuple  # a tuple of them
+
+_SHORTFALL = tl.constexpr(60)  # the power of two by which sums fall short, since inputs cannot make up all of `tiny`
+
+
+@triton.jit
+def _quarters(x: Block) -> tuple[Block, Block, Block, Block]:
+    even, odd = x.reshape(x.shape[0], 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return first, second, third, fourth
+
+
+@triton.jit
+def _joined(parts: Blocks, FIRST: constexpr, STEP: constexpr, COUNT: constexpr) -> Block:
+    """Along further axes of two, which stay within a thread."""
+    if STEP == COUNT:
+        whole = parts[FIRST]
+    else:
+        whole = tl.join(_joined(parts, FIRST, 2 * STEP, COUNT), _joined(parts, FIRST + STEP, 2 * STEP, COUNT))
+    return whole
+
+
+@triton.jit
+def _load_line(
+    words: Pointer, scales: Pointer, zeros: Pointer, line: Scalar, chunks: Block, firsts: Block,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARED: constexpr,
+) -> tuple[Block, Blocks]:  # fmt: skip
+    """A row's words, and the zero point and scale of every SHARED planes."""
+    places = words + line * (PADDED * bits_of(CODE) // 32) + (chunks[:, None] * 4 + tl.arange(0, 4)[None, :])
+    own = tl.load(places, mask=(firsts < PADDED)[:, None], other=0, eviction_policy="evict_first")
+    groups: Blocks = ()
+    for plane in tl.static_range(0, 16 // bits_of(CODE), SHARED):
+        groups += (load_group(scales, zeros, line, firsts + plane * PLANE, CODE, INPUTS, GROUP),)
+    return own, groups
+
+
+@triton.jit
+def _add_line(total: Block, line: Blocks, planes: Blocks, CODE: constexpr, SHARED: constexpr) -> Block:
+    """Each of `planes` has its even inputs, its odd ones, and their sum. The products make one chain for each scale."""
+    BITS: tl.constexpr = bits_of(CODE)
+    words, groups = _quarters(line[0]), line[1]
+    for group in tl.static_range(16 // BITS // SHARED):
+        plain = planes[group * SHARED][2]
+        for plane in tl.static_range(group * SHARED + 1, (group + 1) * SHARED):
+            plain += planes[plane][2]
+        sums = -groups[group][0] * plain if is_integer(CODE) else tl.zeros_like(plain)
+        for plane in tl.static_range(group * SHARED, (group + 1) * SHARED):
+            for index in tl.static_range(8):
+                sums += (
+                    tiny(words[index // 2], plane * BITS + index % 2 * 16, CODE) * planes[plane][index % 2][index // 2]
+                )
+        total += sums * groups[group][1]
+    return total
+
+
+@triton.jit
+def packed_row(
+    x: Pointer, words: Pointer, scales: Pointer, zeros: Pointer, factors: Pointer, bias: Pointer, residual: Pointer,
+    out: Pointer, ids: Pointer, norm: Pointer, eps: Scalar,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, OUTPUTS: constexpr, SLOTS: constexpr,
+    GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr, TILE: constexpr, CHUNKS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """With `ids`, a row of `out` is a pair of a token and an expert, and a row of `x` serves SLOTS of them.
+
+    `words` are int32 here. A thread takes a chunk of four, which is 8 inputs of each plane, from each of TILE rows.
+    Those rows are no axis of a block, since Triton 3.6 would spread them over threads and 3.9 would not.
+    """
+    BITS: tl.constexpr = bits_of(CODE)
+    RUN: tl.constexpr = run_of(CODE)
+    HALVES: tl.constexpr = 1 if GATE is None else 2
+    SHARED: tl.constexpr = 16 // BITS if GROUP % RUN == 0 else 1  # planes with one scale
+    ROUTED: tl.constexpr = ids is not None and GATE is not None  # by the kernel just before
+    wait_for_previous(PDL and ROUTED)
+    let_next_start(PDL)
+    pair, index, expert = tl.program_id(1), tl.arange(0, TILE), tl.zeros([], tl.int64)
+    if ids is not None:
+        expert = tl.load(ids + pair, cache_modifier=".cg").to(tl.int64)
+        if expert < 0:
+            wait_for_previous(PDL)
+            return
+    column = tl.program_id(0) * (TILE // HALVES)
+    lines = (expert * HALVES + index % HALVES) * OUTPUTS + tl.minimum(column + index // HALVES, OUTPUTS - 1)
+    factor, squares = tl.load(factors + lines), tl.zeros([CHUNKS], tl.float32)
+    x += pair // SLOTS * INPUTS
+    totals = (squares,) * TILE
+    for begin in range(0, PADDED // RUN * 4, CHUNKS):
+        chunks = begin + tl.arange(0, CHUNKS)
+        firsts = chunks // 4 * RUN + chunks % 4 * 8
+        loaded: Blocks = ()
+        for own in tl.static_range(TILE):
+            line = (expert * HALVES + own % HALVES) * OUTPUTS + tl.minimum(column + own // HALVES, OUTPUTS - 1)
+            loaded += (_load_line(words, scales, zeros, line, chunks, firsts, CODE, INPUTS, PADDED, GROUP, SHARED),)
+        wait_for_previous(PDL and not ROUTED)
+        planes: Blocks = ()
+        for plane in tl.static_range(16 // BITS):
+            inputs = (firsts + plane * PLANE)[:, None] + tl.arange(0, 8)[None, :]
+            values = tl.load(x + inputs, mask=inputs < INPUTS, other=0).to(tl.float32)
+            if norm is not None:
+                squares += tl.sum(values * values, 1)
+                values *= tl.load(norm + inputs, mask=inputs < INPUTS, other=0).to(tl.float32)
+            even, odd = values.reshape(CHUNKS, 4, 2).split()
+            even *= 2.0 ** (deficit(CODE, plane * BITS) - _SHORTFALL)
+            odd *= 2.0 ** (deficit(CODE, plane * BITS + 16) - _SHORTFALL)
+            planes += ((_quarters(even), _quarters(odd), tl.sum(values, 1) * 2.0**-_SHORTFALL),)
+        before, totals = totals, ()
+        for own in tl.static_range(TILE):
+            totals += (_add_line(before[own], loaded[own], planes, CODE, SHARED),)
+
+    first = tl.sum(_joined(totals, 0, 1, TILE).reshape(CHUNKS, TILE), 0) * 2.0**_SHORTFALL * factor
+    if norm is not None:
+        first *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    second, columns = first, column + tl.arange(0, TILE // HALVES)
+    if GATE is not None:
+        first, second = first.reshape(TILE // 2, 2).split()
+    result = finish(first, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
+    if residual is not None:
+        result += tl.load(residual + columns, mask=columns < OUTPUTS).to(tl.float32)
+    tl.store(out + pair * OUTPUTS + columns, result, mask=columns < OUTPUTS)

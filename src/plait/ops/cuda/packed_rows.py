@@ -1,0 +1,142 @@
+"""The product of several rows with a quantized matrix on the tensor cores, and what readies its inputs."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, prefetch, wait_for_previous
+from plait.ops.cuda.codes import FP8_MAX, bits_of, to_fp8, weights_of
+from plait.ops.cuda.expert_products import find_pairs, finish
+from plait.ops.cuda.packing import PLANE, load_group, run_of
+
+_BAND = tl.constexpr(16)  # tiles of rows that pass the same weights together, which keeps both in the L2 cache
+
+
+@triton.jit
+def ready(
+    x: Pointer, stride: constexpr, norm: Pointer, eps: Scalar, order: Pointer, ids: Pointer, out: Pointer,
+    gains: Pointer,
+    INPUTS: constexpr, PADDED: constexpr, SLOTS: constexpr, BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """Norms a row and puts it in its matrix's order. With `gains`, it rounds it to FP8, laid out as weights are."""
+    wait_for_previous(PDL and ids is not None)  # the kernel after it may read the ids at once
+    let_next_start(PDL)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inputs, inside = columns, columns < INPUTS
+    if order is not None:
+        order += 0 if ids is None else tl.maximum(tl.load(ids + row), 0) * INPUTS
+        inputs = tl.load(order + columns, mask=inside, other=0)
+    if norm is not None:
+        weights = tl.load(norm + inputs, mask=inside, other=0)
+    wait_for_previous(PDL and ids is None)
+    values = tl.load(x + row // SLOTS * stride + inputs, mask=inside, other=0).to(tl.float32)
+    if norm is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / INPUTS + eps) * weights.to(tl.float32)
+    if gains is None:
+        tl.store(out + row * INPUTS + columns, values, mask=inside)
+    else:
+        gain = tl.maximum(tl.max(tl.abs(values)), 1e-20) / FP8_MAX
+        codes = to_fp8(values * (1 / gain)).reshape(BLOCK // (2 * PLANE), 2, PLANE).permute(0, 2, 1).reshape(BLOCK)
+        tl.store(out + row * PADDED + columns, codes, mask=columns < PADDED)
+        tl.store(gains + row, gain)
+
+
+@triton.jit
+def _widened_pass(
+    sums: Block, sources: Block, live: Block, words: Block, scales: Pointer, zeros: Pointer, lines: Block,
+    begin: Scalar, CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, WHOLE: constexpr,
+) -> Block:  # fmt: skip
+    """One run of the weights, brought to the inputs' type. If WHOLE, nothing of any run lies past the inputs."""
+    BITS: tl.constexpr = bits_of(CODE)
+    RUN: tl.constexpr = run_of(CODE)
+    index = tl.arange(0, PLANE)
+    own = tl.load(words + (begin if WHOLE else tl.minimum(begin, PADDED - RUN)) * BITS // 16 + index[None, :])
+    for plane in tl.static_range(16 // BITS):
+        first = begin + plane * PLANE
+        zero, scale = load_group(scales, zeros, lines, first if GROUP % RUN else begin, CODE, INPUTS, GROUP)
+        if GROUP < PLANE:
+            later = load_group(scales, zeros, lines, first + GROUP, CODE, INPUTS, GROUP)
+            zero = tl.where(index[None, :] < GROUP, zero, later[0])
+            scale = tl.where(index[None, :] < GROUP, scale, later[1])
+        inputs = first + index[:, None]
+        values = tl.load(sources + inputs, mask=live if WHOLE else live & (inputs < INPUTS), other=0)
+        weights = weights_of(own, plane * BITS, zero, scale, CODE, scales is not None, values.dtype)
+        sums = tl.dot(weights, values, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit(do_not_specialize=["count"])
+def packed_rows(
+    x: Pointer, stride: constexpr, gains: Pointer, words: Pointer, scales: Pointer, zeros: Pointer, factors: Pointer,
+    bias: Pointer, residual: Pointer, out: Pointer, parts: Pointer, arrivals: Pointer, counts: Pointer,
+    members: Pointer, count: Scalar,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, OUTPUTS: constexpr, SLOTS: constexpr,
+    EXPERTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr, ROWS: constexpr, TILE: constexpr,
+    DEPTH: constexpr, SPLITS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """With `gains`, both `x` and `words` are FP8. With `counts`, the rows are an expert's pairs, as in `grouped`.
+
+    Of a gated matrix it takes 8 gates and then their 8 partners, which leaves the two sums in one thread.
+    """
+    HALVES: tl.constexpr = 1 if GATE is None else 2
+    ACROSS: tl.constexpr = (OUTPUTS * HALVES + TILE - 1) // TILE
+    SHARE: tl.constexpr = (INPUTS + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
+    WHOLE: tl.constexpr = SHARE * SPLITS == INPUTS
+    WIDTH: tl.constexpr = PADDED * bits_of(CODE) // 16 if gains is None else PADDED
+    let_next_start(PDL)
+    tile, split, index = tl.program_id(0), tl.program_id(1), tl.arange(0, TILE)[:, None]
+    band = tile // (_BAND * ACROSS) * _BAND
+    within, height = tile - band * ACROSS, tl.minimum(tl.num_programs(0) // ACROSS - band, _BAND)
+    block, column = band + within % height, within // height * (TILE // HALVES)
+    own = tl.minimum(column + index // (8 * HALVES) * 8 + index % 8, OUTPUTS - 1)
+    lines = (index // 8 % HALVES * OUTPUTS + own).to(tl.int64)
+    if counts is None:
+        expert, rows = 0, (block * ROWS + tl.arange(0, ROWS))[None, :].to(tl.int64)
+        live, ahead = rows < count, split * SHARE * WIDTH // PADDED + tl.arange(0, 4)[None, :] * 64
+        prefetch(words + lines * WIDTH + tl.minimum(ahead, WIDTH - 1), PDL)
+        wait_for_previous(PDL)
+    else:
+        wait_for_previous(PDL)
+        expert, rows, live = find_pairs(counts, members, count, block, EXPERTS, ROWS)
+        if expert < 0:
+            return
+        lines += expert * (HALVES * OUTPUTS)
+
+    sums, sources, words = tl.zeros([TILE, ROWS], tl.float32), x + rows // SLOTS * stride, words + lines * WIDTH
+    for done in range(0, SHARE, DEPTH):
+        begin = split * SHARE + done
+        if gains is None:
+            for run in tl.static_range(0, DEPTH, run_of(CODE)):
+                sums = _widened_pass(
+                    sums, sources, live, words, scales, zeros, lines, begin + run, CODE, INPUTS, PADDED, GROUP, WHOLE
+                )
+        else:
+            inputs = begin + tl.arange(0, DEPTH)
+            values = tl.load(sources + inputs[:, None], live if WHOLE else live & (inputs < PADDED)[:, None], 0.0)
+            weights = tl.load(words + inputs[None, :], True if WHOLE else (inputs < PADDED)[None, :], 0.0)
+            if scales is None:
+                sums = tl.dot(weights, values, sums)
+            else:
+                sums += tl.dot(weights, values) * load_group(scales, None, lines, begin, CODE, INPUTS, GROUP)[1]
+
+    if SPLITS > 1:  # the last program to arrive adds the parts, in a fixed order so that the result is always the same
+        parts += tile * (SPLITS * TILE * ROWS) + index * ROWS + tl.arange(0, ROWS)[None, :]
+        tl.store(parts + split * (TILE * ROWS), sums)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tile, 1) < SPLITS - 1:
+            return
+        tl.store(arrivals + tile, 0)
+        sums = tl.zeros([TILE, ROWS], tl.float32)
+        for part in tl.static_range(SPLITS):
+            sums += tl.load(parts + part * (TILE * ROWS), cache_modifier=".cg")
+    sums *= tl.load(factors + lines)
+    if gains is not None:
+        sums *= tl.load(gains + rows // SLOTS, mask=live, other=0)
+    second, columns = sums, column + tl.arange(0, TILE // HALVES)[:, None]
+    if GATE is not None:
+        sums, second = sums.reshape(TILE // 16, 2, 8, ROWS).permute(0, 2, 3, 1).reshape(TILE // 2, ROWS, 2).split()
+    result = finish(sums, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
+    places, mask = rows * OUTPUTS + columns, live & (columns < OUTPUTS)
+    if residual is not None:
+        result += tl.load(residual + places, mask=mask).to(tl.float32)
+    tl.store(out + places, result, mask=mask)
