@@ -119,7 +119,8 @@ def test_the_kernel_tests_are_clean_under_address_sanitizer():
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     libraries = f"{runtime} {subprocess.check_output(['gcc', '-print-file-name=libstdc++.so.6'], text=True).strip()}"
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    env |= {"CC": "gcc", "CFLAGS": "-O1 -fsanitize=address", "OMP_NUM_THREADS": "2", "GOMP_SPINCOUNT": "0"}
+    flags = "-O1 -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"  # inlined checks compile slowly
+    env |= {"CC": "gcc", "CFLAGS": flags, "OMP_NUM_THREADS": "2", "GOMP_SPINCOUNT": "0"}
     env |= {"PLAIT_CPU_KERNELS": (tiles := build.runnable_tiles()[0])}
     compiling = [sys.executable, "-c", f"import runpy; runpy.run_path({build.__file__!r})['load_library']({tiles!r})"]
     subprocess.run(compiling, env=env, capture_output=True)  # it cannot load the result, but need not run preloaded

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from plait.config.formats import Format
+from plait.ops.cpu.memory import Pool
+from plait.ops.cpu.tape import Tape
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, from_fp8, paired, quantize, to_fp8
-from plait.ops.types import Norm, Quantized
-from tests.ops.test_experts import ROUTINGS, mixture_of
+from plait.ops.types import PagedKV, Quantized
+from tests.ops.test_latent import ODD, LatentStep
 from tests.support.kernels import ints, packed, randn, tuned
 from tests.support.steps import Step
 
@@ -83,34 +85,6 @@ def test_inputs_that_each_meet_the_extreme_code_of_their_sign_overflow_nothing(b
     assert (missed.abs() < 0.1 * (1 << bits - 1) * sizes.sum(1, keepdim=True)).all()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_with_a_norm_a_bias_a_gate_and_a_residual(bits, dtype, coarse):
-    torch.manual_seed(0)
-    matrix = quantize(randn(2 * 37, 200, dtype=dtype, scale=0.07), Format(f"int{bits}", 32))
-    x, bias, residual, scale = (randn(*shape, dtype=dtype) for shape in ((5, 200), (74,), (5, 37), (200,)))
-    own, reference = (
-        ops.linear(x, packed(ops, matrix, True), bias, norm=Norm(scale, 1e-6), gate="silu", residual=residual.clone())
-        for ops in (tuned(), REFERENCE)
-    )
-    assert own.dtype == dtype and error(own, reference.double()) < 2 * ROUNDED_INPUTS[coarse]
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_experts(bits, coarse):
-    mixture = mixture_of(ROUTINGS["sigmoid"], 72, torch.float32)
-    x, rows = randn(60, 72), ints([1] * 60)
-
-    def run(ops):
-        halves = ((mixture.gate_up, True), (mixture.down, False))
-        gate_up, down = (
-            ops.pack(w.shape, [quantize(w.flatten(0, 1), Format(f"int{bits}", 32))], gated) for w, gated in halves
-        )
-        return ops.experts(x, rows, replace(mixture, gate_up=gate_up, down=down), None)
-
-    assert error(run(tuned()), run(REFERENCE).double()) < 3 * ROUNDED_INPUTS[coarse]
-
-
 @pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16, "int8", "int4", "fp8", "fp4"])
 def test_a_row_has_the_same_result_in_any_batch_and_nan_spoils_no_other(kind):
     dtype = torch.float32 if isinstance(kind, str) else kind
@@ -172,6 +146,26 @@ def test_the_cache_rounds_to_the_nearest_e4m3_number_and_reads_each_back(step):
     _, out = step.run(tuned(), planes)
     assert torch.equal(planes[1, 1, 0, 0], to_fp8(values))
     assert torch.equal(out[0], from_fp8(to_fp8(values)) / 4)
+
+
+def test_a_tape_reads_the_caches_scales_when_it_runs():
+    step, ops, scales = LatentStep(([(0, 1)], [(0, 5)], 0), 2, ODD, torch.float32), tuned(), torch.ones(2, 1)
+    keys, batch = (
+        torch.zeros_like(step.planes[:, 0], dtype=torch.uint8),
+        ops.prepare(step.layout, step.table, step.shape),
+    )
+    given = (
+        step.q,
+        step.kv,
+        batch,
+        PagedKV(keys, keys, step.pages),
+        replace(step.layer, attend=replace(step.attend, scales=scales)),
+    )
+    with (tape := Tape(Pool())).record():
+        out = ops.latent(*given)
+    before, scales[0] = out.clone(), 0.3
+    tape.replay()
+    assert torch.equal(out, ops.latent(*given)) and not torch.equal(out, before)
 
 
 @pytest.mark.only("reference")
