@@ -17,7 +17,7 @@ from plait.bench.run import converse, preset_folder
 from plait.bench.workloads import USUAL, Workload, named_workload
 
 KINDS = {
-    "products": r"_one_row|_few_rows|_gated|nvjet|gemm|cutlass|splitK",
+    "products": r"_one_row|_few_rows|_described|packed_row|ready|nvjet|gemm|cutlass|splitK",
     "attention": r"decode$|merge$|prefill$|rotate$",
     "sampling": r"_race|_final|_cutoff|_commit",
     "other": "",

@@ -22,7 +22,13 @@ class Format:
     @property
     def weight_bytes(self) -> float:
         """Of one weight, with its share of the scale and the zero point."""
-        return self.bits / 8 + (((1 if self.code == "fp4" else 2) + self.zeros) / self.group if self.group else 0)
+        return self.bits / 8 + (4 / (self.groups_per_word * self.group) if self.group else 0)
+
+    @property
+    def groups_per_word(self) -> int:
+        """Those whose scales and zero points share 32 bits on a GPU, where no word may reach past 128 inputs."""
+        most = 1 if self.zeros else 4 if self.code == "fp4" else 2
+        return most if self.group and 128 % (most * self.group) == 0 else 1
 
 
 AT_LOAD = {"fp8": Format("fp8"), "int8": Format("int8", 32), "int4": Format("int4", 32)}  # what plait rounds to itself

@@ -19,7 +19,7 @@ from plait.ops.cuda.card import (
     prefetch,
     wait_for_previous,
 )
-from plait.ops.cuda.gated import gated_product
+from plait.ops.cuda.described import described_product
 from plait.ops.cuda.packed import packed_product
 from plait.ops.cuda.packing import Packed
 from plait.ops.cuda.row_products import row_products
@@ -90,7 +90,7 @@ def _many_rows(
         return residual.addmm_(x, weight.T)
     gpu, plain = card(x.device), bias is None and x.is_contiguous()
     if gate and plain and (tile := tiles.gated(gpu, len(x), len(weight) // 2, x.shape[1], x.element_size())):
-        y = gated_product(x, weight, gate, gpu, tile)
+        y = described_product(x, weight, x.new_empty(len(x), len(weight) // 2), gate, gpu, (tile, tiles.GATED_ROWS))
     else:
         y = torch.nn.functional.linear(x, weight, bias)
         if gate:

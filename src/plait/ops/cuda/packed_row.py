@@ -36,29 +36,31 @@ def _joined(parts: Blocks, FIRST: constexpr, STEP: constexpr, COUNT: constexpr) 
 
 @triton.jit
 def _load_line(
-    words: Pointer, scales: Pointer, zeros: Pointer, line: Scalar, chunks: Block, firsts: Block,
-    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARED: constexpr,
+    words: Pointer, groups: Pointer, line: Scalar, chunks: Block, firsts: Block,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
+    PLANES: constexpr,
 ) -> tuple[Block, Blocks]:  # fmt: skip
-    """A row's words, and the zero point and scale of every SHARED planes."""
+    """A row's words, and the zero point and scale of every so many PLANES."""
     places = words + line * (PADDED * bits_of(CODE) // 32) + (chunks[:, None] * 4 + tl.arange(0, 4)[None, :])
     own = tl.load(places, mask=(firsts < PADDED)[:, None], other=0, eviction_policy="evict_first")
-    groups: Blocks = ()
-    for plane in tl.static_range(0, 16 // bits_of(CODE), SHARED):
-        groups += (load_group(scales, zeros, line, firsts + plane * PLANE, CODE, INPUTS, GROUP),)
-    return own, groups
+    found: Blocks = ()
+    for plane in tl.static_range(0, 16 // bits_of(CODE), PLANES):
+        begin, offset = firsts // 128 * 128, firsts % 128 + plane * PLANE
+        found += (load_group(groups, line, begin, offset, CODE, INPUTS, GROUP, SHARING, ZEROS),)
+    return own, found
 
 
 @triton.jit
-def _add_line(total: Block, line: Blocks, planes: Blocks, CODE: constexpr, SHARED: constexpr) -> Block:
+def _add_line(total: Block, line: Blocks, planes: Blocks, CODE: constexpr, PLANES: constexpr) -> Block:
     """Each of `planes` has its even inputs, its odd ones, and their sum. The products make one chain for each scale."""
     BITS: tl.constexpr = bits_of(CODE)
     words, groups = _quarters(line[0]), line[1]
-    for group in tl.static_range(16 // BITS // SHARED):
-        plain = planes[group * SHARED][2]
-        for plane in tl.static_range(group * SHARED + 1, (group + 1) * SHARED):
+    for group in tl.static_range(16 // BITS // PLANES):
+        plain = planes[group * PLANES][2]
+        for plane in tl.static_range(group * PLANES + 1, (group + 1) * PLANES):
             plain += planes[plane][2]
         sums = -groups[group][0] * plain if is_integer(CODE) else tl.zeros_like(plain)
-        for plane in tl.static_range(group * SHARED, (group + 1) * SHARED):
+        for plane in tl.static_range(group * PLANES, (group + 1) * PLANES):
             for index in tl.static_range(8):
                 sums += (
                     tiny(words[index // 2], plane * BITS + index % 2 * 16, CODE) * planes[plane][index % 2][index // 2]
@@ -69,10 +71,11 @@ def _add_line(total: Block, line: Blocks, planes: Blocks, CODE: constexpr, SHARE
 
 @triton.jit
 def packed_row(
-    x: Pointer, words: Pointer, scales: Pointer, zeros: Pointer, factors: Pointer, bias: Pointer, residual: Pointer,
-    out: Pointer, ids: Pointer, norm: Pointer, eps: Scalar,
-    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, OUTPUTS: constexpr, SLOTS: constexpr,
-    GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr, TILE: constexpr, CHUNKS: constexpr, PDL: constexpr,
+    x: Pointer, words: Pointer, groups: Pointer, factors: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    ids: Pointer, norm: Pointer, eps: Scalar,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
+    OUTPUTS: constexpr, SLOTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr, TILE: constexpr,
+    CHUNKS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """With `ids`, a row of `out` is a pair of a token and an expert, and a row of `x` serves SLOTS of them.
 
@@ -82,7 +85,7 @@ def packed_row(
     BITS: tl.constexpr = bits_of(CODE)
     RUN: tl.constexpr = run_of(CODE)
     HALVES: tl.constexpr = 1 if GATE is None else 2
-    SHARED: tl.constexpr = 16 // BITS if GROUP % RUN == 0 else 1  # planes with one scale
+    PLANES: tl.constexpr = 16 // BITS if GROUP % RUN == 0 else 1  # planes with one scale
     ROUTED: tl.constexpr = ids is not None and GATE is not None  # by the kernel just before
     wait_for_previous(PDL and ROUTED)
     let_next_start(PDL)
@@ -103,7 +106,7 @@ def packed_row(
         loaded: Blocks = ()
         for own in tl.static_range(TILE):
             line = (expert * HALVES + own % HALVES) * OUTPUTS + tl.minimum(column + own // HALVES, OUTPUTS - 1)
-            loaded += (_load_line(words, scales, zeros, line, chunks, firsts, CODE, INPUTS, PADDED, GROUP, SHARED),)
+            loaded += (_load_line(words, groups, line, chunks, firsts, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, PLANES),)
         wait_for_previous(PDL and not ROUTED)
         planes: Blocks = ()
         for plane in tl.static_range(16 // BITS):
@@ -118,7 +121,7 @@ def packed_row(
             planes += ((_quarters(even), _quarters(odd), tl.sum(values, 1) * 2.0**-_SHORTFALL),)
         before, totals = totals, ()
         for own in tl.static_range(TILE):
-            totals += (_add_line(before[own], loaded[own], planes, CODE, SHARED),)
+            totals += (_add_line(before[own], loaded[own], planes, CODE, PLANES),)
 
     first = tl.sum(_joined(totals, 0, 1, TILE).reshape(CHUNKS, TILE), 0) * 2.0**_SHORTFALL * factor
     if norm is not None:

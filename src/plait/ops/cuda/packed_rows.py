@@ -6,10 +6,10 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, prefetch, wait_for_previous
 from plait.ops.cuda.codes import FP8_MAX, bits_of, to_fp8, weights_of
+from plait.ops.cuda.described import BAND
 from plait.ops.cuda.expert_products import find_pairs, finish
 from plait.ops.cuda.packing import PLANE, load_group, run_of
 
-_BAND = tl.constexpr(16)  # tiles of rows that pass the same weights together, which keeps both in the L2 cache
 
 
 @triton.jit
@@ -43,36 +43,34 @@ def ready(
 
 @triton.jit
 def _widened_pass(
-    sums: Block, sources: Block, live: Block, words: Block, scales: Pointer, zeros: Pointer, lines: Block,
-    begin: Scalar, CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, WHOLE: constexpr,
+    sums: Block, sources: Block, live: Block, words: Block, groups: Pointer, lines: Block, begin: Scalar,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
+    DEPTH: constexpr, WHOLE: constexpr,
 ) -> Block:  # fmt: skip
-    """One run of the weights, brought to the inputs' type. If WHOLE, nothing of any run lies past the inputs."""
-    BITS: tl.constexpr = bits_of(CODE)
+    """With weights that are brought to the inputs' type. Unless WHOLE, a pass may reach past the inputs."""
     RUN: tl.constexpr = run_of(CODE)
-    index = tl.arange(0, PLANE)
-    own = tl.load(words + (begin if WHOLE else tl.minimum(begin, PADDED - RUN)) * BITS // 16 + index[None, :])
-    for plane in tl.static_range(16 // BITS):
-        first = begin + plane * PLANE
-        zero, scale = load_group(scales, zeros, lines, first if GROUP % RUN else begin, CODE, INPUTS, GROUP)
-        if GROUP < PLANE:
-            later = load_group(scales, zeros, lines, first + GROUP, CODE, INPUTS, GROUP)
-            zero = tl.where(index[None, :] < GROUP, zero, later[0])
-            scale = tl.where(index[None, :] < GROUP, scale, later[1])
-        inputs = first + index[:, None]
-        values = tl.load(sources + inputs, mask=live if WHOLE else live & (inputs < INPUTS), other=0)
-        weights = weights_of(own, plane * BITS, zero, scale, CODE, scales is not None, values.dtype)
-        sums = tl.dot(weights, values, sums, input_precision="ieee")
+    index = tl.arange(0, PLANE if GROUP > 16 else 16)
+    for run in tl.static_range(0, DEPTH, RUN):
+        first = begin + run if WHOLE else tl.minimum(begin + run, PADDED - RUN)
+        for part in tl.static_range(0, PLANE, index.shape[0]):
+            own = tl.load(words + first // RUN * PLANE + part + index[None, :])
+            for plane in tl.static_range(0, RUN, PLANE):
+                zero, scale = load_group(groups, lines, begin, run + plane + part, CODE, INPUTS, GROUP, SHARING, ZEROS)
+                inputs = begin + run + plane + part + index[:, None]
+                values = tl.load(sources + inputs, mask=live if WHOLE else live & (inputs < INPUTS), other=0)
+                weights = weights_of(own, plane * 16 // RUN, zero, scale, CODE, groups is not None, values.dtype)
+                sums = tl.dot(weights, values, sums, input_precision="ieee")
     return sums
 
 
 @triton.jit(do_not_specialize=["count"])
 def packed_rows(
-    x: Pointer, stride: constexpr, gains: Pointer, words: Pointer, scales: Pointer, zeros: Pointer, factors: Pointer,
-    bias: Pointer, residual: Pointer, out: Pointer, parts: Pointer, arrivals: Pointer, counts: Pointer,
-    members: Pointer, count: Scalar,
-    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, OUTPUTS: constexpr, SLOTS: constexpr,
-    EXPERTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr, ROWS: constexpr, TILE: constexpr,
-    DEPTH: constexpr, SPLITS: constexpr, PDL: constexpr,
+    x: Pointer, stride: constexpr, gains: Pointer, words: Pointer, groups: Pointer, factors: Pointer, bias: Pointer,
+    residual: Pointer, out: Pointer, parts: Pointer, arrivals: Pointer, counts: Pointer, members: Pointer,
+    count: Scalar,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
+    OUTPUTS: constexpr, SLOTS: constexpr, EXPERTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr,
+    ROWS: constexpr, TILE: constexpr, DEPTH: constexpr, SPLITS: constexpr, STAGES: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """With `gains`, both `x` and `words` are FP8. With `counts`, the rows are an expert's pairs, as in `grouped`.
 
@@ -85,8 +83,8 @@ def packed_rows(
     WIDTH: tl.constexpr = PADDED * bits_of(CODE) // 16 if gains is None else PADDED
     let_next_start(PDL)
     tile, split, index = tl.program_id(0), tl.program_id(1), tl.arange(0, TILE)[:, None]
-    band = tile // (_BAND * ACROSS) * _BAND
-    within, height = tile - band * ACROSS, tl.minimum(tl.num_programs(0) // ACROSS - band, _BAND)
+    band = tile // (BAND * ACROSS) * BAND
+    within, height = tile - band * ACROSS, tl.minimum(tl.num_programs(0) // ACROSS - band, BAND)
     block, column = band + within % height, within // height * (TILE // HALVES)
     own = tl.minimum(column + index // (8 * HALVES) * 8 + index % 8, OUTPUTS - 1)
     lines = (index // 8 % HALVES * OUTPUTS + own).to(tl.int64)
@@ -102,22 +100,25 @@ def packed_rows(
             return
         lines += expert * (HALVES * OUTPUTS)
 
+    factor = tl.load(factors + lines)
+    if gains is not None:
+        gain = tl.load(gains + rows // SLOTS, mask=live, other=0)
     sums, sources, words = tl.zeros([TILE, ROWS], tl.float32), x + rows // SLOTS * stride, words + lines * WIDTH
-    for done in range(0, SHARE, DEPTH):
+    for done in tl.range(0, SHARE, DEPTH, num_stages=STAGES):
         begin = split * SHARE + done
         if gains is None:
-            for run in tl.static_range(0, DEPTH, run_of(CODE)):
-                sums = _widened_pass(
-                    sums, sources, live, words, scales, zeros, lines, begin + run, CODE, INPUTS, PADDED, GROUP, WHOLE
-                )
+            sums = _widened_pass(
+                sums, sources, live, words, groups, lines, begin, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, DEPTH,
+                WHOLE,
+            )  # fmt: skip
         else:
             inputs = begin + tl.arange(0, DEPTH)
             values = tl.load(sources + inputs[:, None], live if WHOLE else live & (inputs < PADDED)[:, None], 0.0)
             weights = tl.load(words + inputs[None, :], True if WHOLE else (inputs < PADDED)[None, :], 0.0)
-            if scales is None:
+            if groups is None:
                 sums = tl.dot(weights, values, sums)
             else:
-                sums += tl.dot(weights, values) * load_group(scales, None, lines, begin, CODE, INPUTS, GROUP)[1]
+                sums += tl.dot(weights, values) * load_group(groups, lines, begin, 0, CODE, INPUTS, GROUP, 1, False)[1]
 
     if SPLITS > 1:  # the last program to arrive adds the parts, in a fixed order so that the result is always the same
         parts += tile * (SPLITS * TILE * ROWS) + index * ROWS + tl.arange(0, ROWS)[None, :]
@@ -129,9 +130,9 @@ def packed_rows(
         sums = tl.zeros([TILE, ROWS], tl.float32)
         for part in tl.static_range(SPLITS):
             sums += tl.load(parts + part * (TILE * ROWS), cache_modifier=".cg")
-    sums *= tl.load(factors + lines)
+    sums *= factor
     if gains is not None:
-        sums *= tl.load(gains + rows // SLOTS, mask=live, other=0)
+        sums *= gain
     second, columns = sums, column + tl.arange(0, TILE // HALVES)[:, None]
     if GATE is not None:
         sums, second = sums.reshape(TILE // 16, 2, 8, ROWS).permute(0, 2, 3, 1).reshape(TILE // 2, ROWS, 2).split()

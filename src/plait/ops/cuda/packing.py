@@ -1,7 +1,8 @@
 """The layout of quantized matrices on a GPU, and the lookup of their rows.
 
 A row is cut into runs of 32 words of 16 bits. A run holds two or four planes of 32 neighbouring inputs each, the first
-in its words' lowest bits. So one shift and one mask give a block that the tensor cores can take as it lies.
+in its words' lowest bits. So one shift and one mask give a block that the tensor cores can take as it lies. A group's scale,
+and above it any zero point, lie in words of 32 bits, since Triton fetches nothing smaller ahead of a loop.
 """
 
 import math
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton.language import constexpr
 
-from plait.config.formats import Code
+from plait.config.formats import Code, Format
 from plait.config.memory import round_up
 from plait.ops.cuda.card import FUSE, Block, Pointer, Scalar, ceil_div
 from plait.ops.cuda.codes import bits_of, is_integer, number
@@ -36,12 +37,10 @@ class Packed:
 
     shape: tuple[int, ...]
     words: Tensor  # int16
-    scales: Tensor | None  # None if a row is one group; those of fp4 as bytes
-    zeros: Tensor | None
+    groups: Tensor | None  # int32; None if the factor is all that a row has
     factors: Tensor
     order: Tensor | None
-    code: Code
-    group: int
+    format: Format
     dtype: torch.dtype
 
     @property
@@ -50,7 +49,8 @@ class Packed:
 
     @property
     def form(self) -> dict[str, Any]:
-        return {"CODE": self.code, "INPUTS": self.shape[-1], "PADDED": self.padded, "GROUP": self.group}
+        own, sizes = self.format, {"INPUTS": self.shape[-1], "PADDED": self.padded}
+        return {"CODE": own.code, "GROUP": own.group, "SHARING": own.groups_per_word, "ZEROS": own.zeros, **sizes}
 
 
 def pack(
@@ -61,26 +61,31 @@ def pack(
     if isinstance(head, Tensor):
         matrix: Tensor = REFERENCE.pack(shape, chain([head], rest), gated)
         return matrix
+    group = round_up(head.inputs, PADDING) if head.scales.shape[1] == 1 else head.group
+    form = Format(head.code, group, head.zeros is not None)
     for part in chain([head], rest):
         assert isinstance(part, Quantized)
-        laid = _laid_out(part)
+        laid = _laid_out(part, form)
         whole = whole or [x if x is None else x.new_empty(math.prod(shape[:-1]), x.shape[1]) for x in laid]
         for target, rows in zip(whole, laid, strict=True):
             if rows is not None:
                 target[done : done + len(part)] = rows
         done += len(part)
-    words, scales, zeros, factors = whole
-    group = round_up(head.inputs, PADDING) if scales is None else head.group
-    return Packed(tuple(shape), words, scales, zeros, factors, order, head.code, group, head.dtype)
+    words, groups, factors = whole
+    return Packed(tuple(shape), words, groups, factors, order, form, head.dtype)
 
 
-def _laid_out(part: Quantized) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
+def _laid_out(part: Quantized, form: Format) -> tuple[Tensor, Tensor | None, Tensor]:
     codes = (part.codes if part.bits == 8 else unpaired(part.codes))[:, : part.inputs]
     runs = pad(codes, (0, -part.inputs % PADDING)).unflatten(1, (-1, 16 // part.bits, PLANE.value)).mT.flatten(1)
     words = (runs if part.bits == 8 else paired(runs)).contiguous().view(torch.int16)
-    if part.scales.shape[1] == 1:
-        return words, None, part.zeros, part.factors * part.scales.float()
-    return words, part.scales.view(torch.uint8) if part.code == "fp4" else part.scales, part.zeros, part.factors
+    if part.scales.shape[1] == 1 and part.zeros is None:
+        return words, None, part.factors * part.scales.float()
+    entries = part.scales.contiguous().view(torch.uint8).unflatten(1, (part.scales.shape[1], -1))
+    entries = entries if part.zeros is None else torch.cat([entries, part.zeros[..., None]], dim=2)
+    sharing = form.groups_per_word
+    entries = pad(entries, (0, 4 // sharing - entries.shape[2], 0, -entries.shape[1] % sharing))
+    return words, entries.flatten(1).contiguous().view(torch.int32), part.factors
 
 
 def gather(table: Tensor | Packed, indices: Tensor, scale: float = 1.0) -> Tensor:
@@ -88,7 +93,7 @@ def gather(table: Tensor | Packed, indices: Tensor, scale: float = 1.0) -> Tenso
         return REFERENCE.gather(table, indices, scale)
     out = table.words.new_empty(len(indices), table.shape[1], dtype=table.dtype)
     _gather[(len(indices), ceil_div(table.shape[1], _GATHERED))](
-        table.words, table.scales, table.zeros, table.factors, indices, indices.stride(0), float(scale), out,
+        table.words, table.groups, table.factors, indices, indices.stride(0), float(scale), out,
         BLOCK=_GATHERED, **table.form, **FUSE,
     )  # fmt: skip
     return out
@@ -102,34 +107,44 @@ def run_of(code: str) -> int:
 
 @triton.jit
 def load_group(
-    scales: Pointer, zeros: Pointer, lines: Block, inputs: Block, CODE: constexpr, INPUTS: constexpr, GROUP: constexpr
-) -> tuple[Block, Block]:
-    """The zero points and scales of these inputs of these rows, in float32. The padding has the last group's."""
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    places = lines * GROUPS + tl.minimum(inputs // GROUP, GROUPS - 1)
-    if zeros is None:
-        zero = tl.full(places.shape, 1 << bits_of(CODE) - 1 if is_integer(CODE) else 0, tl.float32)
-    else:
-        zero = tl.load(zeros + places).to(tl.float32)
-    if scales is None:
-        scale = tl.full(places.shape, 1, tl.float32)
-    elif CODE == "fp4":
-        scale = number(tl.load(scales + places), 0, "fp8")
-    else:
-        scale = tl.load(scales + places).to(tl.float32)
+    groups: Pointer, lines: Block, begin: Block, offset: Block,
+    CODE: constexpr, INPUTS: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
+) -> tuple[Block, Block]:  # fmt: skip
+    """In float32, the zero points and scales of the inputs `offset` past `begin`, which is a multiple of 128.
+
+    Triton widens weights where the tensor cores want them only if they come from loads and constants alone. So `begin`
+    must not decide the place in a word.
+    """
+    SPAN: tl.constexpr = GROUP * SHARING
+    WORDS: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
+    STEP: tl.constexpr = 128 if SPAN & -SPAN > 128 else SPAN & -SPAN  # so that loads of one word look alike
+    first = begin + offset // STEP * STEP
+    places = lines * WORDS + tl.minimum(first // SPAN, WORDS - 1)
+    zero = tl.full(places.shape, 1 << bits_of(CODE) - 1 if is_integer(CODE) else 0, tl.float32)
+    scale = tl.full(places.shape, 1, tl.float32)
+    if groups is not None:
+        entry = tl.load(groups + places)
+        if SHARING > 1:
+            entry >>= offset // GROUP % SHARING * (32 // SHARING)
+        if CODE == "fp4":
+            scale = number(entry, 0, "fp8")
+        else:
+            scale = entry.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        if ZEROS:
+            zero = number(entry, 16, "int8")
     return zero, scale
 
 
 @triton.jit
 def _gather(
-    words: Pointer, scales: Pointer, zeros: Pointer, factors: Pointer, indices: Pointer, step: constexpr, gain: Scalar,
-    out: Pointer,
-    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, BLOCK: constexpr,
+    words: Pointer, groups: Pointer, factors: Pointer, indices: Pointer, step: constexpr, gain: Scalar, out: Pointer,
+    CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
+    BLOCK: constexpr,
 ) -> None:  # fmt: skip
     PLANES: tl.constexpr = 16 // bits_of(CODE)
     token, inputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     line, inside = tl.load(indices + token * step).to(tl.int64), inputs < INPUTS
     own = tl.load(words + line * (PADDED // PLANES) + inputs // (PLANES * PLANE) * PLANE + inputs % PLANE, mask=inside)
-    zero, scale = load_group(scales, zeros, line, inputs, CODE, INPUTS, GROUP)
+    zero, scale = load_group(groups, line, 0, inputs, CODE, INPUTS, GROUP, SHARING, ZEROS)
     numbers = number(own >> inputs // PLANE % PLANES * bits_of(CODE), 0, CODE)
     tl.store(out + token * INPUTS + inputs, (numbers - zero) * scale * (tl.load(factors + line) * gain), mask=inside)

@@ -7,6 +7,7 @@ from plait.config.memory import PAGE
 from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
 FEW_ROWS = 64  # above this, cuBLAS
+NARROW_FROM = 65  # rows of inputs that FP8 weights take as FP8
 GATED_ROWS = 128  # of inputs, in a tile of the gated product
 SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
 EXPANDED_FROM = 80  # queries for each latent; with fewer, the absorbed form is faster
@@ -65,26 +66,33 @@ def gated(card: Card, rows: int, outputs: int, inputs: int, item_bytes: int) -> 
 
 
 @cache
-def packed_row(lines: int, chunks: int, code: str) -> Tile:
-    """`depth` counts chunks of 16 bytes, one for each thread."""
-    depth = min(max(power_of_two(chunks), 32), 128)
-    return Tile(8, depth, warps=depth // 32)
+def packed_row(lines: int, chunks: int, bits: int, gated: bool) -> Tile:
+    """`depth` counts chunks of 16 bytes, one for each thread. More rows share the work on the inputs."""
+    depth = min(max(power_of_two(chunks), 32), 64 if bits == 4 and chunks <= 256 else 128)
+    many = gated or (chunks > 256 if bits == 4 else lines > 4096 >= 16 * chunks)
+    return Tile(8 if many else 4, depth, warps=depth // 32)
 
 
 @cache
-def packed_rows(card: Card, rows: int, lines: int, inputs: int, kind: str, grouped: bool) -> tuple[Tile, int]:
-    """Also the rows in one program. `kind` is the weights' code, "narrow" with inputs in FP8, or "float32"."""
+def packed_rows(card: Card, rows: int, lines: int, inputs: int, kind: str) -> tuple[Tile, int]:
+    """Also the rows in one program. Weights are "widened" or "float32", or inputs "narrow", with or without "blocks"."""
     if kind == "float32":
         return Tile(32, 128, warps=4, splits=2 if rows <= 16 and inputs > 128 and lines < 4096 else 1), 16
     block = min(max(rows, 16), 128)
-    return Tile(
-        128 if rows > 64 else 64, 128, warps=8 if rows > 64 else 4, stages=3 if card.shared_bytes > _LARGE_SHARED else 2
-    ), block
+    stages = 3 if card.shared_bytes > _LARGE_SHARED else 2
+    return Tile(128 if rows > 64 else 64, 128, warps=8 if rows > 64 else 4, stages=stages), block
 
 
 @cache
 def packed_experts(card: Card, usual: int, kind: str) -> tuple[Tile, int]:
-    return packed_rows(card, min(power_of_two(2 * usual), 128), 1 << 20, 0, kind, True)
+    return packed_rows(card, min(power_of_two(2 * usual), 128), 1 << 20, 0, kind)
+
+
+def narrow(card: Card, rows: int, outputs: int, gated: bool) -> tuple[Tile, int] | None:
+    """For FP8 through Hopper's copy engine; also the rows in one program."""
+    if card.generation != 9 or outputs % 8:
+        return None
+    return Tile(256 >> gated, 128, 8, 3), 128
 
 
 @cache

@@ -1,0 +1,74 @@
+"""Products of many rows through Hopper's copy engine, which cuBLAS has no faster way to do.
+
+They match its rate, and spare a gate's two halves, or the residual of an FP8 product, a trip through memory.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from plait.ops.cuda.card import Card, Pointer, Scalar, ceil_div, let_next_start, wait_for_previous
+from plait.ops.cuda.expert_products import finish
+from plait.ops.cuda.tiles import Tile
+from plait.ops.types import Activation
+
+BAND = tl.constexpr(16)  # tiles of rows that pass the same weights together, which keeps both in the L2 cache
+
+
+def described_product(
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    gate: Activation | None,
+    gpu: Card,
+    tiling: tuple[Tile, int],
+    after: tuple[Tensor | None, ...] = (None,) * 4,
+) -> Tensor:
+    """`after` are the factors of the rows of `x` and of `weight`, the bias and the residual."""
+    (rows, outputs), (tile, block), halves = out.shape, tiling, 2 if gate else 1
+    inputs, describe = x.shape[1], TensorDescriptor.from_tensor
+    _described[(min(gpu.processors, ceil_div(rows, block) * ceil_div(outputs, tile.rows)),)](
+        describe(x, [block, tile.depth]), describe(weight.view(halves, outputs, inputs), [halves, tile.rows, tile.depth]),
+        describe(out, [block, tile.rows]), *after, rows,
+        OUTPUTS=outputs, INPUTS=inputs, GATE=gate, ROWS=block, TILE=tile.rows, DEPTH=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _described(
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, gains: Pointer, factors: Pointer,
+    bias: Pointer, residual: Pointer, count: Scalar,
+    OUTPUTS: constexpr, INPUTS: constexpr, GATE: constexpr, ROWS: constexpr, TILE: constexpr, DEPTH: constexpr,
+    PDL: constexpr,
+) -> None:  # fmt: skip
+    """A program stays on its processor, and loads its next tile while it stores the last."""
+    ACROSS: tl.constexpr = (OUTPUTS + TILE - 1) // TILE
+    LINES: tl.constexpr = TILE if GATE is None else 2 * TILE
+    let_next_start(PDL)
+    wait_for_previous(PDL)
+    down = tl.cdiv(count, ROWS)
+    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
+        band = tile // (BAND * ACROSS) * BAND
+        within, height = tile - band * ACROSS, tl.minimum(down - band, BAND)
+        row, column = (band + within % height) * ROWS, within // height * TILE
+        row = tl.maximum(tl.minimum(row, count - ROWS), 0)  # overlapping the tile before is faster than overhanging
+        both = tl.zeros([ROWS, LINES], tl.float32)
+        for begin in range(0, INPUTS, DEPTH):
+            both = tl.dot(x.load([row, begin]), weight.load([0, column, begin]).reshape(LINES, DEPTH).T, both)
+        first, second = both, both
+        if GATE is not None:
+            first, second = both.reshape(ROWS, 2, TILE).permute(0, 2, 1).split()
+        rows, columns = tl.minimum(row + tl.arange(0, ROWS), count - 1)[:, None], column + tl.arange(0, TILE)[None, :]
+        if gains is not None:
+            gain, own = tl.load(gains + rows), factors + tl.minimum(columns, OUTPUTS - 1)
+            first = first * gain * tl.load(own)
+            if GATE is not None:
+                second = second * gain * tl.load(own + OUTPUTS)
+        result = finish(first, second, bias, 0, columns, OUTPUTS, GATE, None, None).to(out.dtype)
+        if residual is not None:
+            result += tl.load(residual + rows.to(tl.int64) * OUTPUTS + columns, mask=columns < OUTPUTS)
+        out.store([row, column], result)
