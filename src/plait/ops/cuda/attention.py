@@ -20,7 +20,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
     (_, heads, dim), kv_heads, item_bytes = q.shape, cache.keys.shape[1], q.element_size()
     group, width = heads // kv_heads, max(power_of_two(dim), 16)
     out = q.new_empty(shape.tokens, heads * dim)
-    fused = not (shape.prompts or (shape.drafts and kv))
+    fused, fp8 = not (shape.prompts or (shape.drafts and kv)), attend.scales is not None
 
     common = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": width, **gpu.launch}
     store = (cache.keys, cache.values, attend.scales, cache.table, cache.keys.stride(0), cache.table.stride(0))
@@ -45,7 +45,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
         elif shape.tokens == 1:
             tile, programs = tiles.lone_decode(gpu, kv_heads, group, dim, item_bytes, attend.window), 1
         else:
-            tile, programs = tiles.decode(gpu, shape.decodes * kv_heads, group, dim, item_bytes), shape.decodes
+            tile, programs = tiles.decode(gpu, shape.decodes * kv_heads, group, dim, item_bytes, fp8), shape.decodes
         parts = totals = None
         if tile.splits > 1:
             parts = q.new_empty(shape.decodes, heads, tile.splits, dim, dtype=torch.float32)
@@ -66,7 +66,7 @@ def attention(q: Tensor, kv: tuple[Tensor, Tensor] | None, batch: Batch, cache: 
                 DIM=dim, TILE=merging.depth, SPLITS=merging.rows, num_warps=merging.warps, **gpu.launch,
             )  # fmt: skip
     if shape.prompts:
-        tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes)
+        tile = tiles.prefill(gpu, shape.tokens, dim, item_bytes, fp8)
         together = math.gcd(group, 4)
         prefill[(heads // together, ceil_div(shape.tokens * together, tile.rows) + tiles.SPARE_TILES)](
             out, *store, layout.sizes, layout.rows, layout.starts, layout.offsets, scale, attend.sinks,

@@ -30,8 +30,8 @@ def described_product(
     (rows, outputs), (tile, block), halves = out.shape, tiling, 2 if gate else 1
     inputs, describe = x.shape[1], TensorDescriptor.from_tensor
     _described[(min(gpu.processors, ceil_div(rows, block) * ceil_div(outputs, tile.rows)),)](
-        describe(x, [block, tile.depth]), describe(weight.view(halves, outputs, inputs), [halves, tile.rows, tile.depth]),
-        describe(out, [block, tile.rows]), *after, rows,
+        describe(x, [block, tile.depth]), describe(weight.view(halves, -1, inputs), [halves, tile.rows, tile.depth]),
+        describe(out, [block, tile.rows]) if after[-1] is None else out, *after, rows,
         OUTPUTS=outputs, INPUTS=inputs, GATE=gate, ROWS=block, TILE=tile.rows, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip
@@ -62,13 +62,17 @@ def _described(
         first, second = both, both
         if GATE is not None:
             first, second = both.reshape(ROWS, 2, TILE).permute(0, 2, 1).split()
-        rows, columns = tl.minimum(row + tl.arange(0, ROWS), count - 1)[:, None], column + tl.arange(0, TILE)[None, :]
+        rows, columns = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, TILE)[None, :]
         if gains is not None:
-            gain, own = tl.load(gains + rows), factors + tl.minimum(columns, OUTPUTS - 1)
+            gain, own = tl.load(gains + rows, mask=rows < count), factors + tl.minimum(columns, OUTPUTS - 1)
             first = first * gain * tl.load(own)
             if GATE is not None:
                 second = second * gain * tl.load(own + OUTPUTS)
-        result = finish(first, second, bias, 0, columns, OUTPUTS, GATE, None, None).to(out.dtype)
-        if residual is not None:
-            result += tl.load(residual + rows.to(tl.int64) * OUTPUTS + columns, mask=columns < OUTPUTS)
-        out.store([row, column], result)
+        result = finish(first, second, bias, 0, columns, OUTPUTS, GATE, None, None)
+        if residual is None:
+            out.store([row, column], result.to(out.dtype))
+        else:  # then `out` is a pointer, since shared memory has no room for both on their way
+            places, inside = rows.to(tl.int64) * OUTPUTS + columns, (columns < OUTPUTS) & (rows < count)
+            tl.store(
+                out + places, result.to(out.dtype.element_ty) + tl.load(residual + places, mask=inside), mask=inside
+            )

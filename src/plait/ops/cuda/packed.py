@@ -46,7 +46,9 @@ def packed_product(
     after = (weight.groups, weight.factors, bias, residual, out)
     options = {"OUTPUTS": out.shape[1], "SLOTS": count // len(x), **weight.form, **gating(gate), **gpu.launch}
     if alone:
-        tile = tiles.packed_row(lines, weight.words.shape[1] // 8, weight.format.bits, gate is not None)
+        tile = tiles.packed_row(
+            lines, weight.words.shape[1] // 8, weight.format.bits, gate is not None, pairs is not None
+        )
         packed_row[(ceil_div(lines, tile.rows), count)](
             x, weight.words.view(torch.int32), *after, ids, *normed,
             TILE=tile.rows, CHUNKS=tile.depth, num_warps=tile.warps, **options,
@@ -55,8 +57,10 @@ def packed_product(
 
     plain = narrow and not pairs and weight.groups is None
     if plain and not isinstance(gate, Clamp) and (tiling := tiles.narrow(gpu, count, out.shape[1], gate is not None)):
-        return described_product(x, weight.words.view(x.dtype), out, gate, gpu, tiling, (gains, weight.factors, bias, residual))
-    kind = "float32" if x.dtype == torch.float32 else "widened" if not narrow else "narrow" if weight.groups is None else "blocks"
+        return described_product(
+            x, weight.words.view(x.dtype), out, gate, gpu, tiling, (gains, weight.factors, bias, residual)
+        )
+    kind = "float32" if x.dtype == torch.float32 else "narrow" if narrow else str(weight.format.bits)
     lists: tuple[Tensor | None, Tensor | None, int]
     if pairs and pairs.counts is not None:
         tile, rows = tiles.packed_experts(gpu, usual, kind)
@@ -71,7 +75,7 @@ def packed_product(
     packed_rows[(programs, tile.splits)](
         x, x.stride(0), gains, weight.words.view(x.dtype) if narrow else weight.words, *after, parts,
         arrivals(x.device), *lists, ROWS=rows, TILE=tile.rows, DEPTH=tile.depth, SPLITS=tile.splits,
-        STAGES=tile.stages, num_warps=tile.warps, **options,
+        STAGES=tile.stages, num_warps=tile.warps, maxnreg=tile.registers, **options,
     )  # fmt: skip
     return out
 
@@ -89,7 +93,7 @@ def _readied(
     gains = x.new_empty(count, dtype=torch.float32) if narrow else None
     ready[(count,)](
         x, x.stride(0), *norm, weight.order, ids, out, gains,
-        INPUTS=x.shape[1], PADDED=weight.padded, SLOTS=count // len(x), BLOCK=block,
+        INPUTS=x.shape[1], PADDED=weight.padded, PLANE=weight.plane, SLOTS=count // len(x), BLOCK=block,
         num_warps=min(max(block // 1024, 4), 16), **card(x.device).launch,
     )  # fmt: skip
     return out.view(torch.float8_e4m3fn) if narrow else out, gains

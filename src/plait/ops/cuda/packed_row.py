@@ -9,7 +9,7 @@ from triton.language import constexpr
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
 from plait.ops.cuda.codes import bits_of, deficit, is_integer, tiny
 from plait.ops.cuda.expert_products import finish
-from plait.ops.cuda.packing import PLANE, load_group, run_of
+from plait.ops.cuda.packing import load_group
 
 Blocks: TypeAlias = tl.tuple  # a tuple of them
 
@@ -38,7 +38,7 @@ def _joined(parts: Blocks, FIRST: constexpr, STEP: constexpr, COUNT: constexpr) 
 def _load_line(
     words: Pointer, groups: Pointer, line: Scalar, chunks: Block, firsts: Block,
     CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
-    PLANES: constexpr,
+    PLANE: constexpr, PLANES: constexpr,
 ) -> tuple[Block, Blocks]:  # fmt: skip
     """A row's words, and the zero point and scale of every so many PLANES."""
     places = words + line * (PADDED * bits_of(CODE) // 32) + (chunks[:, None] * 4 + tl.arange(0, 4)[None, :])
@@ -75,7 +75,7 @@ def packed_row(
     ids: Pointer, norm: Pointer, eps: Scalar,
     CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
     OUTPUTS: constexpr, SLOTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr, TILE: constexpr,
-    CHUNKS: constexpr, PDL: constexpr,
+    PLANE: constexpr, CHUNKS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """With `ids`, a row of `out` is a pair of a token and an expert, and a row of `x` serves SLOTS of them.
 
@@ -83,9 +83,11 @@ def packed_row(
     Those rows are no axis of a block, since Triton 3.6 would spread them over threads and 3.9 would not.
     """
     BITS: tl.constexpr = bits_of(CODE)
-    RUN: tl.constexpr = run_of(CODE)
+    RUN: tl.constexpr = 16 // BITS * PLANE
     HALVES: tl.constexpr = 1 if GATE is None else 2
-    PLANES: tl.constexpr = 16 // BITS if GROUP % RUN == 0 else 1  # planes with one scale
+    PLANES: tl.constexpr = (
+        16 // BITS if GROUP % RUN == 0 else 2 if GROUP % (2 * PLANE) == 0 else 1
+    )  # planes with one scale
     ROUTED: tl.constexpr = ids is not None and GATE is not None  # by the kernel just before
     wait_for_previous(PDL and ROUTED)
     let_next_start(PDL)
@@ -100,13 +102,17 @@ def packed_row(
     factor, squares = tl.load(factors + lines), tl.zeros([CHUNKS], tl.float32)
     x += pair // SLOTS * INPUTS
     totals = (squares,) * TILE
-    for begin in range(0, PADDED // RUN * 4, CHUNKS):
+    for begin in range(0, PADDED * BITS // 128, CHUNKS):
         chunks = begin + tl.arange(0, CHUNKS)
-        firsts = chunks // 4 * RUN + chunks % 4 * 8
+        firsts = chunks * 8 // PLANE * RUN + chunks * 8 % PLANE
         loaded: Blocks = ()
         for own in tl.static_range(TILE):
             line = (expert * HALVES + own % HALVES) * OUTPUTS + tl.minimum(column + own // HALVES, OUTPUTS - 1)
-            loaded += (_load_line(words, groups, line, chunks, firsts, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, PLANES),)
+            loaded += (
+                _load_line(
+                    words, groups, line, chunks, firsts, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, PLANE, PLANES
+                ),
+            )
         wait_for_previous(PDL and not ROUTED)
         planes: Blocks = ()
         for plane in tl.static_range(16 // BITS):

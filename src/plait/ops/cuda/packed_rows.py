@@ -8,15 +8,14 @@ from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, prefetch
 from plait.ops.cuda.codes import FP8_MAX, bits_of, to_fp8, weights_of
 from plait.ops.cuda.described import BAND
 from plait.ops.cuda.expert_products import find_pairs, finish
-from plait.ops.cuda.packing import PLANE, load_group, run_of
-
+from plait.ops.cuda.packing import load_group
 
 
 @triton.jit
 def ready(
     x: Pointer, stride: constexpr, norm: Pointer, eps: Scalar, order: Pointer, ids: Pointer, out: Pointer,
     gains: Pointer,
-    INPUTS: constexpr, PADDED: constexpr, SLOTS: constexpr, BLOCK: constexpr, PDL: constexpr,
+    INPUTS: constexpr, PADDED: constexpr, PLANE: constexpr, SLOTS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """Norms a row and puts it in its matrix's order. With `gains`, it rounds it to FP8, laid out as weights are."""
     wait_for_previous(PDL and ids is not None)  # the kernel after it may read the ids at once
@@ -45,14 +44,20 @@ def ready(
 def _widened_pass(
     sums: Block, sources: Block, live: Block, words: Block, groups: Pointer, lines: Block, begin: Scalar,
     CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
-    DEPTH: constexpr, WHOLE: constexpr,
+    PLANE: constexpr, DEPTH: constexpr, WHOLE: constexpr,
 ) -> Block:  # fmt: skip
-    """With weights that are brought to the inputs' type. Unless WHOLE, a pass may reach past the inputs."""
-    RUN: tl.constexpr = run_of(CODE)
-    index = tl.arange(0, PLANE if GROUP > 16 else 16)
+    """With weights that are brought to the inputs' type. Unless WHOLE, a pass may reach past the inputs.
+
+    A pass that is shorter than a run takes a half of each of its planes.
+    """
+    RUN: tl.constexpr = 16 // bits_of(CODE) * PLANE
+    TAKEN: tl.constexpr = PLANE if DEPTH >= RUN else PLANE // 2
+    index = tl.arange(0, 16 if GROUP == 16 else TAKEN)
+    if DEPTH < RUN:
+        index, begin = index + begin // DEPTH % 2 * TAKEN, begin // RUN * RUN
     for run in tl.static_range(0, DEPTH, RUN):
         first = begin + run if WHOLE else tl.minimum(begin + run, PADDED - RUN)
-        for part in tl.static_range(0, PLANE, index.shape[0]):
+        for part in tl.static_range(0, TAKEN, index.shape[0]):
             own = tl.load(words + first // RUN * PLANE + part + index[None, :])
             for plane in tl.static_range(0, RUN, PLANE):
                 zero, scale = load_group(groups, lines, begin, run + plane + part, CODE, INPUTS, GROUP, SHARING, ZEROS)
@@ -63,6 +68,12 @@ def _widened_pass(
     return sums
 
 
+@triton.jit
+def _block_scale(groups: Pointer, lines: Block, begin: Scalar, INPUTS: constexpr, GROUP: constexpr) -> Block:
+    scale = load_group(groups, lines, begin, 0, "fp8", INPUTS, GROUP, 1, False)[1]
+    return tl.where(scale == 0, 2.0**-40, scale)
+
+
 @triton.jit(do_not_specialize=["count"])
 def packed_rows(
     x: Pointer, stride: constexpr, gains: Pointer, words: Pointer, groups: Pointer, factors: Pointer, bias: Pointer,
@@ -70,7 +81,8 @@ def packed_rows(
     count: Scalar,
     CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
     OUTPUTS: constexpr, SLOTS: constexpr, EXPERTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr,
-    ROWS: constexpr, TILE: constexpr, DEPTH: constexpr, SPLITS: constexpr, STAGES: constexpr, PDL: constexpr,
+    PLANE: constexpr, ROWS: constexpr, TILE: constexpr, DEPTH: constexpr, SPLITS: constexpr, STAGES: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
     """With `gains`, both `x` and `words` are FP8. With `counts`, the rows are an expert's pairs, as in `grouped`.
 
@@ -78,7 +90,7 @@ def packed_rows(
     """
     HALVES: tl.constexpr = 1 if GATE is None else 2
     ACROSS: tl.constexpr = (OUTPUTS * HALVES + TILE - 1) // TILE
-    SHARE: tl.constexpr = (INPUTS + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
+    SHARE: tl.constexpr = (PADDED + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
     WHOLE: tl.constexpr = SHARE * SPLITS == INPUTS
     WIDTH: tl.constexpr = PADDED * bits_of(CODE) // 16 if gains is None else PADDED
     let_next_start(PDL)
@@ -108,17 +120,19 @@ def packed_rows(
         begin = split * SHARE + done
         if gains is None:
             sums = _widened_pass(
-                sums, sources, live, words, groups, lines, begin, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, DEPTH,
-                WHOLE,
+                sums, sources, live, words, groups, lines, begin, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, PLANE,
+                DEPTH, WHOLE,
             )  # fmt: skip
         else:
             inputs = begin + tl.arange(0, DEPTH)
             values = tl.load(sources + inputs[:, None], live if WHOLE else live & (inputs < PADDED)[:, None], 0.0)
             weights = tl.load(words + inputs[None, :], True if WHOLE else (inputs < PADDED)[None, :], 0.0)
-            if groups is None:
-                sums = tl.dot(weights, values, sums)
-            else:
-                sums += tl.dot(weights, values) * load_group(groups, lines, begin, 0, CODE, INPUTS, GROUP, 1, False)[1]
+            if groups is not None:  # the sums move to each block's scale, since a second set of them would not fit
+                before = _block_scale(groups, lines, tl.maximum(begin - DEPTH, 0), INPUTS, GROUP)
+                sums *= before / _block_scale(groups, lines, begin, INPUTS, GROUP)
+            sums = tl.dot(weights, values, sums)
+    if gains is not None and groups is not None:
+        sums *= _block_scale(groups, lines, (split + 1) * SHARE - DEPTH, INPUTS, GROUP)
 
     if SPLITS > 1:  # the last program to arrive adds the parts, in a fixed order so that the result is always the same
         parts += tile * (SPLITS * TILE * ROWS) + index * ROWS + tl.arange(0, ROWS)[None, :]

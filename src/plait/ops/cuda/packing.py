@@ -1,8 +1,9 @@
 """The layout of quantized matrices on a GPU, and the lookup of their rows.
 
-A row is cut into runs of 32 words of 16 bits. A run holds two or four planes of 32 neighbouring inputs each, the first
-in its words' lowest bits. So one shift and one mask give a block that the tensor cores can take as it lies. A group's scale,
-and above it any zero point, lie in words of 32 bits, since Triton fetches nothing smaller ahead of a loop.
+A row is cut into runs of 32 or 64 words of 16 bits. A run holds two or four planes of as many neighbouring inputs each,
+the first in its words' lowest bits. So one shift and one mask give a block that the tensor cores can take as it lies.
+
+A group's scale, and above it any zero point, lie in words of 32 bits, since Triton fetches nothing smaller ahead.
 """
 
 import math
@@ -18,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton.language import constexpr
 
-from plait.config.formats import Code, Format
+from plait.config.formats import Format
 from plait.config.memory import round_up
 from plait.ops.cuda.card import FUSE, Block, Pointer, Scalar, ceil_div
 from plait.ops.cuda.codes import bits_of, is_integer, number
@@ -26,7 +27,6 @@ from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import paired, unpaired
 from plait.ops.types import Quantized
 
-PLANE = tl.constexpr(32)
 PADDING = 128  # a row has a multiple of so many inputs
 _GATHERED = 1024  # inputs in one program
 
@@ -48,9 +48,18 @@ class Packed:
         return round_up(self.shape[-1], PADDING)
 
     @property
+    def plane(self) -> int:
+        return _plane(self.format, self.padded)
+
+    @property
     def form(self) -> dict[str, Any]:
-        own, sizes = self.format, {"INPUTS": self.shape[-1], "PADDED": self.padded}
+        own, sizes = self.format, {"INPUTS": self.shape[-1], "PADDED": self.padded, "PLANE": self.plane}
         return {"CODE": own.code, "GROUP": own.group, "SHARING": own.groups_per_word, "ZEROS": own.zeros, **sizes}
+
+
+def _plane(form: Format, padded: int) -> int:
+    """Whole cache lines are fetched faster than halves, but a plane must have one scale to be read whole."""
+    return 64 if form.group % 64 == 0 and padded % (1024 // form.bits) == 0 else 32
 
 
 def pack(
@@ -77,7 +86,8 @@ def pack(
 
 def _laid_out(part: Quantized, form: Format) -> tuple[Tensor, Tensor | None, Tensor]:
     codes = (part.codes if part.bits == 8 else unpaired(part.codes))[:, : part.inputs]
-    runs = pad(codes, (0, -part.inputs % PADDING)).unflatten(1, (-1, 16 // part.bits, PLANE.value)).mT.flatten(1)
+    codes = pad(codes, (0, -part.inputs % PADDING))
+    runs = codes.unflatten(1, (-1, 16 // part.bits, _plane(form, codes.shape[1]))).mT.flatten(1)
     words = (runs if part.bits == 8 else paired(runs)).contiguous().view(torch.int16)
     if part.scales.shape[1] == 1 and part.zeros is None:
         return words, None, part.factors * part.scales.float()
@@ -97,12 +107,6 @@ def gather(table: Tensor | Packed, indices: Tensor, scale: float = 1.0) -> Tenso
         BLOCK=_GATHERED, **table.form, **FUSE,
     )  # fmt: skip
     return out
-
-
-@triton.constexpr_function
-def run_of(code: str) -> int:
-    """The inputs in a run."""
-    return int(16 * PLANE // bits_of(code))
 
 
 @triton.jit
@@ -139,7 +143,7 @@ def load_group(
 def _gather(
     words: Pointer, groups: Pointer, factors: Pointer, indices: Pointer, step: constexpr, gain: Scalar, out: Pointer,
     CODE: constexpr, INPUTS: constexpr, PADDED: constexpr, GROUP: constexpr, SHARING: constexpr, ZEROS: constexpr,
-    BLOCK: constexpr,
+    PLANE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     PLANES: tl.constexpr = 16 // bits_of(CODE)
     token, inputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -26,6 +26,13 @@ class Tile:
 
 
 _GATED = (Tile(32, 128, warps=8, stages=4), Tile(64, 64, warps=8, stages=6), Tile(128, 64, warps=8, stages=4))
+_NARROW = (  # with the rows of inputs in one program
+    (Tile(32, 256, warps=4, stages=8), 64),
+    (Tile(64, 256, warps=4, stages=6), 64),
+    (Tile(64, 256, warps=4, stages=4), 128),
+    (Tile(128, 128, warps=8, stages=5), 128),
+    (Tile(256, 128, warps=8, stages=3), 128),
+)
 
 
 @cache
@@ -66,37 +73,56 @@ def gated(card: Card, rows: int, outputs: int, inputs: int, item_bytes: int) -> 
 
 
 @cache
-def packed_row(lines: int, chunks: int, bits: int, gated: bool) -> Tile:
+def packed_row(lines: int, chunks: int, bits: int, gated: bool, routed: bool) -> Tile:
     """`depth` counts chunks of 16 bytes, one for each thread. More rows share the work on the inputs."""
-    depth = min(max(power_of_two(chunks), 32), 64 if bits == 4 and chunks <= 256 else 128)
-    many = gated or (chunks > 256 if bits == 4 else lines > 4096 >= 16 * chunks)
-    return Tile(8 if many else 4, depth, warps=depth // 32)
+    if routed or chunks < 128:
+        return Tile(4, 32, warps=1)
+    if bits == 8:
+        return Tile(8 if lines > 4096 else 4, 128, warps=4)
+    if chunks > 256 or 4096 < lines <= 8192:
+        return Tile(8, 128, warps=4)
+    return Tile(8 if lines > 8192 else 4, 64, warps=2)
 
 
 @cache
 def packed_rows(card: Card, rows: int, lines: int, inputs: int, kind: str) -> tuple[Tile, int]:
-    """Also the rows in one program. Weights are "widened" or "float32", or inputs "narrow", with or without "blocks"."""
-    if kind == "float32":
-        return Tile(32, 128, warps=4, splits=2 if rows <= 16 and inputs > 128 and lines < 4096 else 1), 16
-    block = min(max(rows, 16), 128)
-    stages = 3 if card.shared_bytes > _LARGE_SHARED else 2
-    return Tile(128 if rows > 64 else 64, 128, warps=8 if rows > 64 else 4, stages=stages), block
+    """Also the rows in one program. `kind` is "float32", "narrow" for FP8 inputs, or else the weights' bits."""
+    tile, block = packed_experts(card, rows // 2, kind)
+    if kind != "float32" and card.shared_bytes > _LARGE_SHARED:
+        if rows <= 32:
+            tile = Tile(64, 256, warps=4, stages=4 if rows <= 16 else 3)
+        elif rows <= 128 and lines <= 64 * card.processors:
+            tile, block = Tile(64, 128, warps=4, stages=4), 64
+        else:
+            tile, block = Tile(128, 128, warps=8, stages=3, registers=128 if rows > 256 else None), min(rows, 128)
+    programs, splits = ceil_div(lines, tile.rows) * ceil_div(rows, block), 1
+    room = card.processors * (3 if rows <= 32 else 2 if rows <= 64 else 1)
+    while splits < 8 and 2 * splits * programs <= room and inputs >= 8 * splits * tile.depth:
+        splits *= 2
+    return replace(tile, splits=splits), block
 
 
 @cache
 def packed_experts(card: Card, usual: int, kind: str) -> tuple[Tile, int]:
-    return packed_rows(card, min(power_of_two(2 * usual), 128), 1 << 20, 0, kind)
+    """As `grouped`."""
+    if kind == "float32":
+        return Tile(32, 128, warps=4), 16
+    pairs, large = min(max(power_of_two(2 * usual), 16), 64), card.shared_bytes > _LARGE_SHARED
+    return Tile(64 if pairs == 16 else 128, 128, warps=4, stages=4 if pairs == 16 else 3 if large else 2), pairs
 
 
 def narrow(card: Card, rows: int, outputs: int, gated: bool) -> tuple[Tile, int] | None:
-    """For FP8 through Hopper's copy engine; also the rows in one program."""
+    """For FP8 through Hopper's copy engine: the smallest tile that gives no processor a second turn."""
     if card.generation != 9 or outputs % 8:
         return None
-    return Tile(256 >> gated, 128, 8, 3), 128
+    for tile, block in _NARROW:
+        if ceil_div(rows, block) * ceil_div(outputs << gated, tile.rows) <= card.processors:
+            break
+    return replace(tile, rows=tile.rows >> gated), block
 
 
 @cache
-def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int) -> Tile:
+def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int, fp8: bool = False) -> Tile:
     """For `programs` pairs of a token and a KV head. Page numbers take up stages: five buffer the keys twice."""
     rows, keys = max(power_of_two(group), 16), _keys_that_fit(card, head_dim, item_bytes)
     splits = min(max(card.processors // programs, 1), 32 if head_dim > 128 else 16)
@@ -106,8 +132,8 @@ def decode(card: Card, programs: int, group: int, head_dim: int, item_bytes: int
     # With more programs, those of one processor cover each other's waits.
     few = programs <= (4 if head_dim <= 128 else 2) * card.processors
     twice = few and 5 * keys * power_of_two(head_dim) * item_bytes < card.shared_bytes
-    if item_bytes == 2 and head_dim <= 128 and programs > 6 * card.processors:
-        return Tile(rows, min(keys, 64), 2, 5 if head_dim <= 64 else 3)
+    if item_bytes == 2 and head_dim <= 128 and programs > (2 if fp8 else 6) * card.processors:
+        return Tile(rows, min(keys, 64), 2, 5 if head_dim <= 64 or fp8 else 3)
     return Tile(rows, keys, warps, 5 if twice else 3, splits)
 
 
@@ -146,11 +172,13 @@ def verify(card: Card, tokens: int, kv_heads: int, group: int, head_dim: int, it
 
 
 @cache
-def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int) -> Tile:
+def prefill(card: Card, tokens: int, head_dim: int, item_bytes: int, fp8: bool) -> Tile:
     """`splits` is the number of passes over the keys, each for 256 columns of the result at most."""
     keys, passes = _keys_that_fit(card, head_dim, item_bytes), max(power_of_two(head_dim) // 256, 1)
     fast = card.shared_bytes > _LARGE_SHARED and item_bytes == 2 and 32 < head_dim <= 512
     if fast and tokens > 2048 and head_dim <= 128:  # one program's products run during the other's softmax
+        if fp8:  # widening the keys needs more registers
+            return Tile(128, 64, warps=4, stages=3)
         return Tile(128, 64, warps=8, stages=2 if head_dim > 64 else 3, registers=128)
     if fast and (tokens > 2048 or head_dim > 256):
         return Tile(128, keys, warps=8, stages=3, splits=passes)
