@@ -79,9 +79,9 @@ def packed_row(lines: int, chunks: int, bits: int, gated: bool, routed: bool) ->
         return Tile(4, 32, warps=1)
     if bits == 8:
         return Tile(8 if lines > 4096 else 4, 128, warps=4)
-    if chunks > 256 or 4096 < lines <= 8192:
+    if chunks <= 256 and lines <= 4096:
         return Tile(8, 128, warps=4)
-    return Tile(8 if lines > 8192 else 4, 64, warps=2)
+    return Tile(8 if chunks <= 256 else 4, 64, warps=2)
 
 
 @cache
@@ -118,7 +118,7 @@ def narrow(card: Card, rows: int, outputs: int, gated: bool) -> tuple[Tile, int]
     for tile, block in _NARROW:
         if ceil_div(rows, block) * ceil_div(outputs << gated, tile.rows) <= card.processors:
             break
-    return replace(tile, rows=tile.rows >> gated), block
+    return replace(tile, rows=tile.rows >> gated, stages=max(tile.stages, 4 * gated)), block
 
 
 @cache
