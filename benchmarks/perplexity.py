@@ -1,4 +1,4 @@
-"""What each format of the weights costs in perplexity, on prose and on code that come with Python.
+"""What each format of the weights or the cache costs in perplexity, on prose and on code that come with Python.
 
     python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-135M-Instruct --formats float32 int8
 
@@ -11,19 +11,45 @@ import math
 import platform
 import statistics
 import textwrap
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
+from unittest.mock import patch
 
+from torch import Tensor
 from transformers import AutoTokenizer
 
 import plait
+from plait.config.formats import Format
+from plait.ops.reference import REFERENCE
+from plait.ops.reference.quantized import dequantize, quantize
+from plait.ops.types import Norm, Quantized
 
 FORMATS = {
     "float32": {"dtype": "float32"},
     "bf16": {"dtype": "bfloat16"},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
+    "fp8": {"quantization": "fp8"},
+    "fp8-inputs": {"quantization": "fp8"},  # on a CPU, with inputs rounded as a GPU rounds those of many rows
+    "fp8-cache": {"kv_cache_dtype": "fp8"},
 }
+
+
+def with_fp8_inputs(
+    x: Tensor, weight: Any, bias: Tensor | None = None, norm: Norm | None = None, **more: Any
+) -> Tensor:
+    if isinstance(weight, Quantized):
+        x, norm = dequantize(quantize(REFERENCE.norm(x, norm) if norm else x, Format("fp8"))).to(x.dtype), None
+    return REFERENCE.linear(x, weight, bias, norm=norm, **more)
+
+
+def start(model: str, device: str, form: str) -> plait.Engine:
+    simulated = patch("plait.runner.load.ops_for", lambda device: replace(REFERENCE, linear=with_fp8_inputs))
+    with simulated if form == "fp8-inputs" else nullcontext():
+        return plait.Engine(model_path=model, device=device, **FORMATS[form])
 
 
 def perplexity(engine: plait.Engine, ids: list[int]) -> float:
@@ -55,7 +81,7 @@ def main() -> None:
             parser.error(f"--tokens must be at least 1, and the shortest text has only {most} to score")
         base: list[float] = []
         for form in given.formats:
-            with plait.Engine(model_path=model, device=given.device, **FORMATS[form]) as engine:
+            with start(model, given.device, form) as engine:
                 values = [perplexity(engine, ids[: given.tokens + 1]) for ids in encoded]
             base = base or values
             cells = [f"{value:.3f} ({value / first - 1:+.1%})" for value, first in zip(values, base, strict=True)]

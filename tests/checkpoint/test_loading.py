@@ -169,7 +169,10 @@ def test_numbers_written_as_text_or_with_a_point_read_as_numbers(tiny, folder):
         ({NORM: None}, f"lacks '{NORM}'; check that config.json and the weights belong together"),
         ({"model.extra": torch.ones(1)}, "no place for the checkpoint's 'model.extra'"),
         ({NORM: torch.ones(5)}, r"norm.weight is \(5,\) where the config implies \(72,\)"),
-        ({NORM: None, "model.qweight": torch.ones(1, dtype=torch.int32)}, "qweight is quantized as I32.*16-bit"),
+        (
+            {NORM: None, "model.qweight": torch.ones(1, dtype=torch.int32)},
+            "qweight is quantized as I32, and the config does not say",
+        ),
         ({NORM: torch.ones(72).to(torch.float8_e4m3fn), "model.scale": torch.ones(1)}, "quantized as F8_E4M3"),
     ],
 )

@@ -44,7 +44,12 @@ def test_json_has_the_plan_for_the_flags(command, model):
     found = json.loads(command("inspect", model(), "--json", *flags)[1])
     plan = found["plan"]
     assert (found["context_length"], found["kv_bytes_per_token"], found["quantization"]) == (1024, 24576, "int8")
-    assert "in int8 only on a CPU" in str(found)
+    narrow = json.loads(command("inspect", model(), "--json", "--kv-cache-dtype", "fp8")[1])
+    assert (found["kv_cache_dtype"], narrow["kv_cache_dtype"], narrow["kv_bytes_per_token"]) == (
+        "bfloat16",
+        "fp8",
+        12288,
+    )
     assert plan["sequence_bytes"] == 1024 * 24576 // 2 and plan["fit"]["sequences"] > 1500
     assert plan["tokens_per_second"]["first"] == pytest.approx(500e9 / plan["weight_bytes"], rel=0.01)
 

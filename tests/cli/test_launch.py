@@ -174,7 +174,7 @@ def test_spellings(launch, line, changed):
         ("--nnodes 2", 1, "one device"),
         ("--enable-lora", 1, "no adapters"),
         ("--lora-paths a=b c=d", 1, "no adapters"),
-        ("--kv-cache-dtype fp8_e4m3", 1, "the model's dtype; give auto"),
+        ("--kv-cache-dtype fp8_e5m2", 1, "Unknown kv_cache_dtype 'fp8_e5m2'"),
         ("--disaggregation-mode prefill", 1, "both prefill and decode"),
         ("--cpu-offload-gb 10", 1, "stay on the device"),
         ("--enable-deterministic-inference", 1, "rounding depends on the batch"),

@@ -61,7 +61,7 @@ def test_a_steps_cost_counts_the_experts_that_it_reads():
         ("deepseek-v3", {"qk_rope_head_dim": 7}, "do not make pairs"),
         ("deepseek-v2-lite", {"attention_bias": True}, "needs a 'q_lora_rank'"),
         ("mixtral", {"num_local_experts": 10**6}, "'num_local_experts'"),
-        ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized with 'mxfp4'"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "quark"}}, "quantized with 'quark'"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(tiny, tmp_path, name, changes, message):

@@ -100,8 +100,7 @@ def test_a_nested_text_config_gives_the_shapes_and_the_top_level_the_rest(descri
     assert (spec.hidden_size, spec.layers[5]) == (64, (Paged(2, 32),))
     assert (spec.eos_token_ids, spec.dtype) == ((1, 50, 106), "float16")
     assert describe("Gemma3", {"torch_dtype": "bfloat16"}, {"dtype": "float16"}).dtype == "bfloat16"
-    with pytest.raises(plait.ConfigError, match="quantized with 'fp8'"):
-        describe("Gemma3", top={"quantization_config": {"quant_method": "fp8"}})
+    assert describe("Gemma3", top={"quantization_config": {"quant_method": "fp8"}}).quantization.method == "fp8"
 
 
 @pytest.mark.parametrize(("top", "nested"), [({}, False), ({}, True), (None, True)])

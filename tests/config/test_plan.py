@@ -84,7 +84,7 @@ def test_ranks_and_quantization_make_a_model_fit():
     ("settings", "attention", "mlp"),
     [
         ({"quant_method": "fp8"}, 1, 1),
-        ({"quant_method": "awq"}, 0.5 + 2.5 / 128, 0.5 + 2.5 / 128),
+        ({"quant_method": "awq"}, 0.5 + 4 / 128, 0.5 + 4 / 128),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, 2, 0.5 + 1 / 32),
         ({"quant_algo": "FP8", "exclude_modules": ["model.language_model.layers.*.self_attn*", "mtp*"]}, 2, 1),
         ({"quant_method": "fp8", "ignore": ["re:.*mlp\\.(gate|down)_proj$", "mlp.gate"]}, 1, 2),

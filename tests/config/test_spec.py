@@ -143,7 +143,7 @@ def test_sampling_defaults_come_from_the_generation_config_alone(describe):
         ({"architectures": ["FalconForCausalLM"]}, "no layers of its own for 'FalconForCausalLM'"),
         ({"architectures": None}, "has no 'architectures'"),
         ({"architectures": "LlamaForCausalLM"}, "'architectures' in .* Expected `array`"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with 'awq'.*16-bit release"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'.*the 16-bit one"),
         ({"dual_chunk_attention_config": {"chunk_size": 64}}, "'dual_chunk_attention_config' in .* plait lacks"),
         ({"hidden_size": None}, "has no 'hidden_size'"),
         ({"hidden_size": "wide"}, "'hidden_size' in .* cannot be 'wide'"),
@@ -168,7 +168,6 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(describe, changes, me
         describe(changes)
 
 
-def test_quantization_declared_in_a_side_file_is_refused(describe, tmp_path):
+def test_quantization_may_be_declared_in_a_side_file(describe, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ConfigError, match="quantized with 'modelopt_fp4'"):
-        describe()
+    assert describe().quantization.method == "modelopt_fp4"

@@ -1,12 +1,16 @@
 """Real weights, in float32, against transformers."""
 
+import inspect
+import textwrap
+
 import pytest
 import torch
 import transformers
 
 import plait
+from tests.models.test_quantized import scores
 from tests.support.checkpoints import SMOL, Oracle, greedy
-from tests.support.cores import meta
+from tests.support.cores import OpenEngine, meta
 
 pytestmark = pytest.mark.hub
 
@@ -55,6 +59,13 @@ def test_chunked_on_a_cache_hit_and_under_preemption(check):
     with plait.Engine(model_path=SMOL, dtype="float32", max_total_tokens=112, chunked_prefill_size=16) as engine:
         crowd = [f"{number}. {TEXTS[number % 2]}" for number in range(4)]
         assert sum(meta(check(engine, crowd, 14), "num_retractions")) > 0
+
+
+def test_fp8_weights_and_an_fp8_cache_change_the_perplexity_little(oracle, tokenizer):
+    ids = tokenizer.encode(inspect.getsource(textwrap))[:512]
+    exact = oracle.logprobs(ids)[range(511), ids[1:]]
+    own = scores(OpenEngine(SMOL, dtype="bfloat16", quantization="fp8", kv_cache_dtype="fp8"), ids)
+    assert (exact - own).mean().exp() < 1.05 and (exact - own).abs().mean() > 0.02
 
 
 def test_lookup_repeats_a_verse_in_few_rounds(check):

@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from plait.config.formats import Format
 from plait.config.latent import LatentShape
 from plait.config.routing import Routing
 from plait.ops.cuda import (
@@ -50,6 +51,15 @@ def compile_all(capability, shared_bytes):
     for rows in (1, 32, 64, 2048):
         CUDA.linear(empty(rows, 1024), empty(6144, 1024), norm=Norm(empty(1024), 1e-6), gate="silu")
         CUDA.linear(empty(rows, 3072), empty(1024, 3072), residual=empty(rows, 1024))
+    for form, counts in (
+        (Format("int4", 128, True), (1, 16, 128)),
+        (Format("fp4", 16), (32,)),
+        (Format("fp8"), (128,)),
+    ):
+        matrix = CUDA.pack((256, 1024), [CUDA.quantize(empty(256, 1024), form)], True)
+        for rows in counts:
+            CUDA.linear(empty(rows, 1024), matrix, norm=Norm(empty(1024), 1e-6), gate="silu")
+    CUDA.gather(matrix, torch.empty(2, dtype=torch.int32))
     tables = TokenTable(Limits(slabs=1, rows=256, step_tokens=1, request_tokens=64), 1, torch.device("cpu"))
     layout = Layout(*(torch.zeros(size, dtype=torch.int32) for size in (3, 256, 256, 257)))
     cache, norm = PagedKV(empty(2, 8, 16, 128), empty(2, 8, 16, 128), tables.pages[0]), Norm(empty(128), 1e-6)
@@ -59,6 +69,13 @@ def compile_all(capability, shared_bytes):
         batch = CUDA.prepare(layout, tables.table, shape)
         q, *kv = empty(shape.tokens, 32, 128).split([16, 8, 8], dim=1)
         CUDA.attention(q, kv, batch, cache, Attend(1.0, torch.empty(64, 128), 64, window, norm, norm))
+
+    cache, batch = (
+        replace(cache, keys=cache.keys.byte(), values=cache.keys.byte()),
+        CUDA.prepare(layout, tables.table, Shape(512, 8, True)),
+    )
+    q, *kv = empty(512, 32, 128).split([16, 8, 8], dim=1)
+    CUDA.attention(q, kv, batch, cache, Attend(1.0, torch.empty(64, 128), 64, scales=torch.empty(2, 8)))
 
     cache, norm = PagedKV(empty(2, 1, 16, 512), empty(2, 1, 16, 512), tables.pages[0]), Norm(empty(512), 1e-6)
     wide = Attend(1.0, torch.empty(64, 128), 256, q_norm=norm, k_norm=norm, v_norm=True, cap=50.0)

@@ -25,5 +25,6 @@ def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     assert {"_one_row", "_few_rows", "decode", "merge", "prefill", "_within", "_cutoff", "_race"} <= names
     assert {"_convolve", "_keep_tail", "_delta_step", "solve_chunks", "carry_chunks"} <= names
     assert {"choose", "pair_up", "pair_down", "grouped", "attend", "per_head", "expand", "_ngrams"} <= names
+    assert {"packed_row", "packed_rows", "ready", "_gather"} <= names
     assert ("_described" in names) == (capability == 90)
     assert [kernel for kernel in kernels if kernel[1] > shared_bytes] == []

@@ -13,7 +13,7 @@ from plait.ops.types import Clamp, Norm
 from tests.ops.test_experts import ROUTINGS, mixture_of
 from tests.support import kernels
 from tests.support.codes import random_codes
-from tests.support.kernels import DEVICE, DTYPES, WIDE_UNLESS_GPU, ints, randn, tuned
+from tests.support.kernels import DEVICE, DTYPES, GPU, WIDE_UNLESS_GPU, ints, randn, tuned
 
 FORMS = [("int4", 128, True), ("int4", 32, False), ("int8", 0, False), ("int8", 96, True)]
 FORMS += [("fp8", 0, False), ("fp8", 128, False), ("fp4", 16, False), ("fp4", 32, False)]
@@ -66,6 +66,38 @@ def test_with_a_norm_an_order_a_bias_a_gate_and_a_residual(form, ordered, rows, 
         for ops, weight in ((tuned(), own), (REFERENCE, numbers.to(dtype)))
     )
     assert_close(actual, expected, form[0])
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize(("form", "ordered"), [(FORMS[0], True), (FORMS[6], False)], ids=str)
+def test_steps_between_a_few_rows_and_so_many_that_the_matrix_is_widened(form, ordered, monkeypatch):
+    torch.manual_seed(0)
+    own, _, numbers = both(torch.Size((24, 512)), form, torch.float16, ordered=ordered)
+    x, norm = randn(70, 512, dtype=torch.float16), Norm(1 + randn(512, scale=0.2), 0.1)
+    expected = REFERENCE.linear(x.float(), numbers.float(), norm=norm)
+    assert_close(tuned().linear(x, own, norm=norm), expected, form[0])
+    monkeypatch.setattr("plait.ops.cuda.linear.WIDENED_FROM", 70)
+    monkeypatch.setattr("plait.ops.cuda.linear.packed_product", None)
+    assert_close(tuned().linear(x, own, norm=norm), expected, form[0])
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_hoppers_copy_engine_takes_fp8_with_a_bias_a_gate_or_a_residual(gate, monkeypatch):
+    torch.manual_seed(0)
+    own, _, numbers = both(torch.Size((80, 200)), FORMS[4], torch.float16, gated=bool(gate))
+    from plait.ops.cuda import card, packed
+
+    if GPU and card.card(DEVICE).generation != 9:
+        pytest.skip("only Hopper takes this kernel")
+    if not GPU:
+        monkeypatch.setattr(packed, "card", lambda device: card.Card(4, 227 << 10, 9, True))
+        monkeypatch.setattr(card.Card, "launch", {"PDL": False})
+    monkeypatch.setattr(packed, "packed_rows", None)
+    x, bias, onto = (randn(*shape, dtype=torch.float16) for shape in ((70, 200), (80,), (70, 80)))
+    seen, onto = dequantize(quantize(x, Format("fp8"))), None if gate else onto
+    expected = REFERENCE.linear(seen, numbers.float(), bias, gate=gate, residual=onto)
+    assert_close(tuned().linear(x, own, bias, gate=gate, residual=onto), expected, "exact", slack=3)
 
 
 @pytest.mark.only("cuda")
@@ -124,7 +156,7 @@ def test_real_sizes(form):
     torch.manual_seed(0)
     for shape, gate in (((2 * 5632, 2880), "silu"), ((2048, 7168), None)):
         own, _, numbers = both(torch.Size(shape), form, torch.bfloat16, gated=bool(gate))
-        for rows in (1, 5, 50, 200, 2100):
+        for rows in (1, 5, 30, 50, 200, 2100):
             x = randn(rows, shape[1], dtype=torch.bfloat16)
             onto = randn(rows, shape[0] >> bool(gate), dtype=torch.bfloat16, scale=0.1)
             expected = REFERENCE.linear(x.float(), numbers.float(), gate=gate, residual=onto.float())

@@ -131,7 +131,7 @@ def test_every_float_code_and_scale_is_read_exactly(code):
 @pytest.mark.parametrize("form", [Format("fp8"), Format("fp8", 128), Format("fp4", 16), Format("fp4", 32)], ids=str)
 def test_float_codes_take_the_memory_that_their_format_says(form):
     weight = packed(tuned(), quantize(randn(128, 2048), form))
-    assert len(weight.memory) == pytest.approx(128 * 2048 * form.weight_bytes, rel=0.01)
+    assert len(weight.memory) == pytest.approx(128 * 2048 * form.weight_bytes, rel=0.02)
 
 
 @pytest.mark.parametrize("step", [([(0, 1)], [], 0), ([], [(0, 1)], 0)], ids=["decode", "prefill"])

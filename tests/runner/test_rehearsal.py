@@ -25,6 +25,8 @@ def test_random_steps_need_no_other_kernels(tiny, tmp_path):
         {"model_path": tiny("qwen3-next").folder, **drafted_by(tiny("qwen3.5").folder, CHAIN), **few},
         {"model_path": PlainPrediction(tiny("deepseek-v3"), "deepseek-v3").folder, **NEXTN, **TREE, **few},
         {"model_path": tmp_path},
+        {"model_path": tiny("qwen3-moe").folder, "quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "half"},
+        {"model_path": tiny("qwen3").folder, "quantization": "int4", "dtype": "half"},
     ]
     command = [sys.executable, "-m", "tests.runner.rehearse_without_gpu", json.dumps(cases, default=str), "60"]
     changes = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -38,7 +40,10 @@ def test_random_steps_need_no_other_kernels(tiny, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "options"), [("qwen3", {}), ("qwen3-next", LOOKUP | CHAIN)])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("qwen3", {}), ("qwen3-next", LOOKUP | CHAIN), ("qwen3", {"quantization": "fp8", "kv_cache_dtype": "fp8"})],
+)
 def test_requests_compile_nothing(tiny, monkeypatch, name, options):
     import triton
 

@@ -55,9 +55,30 @@ def rule(shape):
     return (3, 3, 7) if shape is TREE else (4, 1, 4)
 
 
+@torch.no_grad()
+def assistants_tree(whole, model, known, shape):
+    """What transformers' assistant drafts for a `narrowed` request."""
+    target = getattr(whole.model, "language_model", whole.model)
+    ran = target(torch.tensor([known[:-1]]), return_shared_kv_states=True, use_cache=False)
+    cache = dict(ran.shared_kv_states)
+    cache["sliding_attention"] = tuple(x[:, :, -24:] for x in cache["sliding_attention"])
+
+    def expand(path):
+        hidden, position = ran.last_hidden_state[:, -1:], torch.tensor([[len(known) - 2]])
+        for token in (known[-1], *path):
+            both = torch.cat([target.embed_tokens(torch.tensor([[token]])), hidden], dim=-1)
+            out = model(inputs_embeds=both, position_ids=position, shared_kv_states=cache)
+            hidden, logits = out.last_hidden_state, out.logits[0, 0]
+        if model.masked_embedding:  # transformers leaves the other clusters some probability
+            logits[logits == logits.min()] = -torch.inf
+        logits[5:8] += 30
+        return logits.log_softmax(0)
+
+    return best_tree(expand, *rule(shape))
+
+
 @pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
 @pytest.mark.parametrize("name", ASSISTANTS)
-@torch.no_grad()
 def test_assistants_equal_transformers_and_write_nothing(tiny, name, shape):
     checkpoint = tiny(name)
     folder, model = assistant(checkpoint, name)
@@ -72,24 +93,8 @@ def test_assistants_equal_transformers_and_write_nothing(tiny, name, shape):
 
     drafter.propose = harmless
     engine.generate([random_ids(45), random_ids(3, 1)], narrowed(24))
-    target = getattr(checkpoint.model.model, "language_model", checkpoint.model.model)
     for known, paths in seen[:8]:
-        ran = target(torch.tensor([known[:-1]]), return_shared_kv_states=True, use_cache=False)
-        cache = dict(ran.shared_kv_states)
-        cache["sliding_attention"] = tuple(x[:, :, -24:] for x in cache["sliding_attention"])
-
-        def expand(path, known=known, ran=ran, cache=cache):
-            hidden, position = ran.last_hidden_state[:, -1:], torch.tensor([[len(known) - 2]])
-            for token in (known[-1], *path):
-                both = torch.cat([target.embed_tokens(torch.tensor([[token]])), hidden], dim=-1)
-                out = model(inputs_embeds=both, position_ids=position, shared_kv_states=cache)
-                hidden, logits = out.last_hidden_state, out.logits[0, 0]
-            if model.masked_embedding:  # transformers leaves the other clusters some probability
-                logits[logits == logits.min()] = -torch.inf
-            logits[5:8] += 30
-            return logits.log_softmax(0)
-
-        assert paths == best_tree(expand, *rule(shape))
+        assert paths == assistants_tree(checkpoint.model, model, known, shape)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])

@@ -16,6 +16,7 @@ from plait.protocol.limits import (
     KEPT_STATES,
     PROMPT_BUCKETS,
     SCORED_AT_ONCE,
+    WIDENED_FROM,
     Drafts,
     Limits,
     MemoryUse,
@@ -27,6 +28,7 @@ _STEP_TOKENS = {True: 8192, False: 512}
 _SHORT_STEP_TOKENS = {True: 1024, False: 128}
 _ENCODER_STEP_TOKENS = 2048  # at least; no decode waits for the step, and a CPU's products gain up to here
 _SHRINKING = (1, 4, 16)  # what rows and steps are divided by, until there is room for a cache
+_DENSE = ("attention", "recurrent", "mlp")
 _FIXED_BYTES = {True: 768 << 20, False: 128 << 20}  # graphs, kernels and libraries' workspaces
 # Each token of a round takes logits and logs, so long rounds get fewer rows. An adaptive depth bounds its logits.
 _ROUND_TOKENS, _ADAPTIVE_ROUND_TOKENS = 1024, 3072
@@ -62,7 +64,9 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
         rows = min(config.max_running_requests or usual_rows // divisor, chunk)
         limits = Limits(slabs=0, rows=rows, step_tokens=chunk, request_tokens=0, drafts=drafts)
         limits = replace(limits, graphed_tokens=min(chunk, graphed))
-        working = _working_bytes(blueprint, memory, limits) + _FIXED_BYTES[gpu]
+        working = (
+            _working_bytes(blueprint, memory, limits) + gpu * _widened_bytes(blueprint, limits) + _FIXED_BYTES[gpu]
+        )
         room = free - weights - working
         needs = f"{size_text(weights)} of {spec.dtype} weights and {size_text(working)} of working space"
         if memory.longest_request(room // memory.slab_bytes - 1, chunk, PAGE) >= min(PAGE, spec.context_length):
@@ -127,9 +131,17 @@ def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits) -> 
     return activations + sampling + logs + spec.context_length * 4 * (limits.rows + angles)
 
 
+def _widened_bytes(blueprint: Blueprint, limits: Limits) -> int:
+    """For the largest quantized matrix, with its gate, which a large step widens; and again for the graphs of such."""
+    rounded = (own for part in blueprint.parts if part.spec.quantization for own in count_weights(part.spec))
+    largest = max((own.outputs * own.inputs for own in rounded if own.role in _DENSE), default=0)
+    copies = sum(tokens >= WIDENED_FROM for tokens in (limits.step_tokens, limits.graphed_tokens))
+    return copies * 2 * largest * ITEM_BYTES[blueprint.target.spec.dtype]
+
+
 def _activations(spec: ModelSpec, tokens: int) -> int:
     """The numbers that a step's largest block holds, beside the hidden states."""
-    widest = max(own.outputs for own in count_weights(spec) if own.role in ("attention", "recurrent", "mlp"))
+    widest = max(own.outputs for own in count_weights(spec) if own.role in _DENSE)
     blocks = [tokens * 3 * widest]
     if routing := expert_shape(spec.fields):
         blocks.append(tokens * (routing.slots * (routing.width + spec.hidden_size) + 4 * routing.choices))

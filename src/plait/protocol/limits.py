@@ -10,6 +10,7 @@ PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 30
 SCORED_AT_ONCE = 128  # prompt positions; a whole prompt times the vocabulary would not fit
 KEPT_STATES = MAX_DRAFTS + 2  # hidden states for each row of a prediction layer: more than it lags by, or a round has
 EXPANDED_KEYS = 16384  # latents that a GPU turns into keys and values at a time, for prompts to attend to
+WIDENED_FROM = 1024  # tokens of a step, from which a GPU widens a quantized matrix for the time of its product
 
 
 class Drafts(msgspec.Struct, frozen=True, kw_only=True):

@@ -20,11 +20,12 @@ from plait.ops.cuda.card import (
     wait_for_previous,
 )
 from plait.ops.cuda.described import described_product
-from plait.ops.cuda.packed import packed_product
-from plait.ops.cuda.packing import Packed
+from plait.ops.cuda.packed import packed_product, readied, takes_fp8
+from plait.ops.cuda.packing import Packed, gather
 from plait.ops.cuda.row_products import row_products
 from plait.ops.cuda.rowwise import activated
 from plait.ops.types import Activation, Norm
+from plait.protocol.limits import WIDENED_FROM
 
 
 def linear(
@@ -37,7 +38,12 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     if isinstance(weight, Packed):
-        return packed_product(x, weight, bias, norm, gate, residual)
+        if len(x) < WIDENED_FROM or x.dtype == torch.float32 or takes_fp8(weight, x):
+            return packed_product(x, weight, bias, norm, gate, residual)
+        # So many rows repay a copy of the matrix for the time of one product, which cuBLAS then does far faster.
+        if weight.order is not None:
+            x, norm = readied(x, weight, norm)[0], None
+        weight = gather(weight, None)
     # cuBLAS may round float32 products to TF32, by a setting that belongs to the whole process.
     if len(x) > tiles.FEW_ROWS and (x.dtype != torch.float32 or not _tf32_allowed()):
         return _many_rows(x if norm is None else rowwise.rms_norm(x, norm), weight, bias, gate, residual)

@@ -21,14 +21,14 @@ from triton.language import constexpr
 
 from plait.config.formats import Format
 from plait.config.memory import round_up
-from plait.ops.cuda.card import FUSE, Block, Pointer, Scalar, ceil_div
+from plait.ops.cuda.card import FUSE, Block, Pointer, Scalar, ceil_div, power_of_two
 from plait.ops.cuda.codes import bits_of, is_integer, number
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import paired, unpaired
 from plait.ops.types import Quantized
 
 PADDING = 128  # a row has a multiple of so many inputs
-_GATHERED = 1024  # inputs in one program
+_GATHERED = 4096  # inputs in one program
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,14 +98,16 @@ def _laid_out(part: Quantized, form: Format) -> tuple[Tensor, Tensor | None, Ten
     return words, entries.flatten(1).contiguous().view(torch.int32), part.factors
 
 
-def gather(table: Tensor | Packed, indices: Tensor, scale: float = 1.0) -> Tensor:
+def gather(table: Tensor | Packed, indices: Tensor | None, scale: float = 1.0) -> Tensor:
+    """Without indices, all rows. Their columns stay in the matrix's order."""
     if isinstance(table, Tensor):
-        return REFERENCE.gather(table, indices, scale)
-    out = table.words.new_empty(len(indices), table.shape[1], dtype=table.dtype)
-    _gather[(len(indices), ceil_div(table.shape[1], _GATHERED))](
-        table.words, table.groups, table.factors, indices, indices.stride(0), float(scale), out,
-        BLOCK=_GATHERED, **table.form, **FUSE,
-    )  # fmt: skip
+        return table if indices is None else REFERENCE.gather(table, indices, scale)
+    count, step = (table.shape[0], 0) if indices is None else (len(indices), indices.stride(0))
+    out = table.words.new_empty(count, table.shape[1], dtype=table.dtype)
+    block = min(power_of_two(table.padded), _GATHERED)
+    _gather[(count, ceil_div(table.shape[1], block))](
+        table.words, table.groups, table.factors, indices, step, float(scale), out, BLOCK=block, **table.form, **FUSE
+    )
     return out
 
 
@@ -146,9 +148,11 @@ def _gather(
     PLANE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     PLANES: tl.constexpr = 16 // bits_of(CODE)
-    token, inputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    line, inside = tl.load(indices + token * step).to(tl.int64), inputs < INPUTS
-    own = tl.load(words + line * (PADDED // PLANES) + inputs // (PLANES * PLANE) * PLANE + inputs % PLANE, mask=inside)
-    zero, scale = load_group(groups, line, 0, inputs, CODE, INPUTS, GROUP, SHARING, ZEROS)
-    numbers = number(own >> inputs // PLANE % PLANES * bits_of(CODE), 0, CODE)
-    tl.store(out + token * INPUTS + inputs, (numbers - zero) * scale * (tl.load(factors + line) * gain), mask=inside)
+    token = tl.program_id(0).to(tl.int64)
+    line = token if indices is None else tl.load(indices + token * step).to(tl.int64)
+    firsts, index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK // 8)[:, None] * 8, tl.arange(0, 8)[None, :]
+    places = (line * (PADDED // PLANES // 8) + firsts // (PLANES * PLANE) * (PLANE // 8) + firsts % PLANE // 8) * 8
+    own = tl.load(words + places + index, mask=firsts < PADDED).to(tl.int32) >> firsts // PLANE % PLANES * bits_of(CODE)
+    zero, scale = load_group(groups, line, 0, firsts, CODE, INPUTS, GROUP, SHARING, ZEROS)
+    numbers = (number(own, 0, CODE) - zero) * (scale * (tl.load(factors + line) * gain))
+    tl.store(out + token * INPUTS + firsts + index, numbers, mask=firsts + index < INPUTS)

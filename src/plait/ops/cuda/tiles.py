@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Literal
 
 from plait.config.memory import PAGE
 from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
-FEW_ROWS = 64  # above this, cuBLAS
-NARROW_FROM = 65  # rows of inputs that FP8 weights take as FP8
+FEW_ROWS = 64  # above this, cuBLAS; or with FP8 weights, inputs in FP8 too
 GATED_ROWS = 128  # of inputs, in a tile of the gated product
 SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
 EXPANDED_FROM = 80  # queries for each latent; with fewer, the absorbed form is faster
 _USUAL_NODES = 5  # of a verify row
 _LARGE_SHARED = 200 << 10
+
+Packing = int | Literal["narrow", "float32"]  # the weights' bits, unless the inputs are FP8 or float32
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def gated(card: Card, rows: int, outputs: int, inputs: int, item_bytes: int) -> 
 
 
 @cache
-def packed_row(lines: int, chunks: int, bits: int, gated: bool, routed: bool) -> Tile:
+def packed_row(lines: int, chunks: int, bits: int, routed: bool) -> Tile:
     """`depth` counts chunks of 16 bytes, one for each thread. More rows share the work on the inputs."""
     if routed or chunks < 128:
         return Tile(4, 32, warps=1)
@@ -85,30 +87,36 @@ def packed_row(lines: int, chunks: int, bits: int, gated: bool, routed: bool) ->
 
 
 @cache
-def packed_rows(card: Card, rows: int, lines: int, inputs: int, kind: str) -> tuple[Tile, int]:
-    """Also the rows in one program. `kind` is "float32", "narrow" for FP8 inputs, or else the weights' bits."""
-    tile, block = packed_experts(card, rows // 2, kind)
-    if kind != "float32" and card.shared_bytes > _LARGE_SHARED:
-        if rows <= 32:
-            tile = Tile(64, 256, warps=4, stages=4 if rows <= 16 else 3)
-        elif rows <= 128 and lines <= 64 * card.processors:
-            tile, block = Tile(64, 128, warps=4, stages=4), 64
-        else:
-            tile, block = Tile(128, 128, warps=8, stages=3, registers=128 if rows > 256 else None), min(rows, 128)
+def packed_rows(card: Card, rows: int, lines: int, inputs: int, kind: Packing) -> tuple[Tile, int]:
+    """Also the rows in one program. Each waits for its own products, so a processor needs several programs."""
+    block, resident = min(max(rows, 16), 128), 2
+    busy = ceil_div(lines, 128) * ceil_div(rows, block) > card.processors
+    if kind == "float32" or card.shared_bytes < _LARGE_SHARED:
+        tile, block = packed_experts(card, rows // 2, kind)
+    elif kind == "narrow":
+        tile = Tile(128, 128, warps=4, stages=3) if busy else Tile(64, 128, warps=4, stages=4)
+    elif rows > 64:
+        tile, resident = Tile(128, 128, warps=8, stages=2 if busy else 4), 1
+    elif kind == 4:
+        tile, resident = Tile(64, 256, *((2, 4) if block == 16 else (4, 3))), {16: 4, 32: 3, 64: 2}[block]
+    elif block == 64:
+        tile = Tile(128, 128, warps=8, stages=3) if busy else Tile(64, 128, warps=4, stages=4)
+    else:
+        tile = Tile(64, 256, warps=4, stages=4 if block == 16 else 3)
     programs, splits = ceil_div(lines, tile.rows) * ceil_div(rows, block), 1
-    room = card.processors * (3 if rows <= 32 else 2 if rows <= 64 else 1)
-    while splits < 8 and 2 * splits * programs <= room and inputs >= 8 * splits * tile.depth:
+    while splits < 8 and 2 * splits * programs <= resident * card.processors and inputs >= 4 * splits * tile.depth:
         splits *= 2
     return replace(tile, splits=splits), block
 
 
 @cache
-def packed_experts(card: Card, usual: int, kind: str) -> tuple[Tile, int]:
+def packed_experts(card: Card, usual: int, kind: Packing) -> tuple[Tile, int]:
     """As `grouped`."""
     if kind == "float32":
         return Tile(32, 128, warps=4), 16
-    pairs, large = min(max(power_of_two(2 * usual), 16), 64), card.shared_bytes > _LARGE_SHARED
-    return Tile(64 if pairs == 16 else 128, 128, warps=4, stages=4 if pairs == 16 else 3 if large else 2), pairs
+    if (pairs := min(max(power_of_two(2 * usual), 16), 64)) > 16:
+        return Tile(128, 128, warps=4, stages=3 if card.shared_bytes > _LARGE_SHARED else 2), pairs
+    return Tile(64, 256, warps=4, stages=3) if kind == 4 else Tile(64, 128, warps=4, stages=4), pairs
 
 
 def narrow(card: Card, rows: int, outputs: int, gated: bool) -> tuple[Tile, int] | None:
