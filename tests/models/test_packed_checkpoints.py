@@ -1,5 +1,6 @@
 """Checkpoints that each format's own library wrote, against transformers on the weights that it dequantized."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -13,13 +14,14 @@ from plait.checkpoint.contents import sort_out
 from plait.checkpoint.files import _in_files
 from plait.checkpoint.layouts import usual_layout
 from plait.checkpoint.sources import FileWeights
+from plait.config.formats import Format
 from plait.config.weights import count_weights, stored_bytes
 from plait.ops.reference import REFERENCE
 from plait.runner.load import survey_model
 from tests.models.test_quantized import scores
-from tests.support.checkpoints import greedy
+from tests.support.checkpoints import Oracle, greedy, random_ids
 from tests.support.cores import OpenEngine, assert_replayed, meta, spec_of
-from tests.support.drafters import LOOKUP, narrowed
+from tests.support.drafters import LOOKUP, narrowed, rewrite_config
 from tests.support.kernels import GPU
 
 FOLDER = Path(__file__).with_name("quantized")
@@ -123,6 +125,38 @@ def test_one_half_of_a_gated_pair_may_be_left_alone(tmp_path):
     assert errors(OpenEngine(changed(tmp_path, "fp8-tensor", widen)), "fp8-tensor").max() < TOLERANCE
 
 
+def test_a_packed_output_layer_is_heeded_although_the_config_ties_it(tmp_path):
+    folder = rewrite_config(changed(tmp_path, "gptq-8bit"), tie_word_embeddings=True)
+    assert errors(OpenEngine(folder, REFERENCE), "gptq-8bit").max() < TOLERANCE
+
+
+def test_stacked_experts_whose_blocks_hold_both_gates_and_their_partners(tiny, tmp_path):
+    """As transformers keeps them. The width of 20 ends inside the second block."""
+    checkpoint, folder = tiny("qwen3-moe"), Path(shutil.copytree(tiny("qwen3-moe").folder, tmp_path / "stacked"))
+    model = copy.deepcopy(checkpoint.model)
+    tensors = {name: x.clone() for name, x in model.state_dict().items()}
+    for name, stack in model.named_parameters():
+        if stack.ndim == 3:
+            scales = 2.0 ** torch.randint(-10, -7, (len(stack), -(-stack.shape[1] // 16), -(-stack.shape[2] // 32)))
+            spread = scales.repeat_interleave(16, 1).repeat_interleave(32, 2)[:, : stack.shape[1], : stack.shape[2]]
+            tensors[name] = (stack.data * 2**9).clamp(-448, 448).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"], stack.data = scales, tensors[name].float() * spread
+    save_file(tensors, folder / "model.safetensors")
+    rewrite_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 32]})
+    prompt = random_ids(20)
+    Oracle(model).assert_greedy(prompt, OpenEngine(folder).generate(prompt, greedy(6), return_logprob=True))
+
+
+def test_each_of_several_schemes_is_planned_for_its_own_modules():
+    wide = {"targets": ["re:.*self_attn.*"], "weights": {"num_bits": 8, "type": "float"}}
+    for targets in (["Linear"], ["re:.*experts.*"]):
+        narrow = {"targets": targets, "weights": {"num_bits": 4, "type": "float", "group_size": 16}}
+        settings = {"quant_method": "compressed-tensors", "config_groups": {"first": wide, "second": narrow}}
+        own = spec_of(FOLDER / "ct-nvfp4", json_model_override_args={"quantization_config": settings}).quantization
+        names = f"{Q}.weight", "model.layers.0.mlp.experts.3.up_proj.weight"
+        assert list(map(own.format_of, names)) == [Format("fp8"), Format("fp4", 16)]
+
+
 def test_the_cache_takes_the_checkpoints_scales(tmp_path):
     """One layer's keys and values are too large for FP8 without them."""
 
@@ -170,6 +204,13 @@ def leave_an_expert_alone(tensors):
         ("ct-w8a8", put(f"{Q}.weight_scale", lambda x: x[1:]), "weight_scale.* does not fit"),
         ("fp8-tensor", put(f"{Q}.weight", lambda x: x.to(torch.float8_e5m2)), "F8_E5M2.* is no packing"),
         ("fp8-tensor", put("model.layers.0.self_attn.k_scale", lambda x: x * 0), "k_scale of .* must be one positive"),
+        ("gptq", put(f"{Q}.scales", lambda x: x / 0), "q_proj.scales gives no finite scales"),
+        ("ct-nvfp4", put(f"{Q}.weight_global_scale", lambda x: x * 0), "weight_global_scale gives no finite scales"),
+        ("ct-mxfp4", put(f"{Q}.weight_scale", lambda x: x | 255), "weight_scale gives no finite scales"),
+        ("ct-mxfp4", put(f"{Q}.weight_scale", lambda x: x[0, 0]), "weight_scale.* for every 16 or 32 inputs"),
+        ("awq", put(f"{Q}.scales", lambda x: x[0, 0]), "qzeros.* does not fit"),
+        ("awq", put(f"{Q}.qweight", lambda x: x[0, 0]), "qweight.* does not fit"),
+        ("fp8-tensor", put("model.layers.0.self_attn.k_scale", lambda x: torch.ones(0)), "no place for .*k_scale"),
         ("gptq-moe", leave_an_expert_alone, r"experts\.1\.up_proj\.weight is quantized unlike"),
     ],
 )
@@ -184,6 +225,7 @@ def test_a_tensor_that_is_missing_spare_or_misshapen_stops_the_launch_and_is_nam
         ("awq", {"quant_method": "bitsandbytes"}, "'bitsandbytes', which is not supported .plait reads fp8"),
         ("awq", {"version": "GEMV"}, "with version 'gemv', and plait reads gemm"),
         ("awq", {"quant_method": "fp8"}, "qweight.* is packed in a way that 'fp8' does not have"),
+        ("fp8-block", {"weight_block_size": [-128, -128]}, "weight_block_size"),
         ("gptq", {"bits": 3}, "to 3 bits, and plait reads 4 or 8"),
         ("gptq", {"group_size": 24}, "in groups of 24"),
         ("gptq", {"checkpoint_format": "marlin"}, "with checkpoint_format 'marlin'"),

@@ -58,7 +58,7 @@ def _take_cache_scales(
         if match["kind"] == "zero_point":
             if _is_zero(tensors[name]):
                 del tensors[name]
-        elif tensors[name].dtype in FLOATS:
+        elif tensors[name].dtype in FLOATS and tensors[name].readable:
             numbers = tensors.pop(name).mapped().flatten().to(torch.float32, copy=True)
             for plane in set(match["of"] or match["made"]) & {"k", "v"}:
                 scales[match["block"], plane] = numbers

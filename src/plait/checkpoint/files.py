@@ -34,6 +34,7 @@ class StoredTensor:
     offset: int  # in bytes, of the file's tensor of that name
     file_shape: tuple[int, ...]  # of the same
     part: Callable[[Tensor], Tensor] = lambda whole: whole  # it may be only a view of that
+    serves: tuple[int, int] = (0, 1)  # a grid of scales may lie over several matrices: which this one is, of how many
 
     @property
     def readable(self) -> bool:

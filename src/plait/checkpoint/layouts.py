@@ -60,11 +60,13 @@ def _one_by_one(tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[str, Stor
             continue
         biased, parts = f"{match['experts']}.gate_up_proj_bias" in tensors, match["parts"].split("_")
         outline, kind = torch.empty(tensor.shape, device="meta"), _KINDS[match["kind"]][0]
+        shared = kind == "weight_scale_inv"  # a block may hold the last gates and the first of the others
         for index, part in enumerate(parts):
-            view = partial(_expert, index=index, parts=len(parts), biased=biased, turned=biased and kind == "weight")
+            cut, serves = ((0, 1), (index, len(parts))) if shared else ((index, len(parts)), (0, 1))
+            view = partial(_expert, index=cut[0], parts=cut[1], biased=biased, turned=biased and kind == "weight")
             shape = tuple(view(outline, expert=0).shape) if len(outline) else ()
             for expert in range(len(outline)):
-                own = replace(tensor, shape=shape, part=partial(view, expert=expert))
+                own = replace(tensor, shape=shape, part=partial(view, expert=expert), serves=serves)
                 yield f"{match['experts']}.{expert}.{part}_proj.{kind}", own
 
 

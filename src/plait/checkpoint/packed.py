@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plait.checkpoint.files import Slice, StoredTensor
+from plait.checkpoint.files import Slice, StoredTensor, damaged
 from plait.config.formats import Format
-from plait.ops.reference.quantized import order_of, paired, two_levels
+from plait.ops.reference.quantized import from_fp8, order_of, paired, two_levels
 from plait.ops.types import Quantized
 
 Share = tuple[slice, ...]
@@ -22,14 +22,19 @@ class Plane:
     cell: tuple[int, int]  # the weights that one value covers
     packing: tuple[int, int] = (1, 1)  # the values in one of the tensor's entries
     decode: Callable[[Tensor], Tensor] = lambda entries: entries
+    above: int = 0  # rows of another weight that the grid covers first
+
+    def _moved(self, share: Share) -> Share:
+        return slice(share[0].start + self.above, share[0].stop + self.above), share[1]
 
     def index(self, share: Share) -> Share:
+        share = self._moved(share)
         spans = (cell * packed for cell, packed in zip(self.cell, self.packing, strict=True))
         return tuple(slice(own.start // span, -(-own.stop // span)) for own, span in zip(share, spans, strict=True))
 
     def values(self, entries: Tensor, share: Share) -> Tensor:
         """From the entries at `index(share)`: a row for each of the weight's, and a column for each cell."""
-        (rows, columns), (height, width) = share, self.cell
+        (rows, columns), (height, width) = self._moved(share), self.cell
         top, left = (own.start * packed for own, packed in zip(self.index(share), self.packing, strict=True))
         values = self.decode(entries)[:, columns.start // width - left : -(-columns.stop // width) - left]
         if height == 1:
@@ -50,6 +55,9 @@ class PackedTensor:
         """`entries` gives the `slices` in turn. The share must not cut a group, nor columns that have an order."""
         form, found = self.format, {name: own.values(next(entries), share) for name, own in self.planes.items()}
         codes, scales, inputs = found["codes"], found["scales"], share[1].stop - share[1].start
+        for name in found.keys() & {"scales", "factors"}:
+            if not (from_fp8(own) if (own := found[name]).dtype == torch.uint8 else own).isfinite().all():
+                raise damaged(self.planes[name].tensor.path, f"{self.planes[name].tensor.name} gives no finite scales")
         if form.order:
             codes = codes.index_select(1, order_of(form, codes.device))
         if form.code == "fp4" and scales.dtype == torch.uint8:

@@ -1,7 +1,8 @@
 """Recognizes how each library packs a quantized weight, from the names, types and shapes of its module's tensors."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -31,6 +32,11 @@ PARTS = re.compile(rf"\.({'|'.join(_READ + _UNREAD)})$")  # of a module that may
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word has each of its eight outputs
 
 
+def holds_packed(tensors: Mapping[str, StoredTensor], name: str) -> bool:
+    """Whether codes of that weight lie under another name."""
+    return any(name.removesuffix("weight") + part in tensors for part in ("weight_packed", "qweight"))
+
+
 def take_packed(
     tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...], quantization: Quantization
 ) -> PackedTensor | None:
@@ -38,7 +44,7 @@ def take_packed(
     module = name.removesuffix("weight")
     if len(shape) != 2 or module == name or (name in tensors and tensors[name].dtype in FLOATS):
         return None
-    if not any(module + part in tensors for part in ("weight", "weight_packed", "qweight")):
+    if name not in tensors and not holds_packed(tensors, name):
         return None
     reader = _Module(tensors, module, (shape[0], shape[1]), quantization)
     packed = reader.transposed() if reader.has("qweight") else reader.row_by_row()
@@ -76,8 +82,9 @@ class _Module:
         """AWQ packs its codes along the outputs and GPTQ along the inputs. Both pack zero points along the outputs."""
         tensor, zeros, stored = (self._take(part).viewed(_flipped) for part in ("qweight", "qzeros", "scales"))
         method, settings = self._quantization.method, self._quantization.settings
-        if method not in ("awq", "gptq") or {tensor.dtype, zeros.dtype} != {"I32"}:
-            raise self._error(tensor, f"is packed in a way that {shown(method)} does not have")
+        for own in (tensor, zeros):
+            if method not in ("awq", "gptq") or own.dtype != "I32":
+                raise self._error(own, f"is packed in a way that {shown(method)} does not have")
         code = "int4" if method == "awq" else self._code(tensor)
         bits, scales = Format(code).bits, self._scales(stored, code)
         if method == "awq":
@@ -122,19 +129,22 @@ class _Module:
 
     def _scales(self, tensor: StoredTensor, code: Code) -> Plane:
         """The last group or block may be short, so their size is the config's where that fits."""
-        grid, own = _grid(tensor), self._quantization
-        declared = own.block if own.block and len(own.block) == 2 else (1, own.group_size or 0)
+        grid, (place, matrices), (outputs, inputs) = _grid(tensor), tensor.serves, self._shape
+        declared = self._quantization.scheme_of(self._name).cell
         rows, columns = (
-            size if count <= 1 else span if span > 0 and -(-size // span) == count else -(-size // count)
-            for size, count, span in zip(self._shape, grid.shape, declared, strict=True)
+            size if count <= 1 else span if span and -(-size // span) == count else max(size // count, 1)
+            for size, count, span in zip((outputs * matrices, inputs), grid.shape, declared, strict=True)
         )
-        if tensor.dtype in ("U8", "F8_E8M0"):  # exponents alone
-            return self._checked(Plane(grid, (rows, columns), decode=lambda x: (x.int() << 23).view(torch.float32)))
-        if tensor.dtype == "F8_E4M3" and code == "fp4":
-            return self._checked(Plane(grid, (rows, columns)))
-        if tensor.dtype not in FLOATS:
+        decode: Callable[[Tensor], Tensor]
+        if tensor.dtype in ("U8", "F8_E8M0"):
+            decode = _powers_of_two
+        elif tensor.dtype in FLOATS or (tensor.dtype == "F8_E4M3" and code == "fp4"):
+            decode = Tensor.float if tensor.dtype in FLOATS else Tensor.detach
+        else:
             raise self._error(tensor, "is of no type that scales have")
-        return self._checked(Plane(grid, (rows, columns), decode=Tensor.float))
+        if code == "fp4" and (rows > 1 or columns > 32):
+            raise self._error(tensor, "should hold a scale for every 16 or 32 inputs of each row")
+        return replace(self._checked(Plane(grid, (rows, columns), decode=decode), matrices), above=place * outputs)
 
     def _packed(
         self, tensor: StoredTensor, cell: tuple[int, int], axis: int, bits: int, awq: bool = False, ones: int = 0
@@ -146,8 +156,8 @@ class _Module:
         decode = partial(_unpacked, axis=axis, bits=bits, awq=awq, ones=ones)
         return self._checked(Plane(tensor, cell, (1, count) if axis else (count, 1), decode))
 
-    def _checked(self, plane: Plane) -> Plane:
-        whole = plane.index(tuple(slice(0, size) for size in self._shape))
+    def _checked(self, plane: Plane, matrices: int = 1) -> Plane:
+        whole = plane.index((slice(0, self._shape[0] * matrices), slice(0, self._shape[1])))
         if plane.tensor.shape != tuple(own.stop for own in whole) or not plane.tensor.readable:
             raise self._error(plane.tensor, f"does not fit the weight of {self._shape} that the config implies")
         return plane
@@ -162,7 +172,11 @@ class _Module:
 
 
 def _flipped(x: Tensor) -> Tensor:
-    return x.permute(*reversed(range(x.ndim)))
+    return x.permute(tuple(reversed(range(x.ndim))))
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).view(torch.float32)
 
 
 def _grid(tensor: StoredTensor) -> StoredTensor:

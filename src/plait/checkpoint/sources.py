@@ -20,7 +20,7 @@ from plait.checkpoint.files import FLOATS, INTEGERS, Slice, StoredTensor, mismat
 from plait.checkpoint.packed import Share
 from plait.checkpoint.packings import PARTS
 from plait.checkpoint.reader import streamed
-from plait.config.formats import Format
+from plait.config.formats import PADDING, Format
 from plait.config.logs import Meter
 from plait.layers.kit import Weight
 from plait.ops.reference.quantized import dequantize, order_of
@@ -56,6 +56,7 @@ class Survey(_Fileless):
         self.fills: list[Fill] = []  # in order
         self.bytes = 0
         self.table_bytes = 0  # of lookup tables, which `bytes` leaves out
+        self.padding_bytes = 0  # that packed rows take beyond it on a GPU, with their factors
 
     def fill(self, target: Tensor, weight: Weight, share: Share) -> None:
         self._note(weight, share, target.dtype)
@@ -68,6 +69,9 @@ class Survey(_Fileless):
         self.weights[weight.name] = weight
         self.fills.append((weight, share))
         size = int(_count(share) * (weight.format.weight_bytes if weight.format else dtype.itemsize))
+        if weight.format:
+            rows, columns = (axis.stop - axis.start for axis in share)
+            self.padding_bytes += int(rows * (-columns % PADDING * weight.format.weight_bytes + 4))
         if weight.lookup:
             self.table_bytes += size
         else:

@@ -6,6 +6,7 @@ from typing import Literal
 Code = Literal["int8", "int4", "fp8", "fp4"]  # the last two are E4M3 and E2M1
 BITS: dict[Code, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 FP8_MAX = 448.0
+PADDING = 128  # on a GPU, a packed row has a multiple of so many inputs
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,13 @@
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from plait.config.fields import Fields
 from plait.config.formats import AT_LOAD, HEAD_AT_LOAD, Code, Format, has_kernels
+from plait.config.modules import Modules
 from plait.protocol.errors import ConfigError, shown, unknown_name
 
 SERVED = (
@@ -34,7 +37,8 @@ _USUAL: dict[str, dict[str, tuple[str, ...]]] = {
     "gptq": {"checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2"), "pack_dtype": ("int32",)},
     "fp8": {"fmt": ("e4m3",)},
 }
-_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "backbone.")  # of a language model's modules
+_MOST_SCHEMES = 64
+_Size = Annotated[int, Meta(ge=1, le=1 << 28)]
 _SAME_FORMAT = (  # what is asked for, and what the checkpoint says
     ("modelopt|nvfp4", "modelopt_fp4"),
     ("modelopt(_.+)?", "modelopt"),
@@ -57,6 +61,7 @@ class Quantization:
     floating: bool = False  # whether its codes are small floating-point numbers, and not integers
     zeros: bool = False
     settings: Fields = field(default=Fields({}, "the options"), compare=False, repr=False)
+    targeted: tuple[tuple[Modules, "Quantization"], ...] = field(default=(), compare=False)  # other schemes, for some
 
     # The config only foretells formats, for plans and random weights. A checkpoint's tensors have the last word.
 
@@ -66,8 +71,14 @@ class Quantization:
             return None
         if self.experts and ".experts." in name:
             return Format("fp4", 16 if "nv" in self.experts else 32) if "4" in self.experts else Format("fp8")
-        code = _CODES.get((self.floating, self.bits))
-        return code and Format(code, self.block[-1] if self.block else self.group_size or 0, self.zeros)
+        own = self.scheme_of(name)
+        code = _CODES.get((own.floating, own.bits))
+        return code and Format(code, own.cell[1], own.zeros)
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        """The outputs and inputs that share a scale; 0 for all."""
+        return (self.block[0], self.block[1]) if self.block else (1, self.group_size or 0)
 
     @property
     def head_format(self) -> Format | None:
@@ -80,20 +91,14 @@ class Quantization:
         return self.bits / 8 if self.bits and not self.skips(name) else None
 
     def skips(self, name: str) -> bool:
-        module = re.sub(r"\.experts\.\d+\.", ".experts.0.", name)  # a layer's experts are alike
-        if module not in self._known:
-            spellings = {module.replace(_PREFIXES[0], prefix, 1) for prefix in _PREFIXES}
-            found = (parts[0] in own and _in_order(parts, own) for parts in self._skipped_parts for own in spellings)
-            self._known[module] = any(found)
-        return self._known[module]
+        return name in self._skipped
 
     @cached_property
-    def _known(self) -> dict[str, bool]:
-        return {}
+    def _skipped(self) -> Modules:
+        return Modules(self.skipped)
 
-    @cached_property
-    def _skipped_parts(self) -> list[list[str]]:
-        return [glob.strip("*").split("*") for name in self.skipped for glob in _globs(name)]
+    def scheme_of(self, name: str) -> "Quantization":
+        return next((own for modules, own in self.targeted if name in modules), self)
 
     def check(self) -> None:
         """Refuses what the config alone shows that plait cannot serve."""
@@ -113,7 +118,7 @@ class Quantization:
             return f", which is not supported (plait reads {', '.join(SERVED)})"
         if self.bits not in (4, 8, None):
             return f" to {self.bits} bits, and plait reads 4 or 8"
-        if not has_kernels(group := self.block[-1] if self.block else self.group_size or 0):
+        if not has_kernels(group := self.cell[1]):
             return f" in groups of {group}, and plait reads groups of 16, of a multiple of 32, or whole rows"
         for key, words in _USUAL.get(self.method, {}).items():
             if (word := self.settings.read(str, key, default=words[0]).lower().rpartition(".")[2]) not in words:
@@ -127,30 +132,13 @@ class Quantization:
         return None
 
 
-def _globs(name: str) -> list[str]:
-    """Names are spelt as parts, as globs or as simple regular expressions. No file's expression is ever run."""
-    if not name.startswith("re:"):
-        return [f"{name}."] if name[-1:].isalnum() else [name] * bool(name)
-    plain = re.sub(r"\.[*+]|\\d\+", "*", name[3:]).replace("\\", "").strip("^").replace("$", ".")
-    choices = re.fullmatch(r"([^()]*)\(([^()]*)\)([^()]*)", plain)
-    return [choices[1] + choice + choices[3] for choice in choices[2].split("|")] if choices else [plain]
-
-
-def _in_order(parts: list[str], text: str) -> bool:
-    for part in parts:
-        if (start := text.find(part)) < 0:
-            return False
-        text = text[start + len(part) :]
-    return True
-
-
 def read_quantization(text: Fields, side_file: Fields, wanted: str | None) -> Quantization | None:
     own, side = text.section("quantization_config", "compression_config"), side_file.section("quantization")
     if not own.values and not side.has("quant_algo"):
         return _at_load(wanted) if wanted else None
     # ModelOpt writes the details here, beside the config, or both.
     settings = Fields({**side.values, **own.section("quantization").values, **_set(own)}, own.origin)
-    stored = _details(settings if own.values else side)
+    stored = _schemes(settings if own.values else side)
     if wanted is None:
         return stored
     name = _spelling(wanted)
@@ -194,16 +182,24 @@ def _method(settings: Fields) -> str:
     return "mxfp8" if algorithm == "MXFP8" else "modelopt" if method or algorithm else "unknown"
 
 
-def _details(settings: Fields) -> Quantization:
+def _schemes(settings: Fields) -> Quantization:
+    """compressed-tensors may have several. That for all Linear modules is the main one, or else the narrowest."""
     method, groups = _method(settings), settings.section("config_groups")
+    if method != "compressed-tensors" or not groups.values:
+        return _details(method, settings, settings)
+    found = [
+        (group.read(tuple[str, ...], "targets", default=()), _details(method, settings, group.section("weights")))
+        for group in map(groups.section, list(groups.values)[:_MOST_SCHEMES])
+    ]
+    _, main = min(found, key=lambda pair: ("Linear" not in pair[0], pair[1].bits or 16))
+    return replace(main, targeted=tuple((Modules(targets), own) for targets, own in found if own is not main))
+
+
+def _details(method: str, settings: Fields, weights: Fields) -> Quantization:
     bits, group = _FORMATS.get(method, (4 if settings.flag("load_in_4bit") else None, None))
-    if method == "compressed-tensors" and groups.values:
-        weights = groups.section(next(iter(groups.values))).section("weights")
-    else:
-        weights = settings
     bits = weights.size("bits", "w_bit", "num_bits", default=8 if settings.flag("load_in_8bit") else bits or 0, most=32)
     group = weights.read(int, "group_size", "q_group_size", default=group or 0)  # -1 is a whole row
-    block = weights.read(tuple[int, ...], "weight_block_size", "block_structure", default=None)
+    block = weights.read(tuple[_Size, _Size], "weight_block_size", "block_structure", default=None)
     skipped = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules")
     experts = settings.read(str, "routed_experts_quant_method", "moe_quant_algo", default="").lower()
     stored = Quantization(
@@ -212,7 +208,7 @@ def _details(settings: Fields) -> Quantization:
         floating="fp" in method or method == "modelopt_mixed" or weights.values.get("type") == "float",
         zeros=method in ("awq", "gptq") or weights.values.get("symmetric") is False, settings=settings,
     )  # fmt: skip
-    return replace(stored, block=(1, group)) if method == "mxfp8" else stored
+    return replace(stored, block=(1, max(group, 0))) if method == "mxfp8" else stored
 
 
 def _cache_hint(settings: Fields) -> str | None:

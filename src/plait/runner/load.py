@@ -10,6 +10,7 @@ import torch
 from plait.checkpoint.contents import sort_out
 from plait.checkpoint.files import list_tensors
 from plait.checkpoint.layouts import usual_layout
+from plait.checkpoint.packings import holds_packed
 from plait.checkpoint.sources import FileWeights, RandomWeights, Survey, some_names
 from plait.config.blueprint import Blueprint, Part
 from plait.config.formats import Format
@@ -73,7 +74,7 @@ def load_runner(
     parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
     for part, plan in parts:
         with part.errors():
-            loaders.append(_loader(part, plan, blueprint.config.load_format == "dummy"))
+            loaders.append(_loader(part, plan, blueprint.config.load_format == "dummy", device.type == "cuda"))
     free = usable_bytes(blueprint.config, free_bytes(device), total_bytes(device))
 
     def fit() -> tuple[str, Limits]:
@@ -122,9 +123,9 @@ def load_runner(
         ) from None
 
 
-def _loader(part: Part, plan: MemoryPlan, random: bool) -> Loader:
+def _loader(part: Part, plan: MemoryPlan, random: bool, gpu: bool) -> Loader:
     if not part.fallback:
-        return _NativeLoader(part, plan, random)
+        return _NativeLoader(part, plan, random, gpu)
     from plait.fallback.loader import FallbackLoader  # transformers' models are slow to import
 
     return FallbackLoader(part, random)
@@ -133,17 +134,14 @@ def _loader(part: Part, plan: MemoryPlan, random: bool) -> Loader:
 class _NativeLoader:
     replayable = True
 
-    def __init__(self, part: Part, plan: MemoryPlan, random: bool) -> None:
-        self._part, self._plan, self._random = part, plan, random
+    def __init__(self, part: Part, plan: MemoryPlan, random: bool, gpu: bool) -> None:
+        self._part, self._plan, self._random, self._gpu = part, plan, random, gpu
         self._take_stock(None)
 
     def _take_stock(self, formats: Mapping[str, Format] | None) -> None:
         self._survey, outline = survey_model(self._part.spec, self._plan, formats)
-        self._unused, self.bytes, self.table_bytes = (
-            outline.unused_tensors,
-            self._survey.bytes,
-            self._survey.table_bytes,
-        )
+        self._unused, self.table_bytes = outline.unused_tensors, self._survey.table_bytes
+        self.bytes = self._survey.bytes + self._gpu * self._survey.padding_bytes
 
     def open(self, device: torch.device) -> WeightSource | None:
         if self._random:
@@ -153,13 +151,15 @@ class _NativeLoader:
         stored = usual_layout(list_tensors(source, modules), spec.kin.renames)
         if spec.follows and stored.keys().isdisjoint(survey.weights):
             raise ConfigError(f"{source.name} has no multi-token prediction layer among its tensors; use NGRAM.")
+        if any(own.twin and holds_packed(stored, own.twin) for own in survey.weights.values()):
+            return None
         twins = survey.twins(stored)
         # Of two tied tensors, a checkpoint may keep either.
         contents = sort_out(twins | stored, survey.weights, spec.quantization)
         survey.check(contents, self._unused)
         if contents.formats is not None:
             self._take_stock(contents.formats)
-            if not contents.formats and spec.quantization and spec.quantization.bits:
+            if not contents.formats and spec.quantization and spec.quantization.bits and not spec.follows:
                 _LOG.warning("%s has no quantized weights, whatever its config says.", source.name)
             if widened := self._survey.widened:
                 _LOG.warning("Kept in %s, since no kernel reads them packed: %s.", spec.dtype, some_names(widened))

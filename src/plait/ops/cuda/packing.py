@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton.language import constexpr
 
-from plait.config.formats import Format
+from plait.config.formats import PADDING, Format
 from plait.config.memory import round_up
 from plait.ops.cuda.card import FUSE, Block, Pointer, Scalar, ceil_div, power_of_two
 from plait.ops.cuda.codes import bits_of, is_integer, number
@@ -27,7 +27,6 @@ from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import paired, unpaired
 from plait.ops.types import Quantized
 
-PADDING = 128  # a row has a multiple of so many inputs
 _GATHERED = 4096  # inputs in one program
 
 
