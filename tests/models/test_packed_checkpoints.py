@@ -17,12 +17,13 @@ from plait.checkpoint.sources import FileWeights
 from plait.config.formats import Format
 from plait.config.weights import count_weights, stored_bytes
 from plait.ops.reference import REFERENCE
+from plait.ops.reference.quantized import dequantize
 from plait.runner.load import survey_model
 from tests.models.test_quantized import scores
 from tests.support.checkpoints import Oracle, greedy, random_ids
 from tests.support.cores import OpenEngine, assert_replayed, meta, spec_of
 from tests.support.drafters import LOOKUP, narrowed, rewrite_config
-from tests.support.kernels import GPU
+from tests.support.kernels import DEVICE, GPU, ints
 
 FOLDER = Path(__file__).with_name("quantized")
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/expected.json"))
@@ -93,6 +94,21 @@ def test_any_rows_read_alike_whether_mapped_or_streamed(name, monkeypatch):
             source.fill(target, weight, share)
         assert torch.equal(mapped, streamed), weight.name
     assert not sources[1]._due
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_gpus_layout_holds_the_same_weights(name):
+    """Also where there is no GPU, whose kernel then runs in the interpreter."""
+    packing = pytest.importorskip("plait.ops.cuda.packing")
+    spec, contents = contents_of(FOLDER / name)
+    source, fills = (
+        FileWeights(contents, through=DEVICE if GPU else None),
+        survey_model(spec, formats=contents.formats)[0].fills,
+    )
+    for weight, share in {(own.shape, own.format.group): (own, share) for own, share in fills if own.format}.values():
+        [rows] = source.read(weight, share, torch.float32)
+        last = packing.gather(packing.pack((len(rows), rows.inputs), [rows], False), ints([len(rows) - 1]))
+        torch.testing.assert_close(last, dequantize(rows[-1:]))
 
 
 def test_a_weight_that_must_be_widened_is_named(caplog):

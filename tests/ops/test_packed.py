@@ -54,6 +54,14 @@ def test_one_row_several_rows_and_a_lookup(form, dtype):
     assert_close(tuned().gather(own, ids, 3.0), numbers[ids] * 3, "exact")
 
 
+@pytest.mark.parametrize("inputs", [40, 72, 128])
+def test_rows_so_short_that_all_threads_have_the_same_scales(inputs):
+    for form in (FORMS[1], FORMS[0]):
+        own, _, numbers = both(torch.Size((8, inputs)), form, torch.float32)
+        x = randn(1, inputs)
+        assert_close(tuned().linear(x, own), x.double() @ numbers.T, form[0])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize(("form", "ordered"), [(FORMS[0], True), (FORMS[4], False)], ids=str)
@@ -62,7 +70,7 @@ def test_with_a_norm_an_order_a_bias_a_gate_and_a_residual(form, ordered, rows, 
     own, _, numbers = both(torch.Size((2 * 19, 136)), form, dtype, gated=True, ordered=ordered)
     x, bias, residual, scale = (randn(*shape, dtype=dtype) for shape in ((rows, 136), (38,), (rows, 19), (136,)))
     actual, expected = (
-        ops.linear(x, weight, bias, norm=Norm(scale, 0.1), gate="silu", residual=residual.clone())
+        ops.linear(x, weight, bias, norm=Norm(scale.float(), 0.1), gate="silu", residual=residual.clone())
         for ops, weight in ((tuned(), own), (REFERENCE, numbers.to(dtype)))
     )
     assert_close(actual, expected, form[0])

@@ -61,7 +61,7 @@ class PackedTensor:
         if form.order:
             codes = codes.index_select(1, order_of(form, codes.device))
         if form.code == "fp4" and scales.dtype == torch.uint8:
-            scales, factors = scales.contiguous().view(torch.float8_e4m3fn), found["factors"]
+            scales, factors = scales.view(torch.float8_e4m3fn), found["factors"]
         else:
             scales, factors = two_levels(scales, form.code)
         codes, zeros = paired(codes) if form.bits == 4 else codes, found.get("zeros")

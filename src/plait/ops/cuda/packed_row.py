@@ -25,6 +25,41 @@ def _quarters(x: Block) -> tuple[Block, Block, Block, Block]:
 
 
 @triton.jit
+def _load_eights(row: Pointer, firsts: Block, INPUTS: constexpr) -> Blocks:
+    """Eight neighbours for each thread, in loads of 16 bytes.
+
+    Triton would spread a wider load over two threads, and Triton 3.6's assembler gets the shuffles that follow wrong.
+    """
+    if row.dtype.element_ty == tl.float32:
+        inputs = firsts[:, None] + tl.arange(0, 4)[None, :]
+        low, high = tl.load(row + inputs, inputs < INPUTS, 0), tl.load(row + inputs + 4, inputs + 4 < INPUTS, 0)
+    else:
+        inputs = firsts[:, None] + tl.arange(0, 8)[None, :]
+        both = tl.load(row + inputs, inputs < INPUTS, 0).to(tl.float32)
+        low, high = both.reshape(firsts.shape[0], 2, 4).permute(0, 2, 1).split()
+    return _quarters(low) + _quarters(high)
+
+
+@triton.jit
+def _load_plane(
+    x: Pointer, norm: Pointer, firsts: Block, squares: Block, AT: constexpr, CODE: constexpr, INPUTS: constexpr
+) -> tuple[Blocks, Block]:
+    """The eight inputs as the codes at this bit want them, and then their sum; and `squares` with theirs added."""
+    values, total = _load_eights(x, firsts, INPUTS), tl.zeros_like(squares)
+    if norm is not None:
+        weights = _load_eights(norm, firsts, INPUTS)
+    raised: Blocks = ()
+    for index in tl.static_range(8):
+        value = values[index]
+        if norm is not None:
+            squares += value * value
+            value *= weights[index]
+        total += value
+        raised += (value * 2.0 ** (deficit(CODE, AT + index % 2 * 16) - _SHORTFALL),)
+    return raised + (total * 2.0**-_SHORTFALL,), squares  # noqa: RUF005 (Triton cannot unpack into a tuple)
+
+
+@triton.jit
 def _joined(parts: Blocks, FIRST: constexpr, STEP: constexpr, COUNT: constexpr) -> Block:
     """Along further axes of two, which stay within a thread."""
     if STEP == COUNT:
@@ -52,19 +87,17 @@ def _load_line(
 
 @triton.jit
 def _add_line(total: Block, line: Blocks, planes: Blocks, CODE: constexpr, PLANES: constexpr) -> Block:
-    """Each of `planes` has its even inputs, its odd ones, and their sum. The products make one chain for each scale."""
+    """The products make one chain for each scale."""
     BITS: tl.constexpr = bits_of(CODE)
     words, groups = _quarters(line[0]), line[1]
     for group in tl.static_range(16 // BITS // PLANES):
-        plain = planes[group * PLANES][2]
+        plain = planes[group * PLANES][8]
         for plane in tl.static_range(group * PLANES + 1, (group + 1) * PLANES):
-            plain += planes[plane][2]
+            plain += planes[plane][8]
         sums = -groups[group][0] * plain if is_integer(CODE) else tl.zeros_like(plain)
         for plane in tl.static_range(group * PLANES, (group + 1) * PLANES):
             for index in tl.static_range(8):
-                sums += (
-                    tiny(words[index // 2], plane * BITS + index % 2 * 16, CODE) * planes[plane][index % 2][index // 2]
-                )
+                sums += tiny(words[index // 2], plane * BITS + index % 2 * 16, CODE) * planes[plane][index]
         total += sums * groups[group][1]
     return total
 
@@ -85,9 +118,7 @@ def packed_row(
     BITS: tl.constexpr = bits_of(CODE)
     RUN: tl.constexpr = 16 // BITS * PLANE
     HALVES: tl.constexpr = 1 if GATE is None else 2
-    PLANES: tl.constexpr = (
-        16 // BITS if GROUP % RUN == 0 else 2 if GROUP % (2 * PLANE) == 0 else 1
-    )  # planes with one scale
+    PLANES: tl.constexpr = 16 // BITS if GROUP % RUN == 0 else 1 if GROUP % (2 * PLANE) else 2  # with one scale
     ROUTED: tl.constexpr = ids is not None and GATE is not None  # by the kernel just before
     wait_for_previous(PDL and ROUTED)
     let_next_start(PDL)
@@ -108,23 +139,14 @@ def packed_row(
         loaded: Blocks = ()
         for own in tl.static_range(TILE):
             line = (expert * HALVES + own % HALVES) * OUTPUTS + tl.minimum(column + own // HALVES, OUTPUTS - 1)
-            loaded += (
-                _load_line(
-                    words, groups, line, chunks, firsts, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, PLANE, PLANES
-                ),
-            )
+            loaded += (_load_line(
+                words, groups, line, chunks, firsts, CODE, INPUTS, PADDED, GROUP, SHARING, ZEROS, PLANE, PLANES
+            ),)  # fmt: skip
         wait_for_previous(PDL and not ROUTED)
         planes: Blocks = ()
         for plane in tl.static_range(16 // BITS):
-            inputs = (firsts + plane * PLANE)[:, None] + tl.arange(0, 8)[None, :]
-            values = tl.load(x + inputs, mask=inputs < INPUTS, other=0).to(tl.float32)
-            if norm is not None:
-                squares += tl.sum(values * values, 1)
-                values *= tl.load(norm + inputs, mask=inputs < INPUTS, other=0).to(tl.float32)
-            even, odd = values.reshape(CHUNKS, 4, 2).split()
-            even *= 2.0 ** (deficit(CODE, plane * BITS) - _SHORTFALL)
-            odd *= 2.0 ** (deficit(CODE, plane * BITS + 16) - _SHORTFALL)
-            planes += ((_quarters(even), _quarters(odd), tl.sum(values, 1) * 2.0**-_SHORTFALL),)
+            inputs, squares = _load_plane(x, norm, firsts + plane * PLANE, squares, plane * BITS, CODE, INPUTS)
+            planes += (inputs,)
         before, totals = totals, ()
         for own in tl.static_range(TILE):
             totals += (_add_line(before[own], loaded[own], planes, CODE, PLANES),)

@@ -90,7 +90,7 @@ def _laid_out(part: Quantized, form: Format) -> tuple[Tensor, Tensor | None, Ten
     words = (runs if part.bits == 8 else paired(runs)).contiguous().view(torch.int16)
     if part.scales.shape[1] == 1 and part.zeros is None:
         return words, None, part.factors * part.scales.float()
-    entries = part.scales.contiguous().view(torch.uint8).unflatten(1, (part.scales.shape[1], -1))
+    entries = part.scales.flatten().contiguous().view(torch.uint8).view(*part.scales.shape, -1)
     entries = entries if part.zeros is None else torch.cat([entries, part.zeros[..., None]], dim=2)
     sharing = form.groups_per_word
     entries = pad(entries, (0, 4 // sharing - entries.shape[2], 0, -entries.shape[1] % sharing))
