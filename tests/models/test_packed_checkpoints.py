@@ -146,6 +146,16 @@ def test_a_packed_output_layer_is_heeded_although_the_config_ties_it(tmp_path):
     assert errors(OpenEngine(folder, REFERENCE), "gptq-8bit").max() < TOLERANCE
 
 
+def test_a_shared_expert_with_a_gate_may_be_left_alone(tiny):
+    settings = {"quant_method": "fp8", "modules_to_not_convert": ["shared_expert"]}
+    spec = spec_of(tiny("qwen3-next").folder, json_model_override_args={"quantization_config": settings})
+    assert len(survey_model(spec)[1]._last_mlp._mixtures) == 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("plait.layers.experts._can_stack", lambda *arguments: False)
+        engine, prompt = OpenEngine(tiny("qwen3-next").folder), random_ids(20)
+    tiny("qwen3-next").assert_greedy(prompt, engine.generate(prompt, greedy(6), return_logprob=True))
+
+
 def test_stacked_experts_whose_blocks_hold_both_gates_and_their_partners(tiny, tmp_path):
     """As transformers keeps them. The width of 20 ends inside the second block."""
     checkpoint, folder = tiny("qwen3-moe"), Path(shutil.copytree(tiny("qwen3-moe").folder, tmp_path / "stacked"))
@@ -227,6 +237,9 @@ def leave_an_expert_alone(tensors):
         ("awq", put(f"{Q}.scales", lambda x: x[0, 0]), "qzeros.* does not fit"),
         ("awq", put(f"{Q}.qweight", lambda x: x[0, 0]), "qweight.* does not fit"),
         ("fp8-tensor", put("model.layers.0.self_attn.k_scale", lambda x: torch.ones(0)), "no place for .*k_scale"),
+        ("gptq", lambda tensors: tensors.pop(f"{Q}.g_idx"), f"lacks '{Q}.g_idx'"),
+        ("ct-w4a16-asym-actorder", lambda tensors: tensors.pop(f"{Q}.weight_g_idx"), "lacks .*weight_g_idx"),
+        ("ct-w4a16-asym", lambda tensors: tensors.pop(f"{Q}.weight_zero_point"), "lacks .*weight_zero_point"),
         ("gptq-moe", leave_an_expert_alone, r"experts\.1\.up_proj\.weight is quantized unlike"),
     ],
 )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from plait.checkpoint.packed import PackedTensor
 from plait.checkpoint.packings import take_packed
 from plait.config.formats import Format
 from plait.config.quantization import Quantization
-from plait.layers.kit import Weight
+from plait.layers.weights import Weight
 
 # Those for queries and probabilities serve engines that multiply them in FP8.
 _CACHE_SCALE = re.compile(
@@ -41,9 +42,9 @@ def sort_out(
         return Contents(rest, None, scales)
     found = {name: take_packed(rest, name, weight.shape, quantization) for name, weight in weights.items()}
     packed = {name: own for name, own in found.items() if own}
-    for bias in (name.removesuffix("weight") + "bias" for name in packed):  # AutoGPTQ gives every module one
-        if bias in rest and bias not in weights and _is_zero(rest[bias]):
-            del rest[bias]
+    for name, part in product(packed, ("bias", "weight_zero_point")):  # AutoGPTQ gives every module a bias
+        if (idle := name.removesuffix("weight") + part) in rest and idle not in weights and _is_zero(rest[idle]):
+            del rest[idle]
     return Contents(rest, packed, scales)
 
 

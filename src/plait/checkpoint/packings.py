@@ -17,12 +17,8 @@ from plait.protocol.errors import ConfigError, shown
 
 # plait scales inputs as they come, or leaves them wide, so it has no use for the scales that were calibrated for them.
 _UNREAD = (
-    "weight_shape",
-    "input_scale",
-    "input_scale_ub",
-    "input_zero_point",
-    "input_global_scale",
-    "activation_scale",
+    *("input_scale", "input_scale_ub", "input_zero_point", "input_global_scale", "activation_scale"),
+    "weight_shape",  # which the config gives too
 )
 _READ = (
     *("weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
@@ -58,6 +54,8 @@ class _Module:
         self, tensors: dict[str, StoredTensor], name: str, shape: tuple[int, int], quantization: Quantization
     ) -> None:
         self._tensors, self._name, self._shape, self._quantization = tensors, name, shape, quantization
+        # With several schemes, which of them a module has is only a guess.
+        self._needs = Quantization(quantization.method) if quantization.targeted else quantization
 
     def has(self, part: str) -> bool:
         return self._name + part in self._tensors
@@ -74,7 +72,7 @@ class _Module:
             power = -1 if self.has("weight_global_scale") else 1
             factor = self._take("weight_global_scale", "weight_scale_2")
             planes["factors"] = self._checked(Plane(_grid(factor), self._shape, decode=lambda x: x.float() ** power))
-        if self.has("weight_zero_point") and code.startswith("int"):
+        if (self.has("weight_zero_point") or self._needs.zeros) and code.startswith("int"):
             planes["zeros"] = self._packed(_grid(self._take("weight_zero_point")), scales.cell, 0, bits)
         return self._whole(code, planes, "weight_g_idx")
 
@@ -101,7 +99,8 @@ class _Module:
         inputs, group = self._shape[1], planes["scales"].cell[1]
         if group < inputs and not has_kernels(group):
             raise self._error(planes["scales"].tensor, f"implies groups of {group}, for which plait has no kernels")
-        order = self._order(self._take(groups), group) if self.has(groups) else None
+        needed = self._needs.ordered and group < inputs
+        order = self._order(self._take(groups), group) if needed or self.has(groups) else None
         return PackedTensor(self._shape, Format(code, group * (group < inputs), "zeros" in planes, order), planes)
 
     def _order(self, tensor: StoredTensor, group: int) -> bytes | None:

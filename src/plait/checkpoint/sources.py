@@ -22,7 +22,7 @@ from plait.checkpoint.packings import PARTS
 from plait.checkpoint.reader import streamed
 from plait.config.formats import PADDING, Format
 from plait.config.logs import Meter
-from plait.layers.kit import Weight
+from plait.layers.weights import Weight
 from plait.ops.reference.quantized import dequantize, order_of
 from plait.ops.types import Quantized
 from plait.protocol.errors import ConfigError

@@ -60,6 +60,7 @@ class Quantization:
     at_load: bool = False
     floating: bool = False  # whether its codes are small floating-point numbers, and not integers
     zeros: bool = False
+    ordered: bool = False  # whether each input names its group
     settings: Fields = field(default=Fields({}, "the options"), compare=False, repr=False)
     targeted: tuple[tuple[Modules, "Quantization"], ...] = field(default=(), compare=False)  # other schemes, for some
 
@@ -207,6 +208,7 @@ def _details(method: str, settings: Fields, weights: Fields) -> Quantization:
         settings.read(tuple[str, ...], *skipped, default=()), _cache_hint(settings), experts or None,
         floating="fp" in method or method == "modelopt_mixed" or weights.values.get("type") == "float",
         zeros=method in ("awq", "gptq") or weights.values.get("symmetric") is False, settings=settings,
+        ordered=weights.values.get("desc_act") is True or weights.values.get("actorder") in ("group", "dynamic"),
     )  # fmt: skip
     return replace(stored, block=(1, max(group, 0))) if method == "mxfp8" else stored
 

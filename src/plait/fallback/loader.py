@@ -17,7 +17,8 @@ from plait.config.blueprint import Part
 from plait.config.installed import find_model_code
 from plait.fallback.config import cleaned
 from plait.fallback.model import Fallback
-from plait.layers.kit import Kit, WeightSource
+from plait.layers.kit import Kit
+from plait.layers.weights import WeightSource
 from plait.protocol.errors import ConfigError, cause_of
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,15 +23,10 @@ class Fallback:
         self._reach = min(kit.spec.context_length, fallback_reach(kit.spec))  # a drafter's is its target's
         findings = probe(self._model, kit.spec, self._reach, kit.device)
         self.replayable, self.logits = findings.replayable, self._model.logits
-        places = [
-            (place, own.kv)
-            for layer, own in zip(kit.memory.places, kit.spec.layer_heads, strict=True)
-            if own
-            for place in layer
-        ]
+        heads = (own.kv for own in kit.spec.layer_heads if own for _ in range(kit.spec.blocks))
         self._blocks = [
-            (place, replace(attend, scales=kit.cache_scales(place, heads)))
-            for (place, heads), attend in zip(places, findings.attends, strict=True)
+            (place, replace(attend, scales=kit.cache_scales(place, count)))
+            for place, count, attend in zip(chain(*kit.memory.places), heads, findings.attends, strict=True)
         ]
 
     def embed(self, context: StepContext) -> Tensor:

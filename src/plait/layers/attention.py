@@ -5,8 +5,9 @@ from torch import Tensor
 
 from plait.config.rope import Rope
 from plait.config.states import Borrowed, Recurrent, SharedFrom, Windowed, stored_state
-from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.weights import Weight
 from plait.ops.types import Attend
 from plait.protocol.limits import SLACK
 from plait.state.context import StepContext

@@ -1,5 +1,6 @@
 """Recurrent blocks around the gated delta rule. They differ in where the convolution's taps come from."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from plait.config.states import DeltaShape
-from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.weights import Weight
 from plait.ops.types import Delta, Norm
 from plait.state.context import StepContext
 
@@ -69,21 +71,15 @@ def _by_head(kit: Kit, name: str, around: Around, shape: DeltaShape) -> Expand:
     """Gives q, k, v, the gate, a and b, each for all heads."""
     group, [heads] = shape.heads // shape.key_heads, Weight(name, (shape.key_heads,), 0).share(kit.ranks)
 
-    def parts(tensor: str, widths: list[int]) -> list[list[Weight]]:
-        whole, own = projection(kit, f"{name}.{tensor}", shape.key_heads * sum(widths)), range(shape.key_heads)[heads]
-        return [
-            [
-                replace(whole, unit=end - first, section=range(top + first, top + end))
-                for top in (head * sum(widths) for head in own)
-            ]
-            for first, end in pairwise(accumulate(widths, initial=0))
-        ]
+    def parts(tensor: str, *widths: int) -> Iterator[list[Weight]]:
+        """For each of the widths that a key head has in the tensor, those rows of this rank's heads."""
+        whole = projection(kit, f"{name}.in_proj_{tensor}", shape.key_heads * sum(widths))
+        tops = range(0, whole.shape[0], sum(widths))[heads]
+        for first, end in pairwise(accumulate(widths, initial=0)):
+            yield [replace(whole, unit=end - first, section=range(top + first, top + end)) for top in tops]
 
-    qkvz, (b, a) = (
-        parts("in_proj_qkvz", [shape.key_dim] * 2 + [group * shape.value_dim] * 2),
-        parts("in_proj_ba", [group] * 2),
-    )
-    return Expand(kit, list(chain(*qkvz, a, b)), around.before)
+    keys, values, (b, a) = shape.key_dim, group * shape.value_dim, parts("ba", group, group)
+    return Expand(kit, list(chain(*parts("qkvz", keys, keys, values, values), a, b)), around.before)
 
 
 class DynamicDelta:

@@ -8,9 +8,10 @@ from plait.config.activation import activation_of
 from plait.config.length import reserved_positions
 from plait.config.pooling import Dense
 from plait.layers.head import Head
-from plait.layers.kit import Kit, Weight
+from plait.layers.kit import Kit
 from plait.layers.linear import Around, Contract, Expand, projection
 from plait.layers.vocabulary import Embedding
+from plait.layers.weights import Weight
 from plait.ops.types import LayerNorm
 from plait.state.context import StepContext
 

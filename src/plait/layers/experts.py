@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from plait.config.routing import Routing
-from plait.layers.kit import Kit, Weight
+from plait.layers.kit import Kit
+from plait.layers.weights import Weight
 from plait.ops.types import Activation, Clamp, Mixture, Norm, Router
 from plait.state.context import StepContext
 
@@ -66,17 +67,8 @@ class Experts:
         mlps: list[_Part] = [(f"{name}.{expert}", routing.width, 0) for expert in range(routing.experts)]
         stacks = [(router, mlps)]
         if routing.shared and not _can_stack(kit, f"{name}.0", f"{shared}", routing):
-            routed = replace(routing, shared_width=0, shared_gate=False)
-            # The only choice of a softmax has a weight of one.
-            alone = Router(
-                Routing(1, routing.shared_width, 1, sigmoid=routing.shared_gate),
-                router.weight[-1:],
-                router.scales.new_ones(1),
-            )
-            stacks = [
-                (replace(router, routing=routed, weight=router.weight[: routing.choices]), mlps),
-                (alone, [(f"{shared}", routing.shared_width, 0)]),
-            ]
+            routed, alone = _apart(router)
+            stacks = [(routed, mlps), (alone, [(f"{shared}", routing.shared_width, 0)])]
         else:
             mlps += [(f"{shared}", routing.shared_width, part * routing.width) for part in range(routing.shared)]
         self._mixtures = [_mixture(kit, *stack, norm, gate, bias) for stack in stacks]
@@ -90,6 +82,16 @@ class Experts:
         for mixture in others:
             total = self._ops.experts(x, context.batch.places[0], mixture, total)
         return self._reduce(total)
+
+
+def _apart(router: Router) -> tuple[Router, Router]:
+    """For the routed experts, and for the shared MLP as a lone expert: a softmax gives its only choice all weight."""
+    routing = router.routing
+    routed, lone = replace(routing, shared_width=0, shared_gate=False), Routing(1, routing.shared_width, 1)
+    return (
+        replace(router, routing=routed, weight=router.weight[: routing.choices]),
+        Router(replace(lone, sigmoid=routing.shared_gate), router.weight[-1:], router.scales.new_ones(1)),
+    )
 
 
 def _can_stack(kit: Kit, routed: str, shared: str, routing: Routing) -> bool:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from plait.config.pooling import Dense
-from plait.layers.kit import Kit, Weight
+from plait.layers.kit import Kit
+from plait.layers.weights import Weight
 
 
 class Head:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from plait.config.rope import latent_sharpening
-from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.weights import Weight
 from plait.ops.types import Attend, Latent, Norm
 from plait.protocol.errors import ConfigError
 from plait.state.context import StepContext

@@ -7,7 +7,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from plait.layers.kit import Kit, Weight
+from plait.layers.kit import Kit
+from plait.layers.weights import Weight
 from plait.ops.types import Activation, Norm
 
 

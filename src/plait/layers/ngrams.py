@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from plait.config.families.longcat_flash import GramShape
-from plait.layers.kit import Kit, Weight
+from plait.layers.kit import Kit
 from plait.layers.vocabulary import LOUD
+from plait.layers.weights import Weight
 from plait.ops.types import Grams, Matrix
 from plait.state.context import StepContext
 

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from plait.config.activation import activation_of
 from plait.layers.decoder import Block
-from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.kit import Kit, Norms
 from plait.layers.vocabulary import Embedding
+from plait.layers.weights import Weight
 from plait.ops.types import Norm
 from plait.protocol.errors import ConfigError
 from plait.state.context import StepContext

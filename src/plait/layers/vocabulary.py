@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from plait.layers.kit import Kit, Weight
+from plait.layers.kit import Kit
+from plait.layers.weights import Weight
 from plait.protocol.errors import ConfigError
 
 HEAD = "lm_head.weight"
@@ -23,7 +24,8 @@ class Embedding:
         self._scale = torch.tensor(scale, dtype=kit.dtype).item()  # models were trained with it rounded
         weight = Weight(f"{name}.weight", (kit.spec.vocab_size, width), twin=twin)
         weight = replace(weight, deviation=LOUD / scale) if kit.spec.routing and not twin else weight
-        self.table = kit.matrix([weight], "head") if head else kit.load([weight])
+        form = kit.format_of(weight.name, "head")  # rows cannot be looked up where the columns have an order
+        self.table = kit.matrix([weight], "head") if head and not (form and form.order) else kit.load([weight])
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self._gather(self.table, ids, self._scale)

@@ -11,8 +11,9 @@ from plait.config.states import SharedFrom
 from plait.layers.attention import AttentionArgs, rotary_tables
 from plait.layers.decoder import UNUSED, Block, Decoder, Layer, sandwich_attention, sandwich_mlp
 from plait.layers.experts import Experts, router
-from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.kit import Kit, Norms
 from plait.layers.per_layer import PerLayerBlock, PerLayerInputs
+from plait.layers.weights import Weight
 from plait.models import gemma2
 from plait.ops.types import Norm
 from plait.state.context import StepContext

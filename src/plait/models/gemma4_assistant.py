@@ -5,9 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from plait.layers.kit import Kit, Norms, Weight
+from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Join
 from plait.layers.vocabulary import HEAD, ClusteredHead
+from plait.layers.weights import Weight
 from plait.models import gemma4
 from plait.protocol.errors import ConfigError
 from plait.state.context import StepContext

@@ -18,7 +18,8 @@ from plait.config.kinds import RECURRENT
 from plait.config.memory import MemoryPlan, Place, plan_memory
 from plait.config.sizing import choose_limits, usable_bytes
 from plait.config.spec import ModelSpec
-from plait.layers.kit import Kit, WeightSource
+from plait.layers.kit import Kit
+from plait.layers.weights import WeightSource
 from plait.models import Assistant, Model, build_model
 from plait.ops import ops_for
 from plait.ops.interface import Ops
