@@ -7,7 +7,7 @@ from typing import Literal
 from plait.config.memory import PAGE
 from plait.ops.cuda.card import Card, ceil_div, power_of_two
 
-FEW_ROWS = 64  # above this, cuBLAS; or with FP8 weights, inputs in FP8 too
+FEW_ROWS = 64  # above this, cuBLAS, or with FP8 weights inputs in FP8 too
 GATED_ROWS = 128  # of inputs, in a tile of the gated product
 SPARE_TILES = 8  # programs beyond the full tiles; with more short prompts than this, some take two turns
 EXPANDED_FROM = 80  # queries for each latent; with fewer, the absorbed form is faster
