@@ -12,6 +12,7 @@ from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, from_fp8, paired, quantize, to_fp8
 from plait.ops.types import PagedKV, Quantized
 from tests.ops.test_latent import ODD, LatentStep
+from tests.support.codes import random_codes
 from tests.support.kernels import ints, packed, randn, tuned
 from tests.support.steps import Step
 
@@ -26,17 +27,6 @@ def coarse(back_end, bits):
     return (back_end, bits) == ("avx2", 8)
 
 
-def random_matrix(outputs, inputs, bits, group, zeros, dtype=torch.float32):
-    """And its numbers."""
-    groups = -(-inputs // group)
-    codes, points = (torch.randint(1 << bits, (outputs, width), dtype=torch.uint8) for width in (inputs, groups))
-    scales, own = (torch.randn(outputs, groups) * inputs**-0.5 / (1 << bits - 1)).half(), torch.arange(inputs) // group
-    factors = torch.rand(outputs, 1) / 2 + 0.5
-    numbers = (codes.double() - (points[:, own] if zeros else 1 << bits - 1)) * scales[:, own] * factors
-    stored = paired(codes) if bits == 4 else codes
-    return Quantized(stored, scales, points if zeros else None, factors, f"int{bits}", group, inputs, dtype), numbers
-
-
 def error(actual, expected):
     return ((actual.double() - expected).norm(dim=1) / expected.norm(dim=1)).max()
 
@@ -46,7 +36,7 @@ def error(actual, expected):
 @pytest.mark.parametrize(("inputs", "group"), [(96, 32), (301, 128), (75, 16), (131, 7), (100, 40), (77, 4096), (9, 1)])
 def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group, coarse):
     torch.manual_seed(0)
-    matrix, numbers = random_matrix(71, inputs, bits, group, zeros)
+    matrix, numbers = random_codes(71, inputs, f"int{bits}", group, zeros)
     x, ids = randn(53, inputs) * torch.linspace(1, 3, inputs), ints([70, 0, 33])
     exact = torch.randint(-1, 2, x.shape) * x[:, :1]
     exact *= (torch.arange(inputs) - torch.arange(53)[:, None]) % (32 if coarse else 1) == 0  # so none is rounded
@@ -60,7 +50,7 @@ def test_any_group_size_with_and_without_zero_points(bits, zeros, inputs, group,
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_and_inputs_overflow_nothing(bits, sign, coarse):
-    matrix, _ = random_matrix(4, 64, bits, 32, False)
+    matrix, _ = random_codes(4, 64, f"int{bits}", 32, False)
     matrix.codes[0], matrix.codes[1], matrix.codes[2, ::2], matrix.codes[2, 1::2] = 255, 0, 255, 0
     x = sign * torch.tensor([[1.0] * 64, [1, 1, -1, -1] * 16, [1, -1] * 32])
     expected = x @ dequantize(matrix).T

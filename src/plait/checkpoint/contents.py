@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 
 import torch
@@ -28,7 +29,7 @@ class Contents:
     packed: dict[str, PackedTensor] | None = None  # None unless the config says that it is quantized
     cache_scales: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # by an attention's name, and "k" or "v"
 
-    @property
+    @cached_property
     def formats(self) -> dict[str, Format] | None:
         return None if self.packed is None else {name: own.format for name, own in self.packed.items()}
 

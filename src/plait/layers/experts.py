@@ -99,12 +99,8 @@ def _can_stack(kit: Kit, routed: str, shared: str, routing: Routing) -> bool:
     for part in (*_HALVES, "down_proj"):
         if (form := kit.format_of(f"{shared}.{part}.weight")) != kit.format_of(f"{routed}.{part}.weight"):
             return False
-        stored = form and kit.source.formats is not None
-        if (
-            form
-            and stored
-            and (form.order or routing.shared_width % routing.width or routing.width % (form.group or 1))
-        ):
+        uneven = routing.shared_width % routing.width
+        if form and kit.source.formats is not None and (form.order or uneven or routing.width % (form.group or 1)):
             return False
     return True
 

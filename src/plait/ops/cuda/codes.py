@@ -28,9 +28,9 @@ def is_integer(code: str) -> bool:
 
 
 @triton.constexpr_function
-def deficit(code: str, at: int = 0, wide: str = "f32") -> int:
+def deficit(code: str, at: int) -> int:
     """The power of two by which `tiny` falls short."""
-    mantissa, bias = _WIDE[wide]
+    mantissa, bias = _WIDE["f32"]
     if code in _SMALL:
         return bias - _SMALL[code][1]
     return bias - 1 + mantissa - (at if at + bits_of(code) <= 24 else at - 16)

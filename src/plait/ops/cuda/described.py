@@ -14,7 +14,7 @@ from plait.ops.cuda.expert_products import finish
 from plait.ops.cuda.tiles import Tile
 from plait.ops.types import Activation
 
-BAND = tl.constexpr(16)  # tiles of rows that pass the same weights together, which keeps both in the L2 cache
+_BAND = tl.constexpr(16)  # tiles of rows that pass the same weights together, which keeps both in the L2 cache
 
 
 def described_product(
@@ -38,6 +38,14 @@ def described_product(
     return out
 
 
+@triton.jit
+def banded(tile: Scalar, down: Scalar, ACROSS: constexpr) -> tuple[Scalar, Scalar]:
+    """Where a tile lies among the tiles of rows, and among those of outputs."""
+    band = tile // (_BAND * ACROSS) * _BAND
+    within, height = tile - band * ACROSS, tl.minimum(down - band, _BAND)
+    return band + within % height, within // height
+
+
 @triton.jit(do_not_specialize=["count"])
 def _described(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, gains: Pointer, factors: Pointer,
@@ -52,9 +60,8 @@ def _described(
     wait_for_previous(PDL)
     down = tl.cdiv(count, ROWS)
     for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
-        band = tile // (BAND * ACROSS) * BAND
-        within, height = tile - band * ACROSS, tl.minimum(down - band, BAND)
-        row, column = (band + within % height) * ROWS, within // height * TILE
+        block, across = banded(tile, down, ACROSS)
+        row, column = block * ROWS, across * TILE
         row = tl.maximum(tl.minimum(row, count - ROWS), 0)  # overlapping the tile before is faster than overhanging
         both = tl.zeros([ROWS, LINES], tl.float32)
         for begin in range(0, INPUTS, DEPTH):

@@ -10,7 +10,7 @@ from plait.ops.cuda.linear import product
 from plait.ops.cuda.packed import Pairs, packed_product
 from plait.ops.cuda.packing import Packed
 from plait.ops.cuda.route import choose
-from plait.ops.cuda.rowwise import rms_norm
+from plait.ops.cuda.rowwise import norming, rms_norm
 from plait.ops.types import Activation, Clamp, Matrix, Mixture, Norm, Router
 
 _COMBINED = 512  # columns in one program
@@ -58,13 +58,13 @@ def _product(
     out = x.new_empty(pairs.ids.numel(), outputs := lines // 2 if gate else lines)
     options = {"SLOTS": len(out) // len(x), "OUTPUTS": outputs, "INPUTS": inputs, **gating(gate), **gpu.launch}
     if pairs.counts is None:
-        tile, normed = tiles.pair_up(inputs), (norm.weight, norm.eps) if norm else (None, 0.0)
+        tile = tiles.pair_up(inputs)
         pair_up[(ceil_div(outputs, tile.rows), len(out))](
-            x, stack, bias, out, pairs.ids, *normed, **options, **_sizes(tile)
+            x, stack, bias, out, pairs.ids, *norming(norm), **options, **_sizes(tile)
         )
     else:
         tile, block = tiles.grouped(gpu, pairs.usual, x.element_size())
-        grouped[(ceil_div(outputs, tile.rows), min(len(out), (len(out) + count * (block - 1)) // block))](
+        grouped[(ceil_div(outputs, tile.rows), pairs.most_tiles(count, block))](
             x, stack, bias, out, pairs.counts, pairs.members, len(pairs.ids),
             EXPERTS=len(pairs.counts), ROWS=block, **options, **_sizes(tile),
         )  # fmt: skip

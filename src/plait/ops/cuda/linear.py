@@ -66,7 +66,7 @@ def product(
     if rows == 1:
         tile = tiles.one_row(outputs, inputs, gated)
         _one_row[(ceil_div(outputs, tile.rows),)](
-            x, weight, bias, residual, out, norm.weight if norm else None, norm.eps if norm else 0.0,
+            x, weight, bias, residual, out, *rowwise.norming(norm),
             OUTPUTS=outputs, INPUTS=inputs, GATE=gate, TILE=tile.rows, DEPTH=tile.depth,
             num_warps=tile.warps, **gpu.launch,
         )  # fmt: skip

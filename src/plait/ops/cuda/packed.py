@@ -13,6 +13,7 @@ from plait.ops.cuda.expert_products import gating
 from plait.ops.cuda.packed_row import packed_row
 from plait.ops.cuda.packed_rows import packed_rows, ready
 from plait.ops.cuda.packing import Packed
+from plait.ops.cuda.rowwise import norming
 from plait.ops.types import Activation, Clamp, Norm
 
 
@@ -24,6 +25,10 @@ class Pairs:
     counts: Tensor | None  # if they are grouped by expert
     members: Tensor | None
     usual: int  # an expert's, on average
+
+    def most_tiles(self, experts: int, rows: int) -> int:
+        """Of so many rows each, however the pairs fall among the experts."""
+        return min(self.ids.numel(), (self.ids.numel() + experts * (rows - 1)) // rows)
 
 
 def packed_product(
@@ -48,7 +53,7 @@ def packed_product(
     if alone:
         tile = tiles.packed_row(lines, words.shape[1] // 8, weight.format.bits, pairs is not None)
         packed_row[(ceil_div(lines, tile.rows), count)](
-            x, words.view(torch.int32), weight.groups, *after, out, ids, *_norming(norm),
+            x, words.view(torch.int32), weight.groups, *after, out, ids, *norming(norm),
             TILE=tile.rows, CHUNKS=tile.depth, num_warps=tile.warps, **options,
         )  # fmt: skip
         return out
@@ -59,7 +64,7 @@ def packed_product(
     kind: tiles.Packing = "float32" if x.dtype == torch.float32 else "narrow" if narrow else weight.format.bits
     if pairs and pairs.counts is not None:
         tile, rows = tiles.packed_experts(gpu, pairs.usual, kind)
-        blocks, experts = min(count, (count + weight.shape[0] * (rows - 1)) // rows), len(pairs.counts)
+        blocks, experts = pairs.most_tiles(weight.shape[0], rows), len(pairs.counts)
     else:
         tile, rows = tiles.packed_rows(gpu, min(power_of_two(count), 1 << 14), lines, weight.padded, kind)
         blocks, experts = ceil_div(count, rows), None
@@ -88,12 +93,8 @@ def readied(
     out = x.new_empty(count, weight.padded, dtype=torch.uint8) if narrow else x.new_empty(count, x.shape[1])
     gains = x.new_empty(count, dtype=torch.float32) if narrow else None
     ready[(count,)](
-        x, x.stride(0), *_norming(norm), weight.order, ids, out, gains,
+        x, x.stride(0), *norming(norm), weight.order, ids, out, gains,
         INPUTS=x.shape[1], PADDED=weight.padded, PLANE=weight.plane, SLOTS=count // len(x), BLOCK=block,
         num_warps=min(max(block // 1024, 4), 16), **card(x.device).launch,
     )  # fmt: skip
     return out.view(torch.float8_e4m3fn) if narrow else out, gains
-
-
-def _norming(norm: Norm | None) -> tuple[Tensor | None, float]:
-    return (norm.weight, norm.eps) if norm else (None, 0.0)

@@ -6,7 +6,7 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, prefetch, wait_for_previous
 from plait.ops.cuda.codes import FP8_MAX, bits_of, to_fp8, weights_of
-from plait.ops.cuda.described import BAND
+from plait.ops.cuda.described import banded
 from plait.ops.cuda.expert_products import find_pairs, finish
 from plait.ops.cuda.packing import load_group
 
@@ -95,9 +95,8 @@ def packed_rows(
     WIDTH: tl.constexpr = PADDED * bits_of(CODE) // 16 if gains is None else PADDED
     let_next_start(PDL)
     tile, split, index = tl.program_id(0), tl.program_id(1), tl.arange(0, TILE)[:, None]
-    band = tile // (BAND * ACROSS) * BAND
-    within, height = tile - band * ACROSS, tl.minimum(tl.num_programs(0) // ACROSS - band, BAND)
-    block, column = band + within % height, within // height * (TILE // HALVES)
+    block, across = banded(tile, tl.num_programs(0) // ACROSS, ACROSS)
+    column = across * (TILE // HALVES)
     own = tl.minimum(column + index // (8 * HALVES) * 8 + index % 8, OUTPUTS - 1)
     lines = (index // 8 % HALVES * OUTPUTS + own).to(tl.int64)
     if counts is None:

@@ -53,6 +53,11 @@ def cap(x: Tensor, limit: float) -> Tensor:
     return x
 
 
+def norming(norm: Norm | None) -> tuple[Tensor | None, float]:
+    """The weight and the eps, for a kernel that may take a norm in."""
+    return (norm.weight, norm.eps) if norm else (None, 0.0)
+
+
 def _stride(x: Tensor | None) -> int:
     return 0 if x is None else x.stride(0)
 
