@@ -1,0 +1,1 @@
+"""Jobs over files: reading, resuming, writing."""

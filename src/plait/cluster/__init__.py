@@ -1,0 +1,1 @@
+"""Replicas and batch jobs on Ray, which is an optional extra."""
