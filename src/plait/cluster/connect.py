@@ -1,0 +1,105 @@
+"""The one place where plait starts Ray or joins it.
+
+Left alone, Ray asks the clouds' metadata services where it runs, even with usage reports off, and listens on every
+interface. It has no options for some of that, so a few of its internals are patched. Should a later Ray rename one,
+the patch fails, and Ray is not started.
+"""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from plait.protocol.errors import ConfigError, shown
+
+NO_TPUS = {"TPU": 0}  # Ray takes any /dev/vfio device for one, and asks Google's metadata service about it
+_REACH_SECONDS = 5  # Ray itself would try for minutes
+
+
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        raise ConfigError("This needs Ray, which is not installed; install plait with its extra, as plait[ray].")
+
+
+@contextmanager
+def connect(address: str | None = None, **options: Any) -> Iterator[None]:
+    """Joins the cluster at HOST:PORT or `auto`, or with None starts one that ends with this block or this thread.
+
+    `options` go to `ray.init`. A process that is connected already stays as it is.
+    """
+    require_ray()
+    if address not in (None, "auto"):
+        _reach(address)
+    with ExitStack() as stack:
+        import ray
+
+        if ray.is_initialized():
+            yield
+            return
+        if address is None:
+            options = {"_temp_dir": stack.enter_context(private_ray()), "resources": NO_TPUS, **options}
+        else:
+            stack.enter_context(_no_address_probe())
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(address or "local", **{"logging_level": logging.ERROR, **options})
+        except ConnectionError as error:
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise ConfigError(f"Cannot join Ray at {address or 'this machine'}: {cause}.") from None
+        finally:
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
+        yield
+
+
+@contextmanager
+def private_ray() -> Iterator[str]:
+    """Nodes that start within this block keep to loopback and to a token of their own. Gives a folder for them."""
+    from ray._private.authentication_test_utils import reset_auth_token_state
+
+    variables = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes a node's address 127.0.0.1
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would write one to the home folder
+        "RAY_SERVE_ENABLE_HA_PROXY": "0",  # both open ports on every interface
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    }
+    with ExitStack() as stack:
+        stack.callback(reset_auth_token_state)
+        stack.enter_context(patch.dict(os.environ, variables))
+        reset_auth_token_state()
+        stack.enter_context(_no_address_probe())
+        # `include_dashboard=False` still starts the dashboard's process, which is the one that probes and reports.
+        stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+        parent = os.environ.get("RAY_TMPDIR")
+        yield stack.enter_context(TemporaryDirectory(prefix="plait-", dir=parent, ignore_cleanup_errors=True))
+
+
+def _no_address_probe() -> Any:
+    """Or Ray would replace 127.0.0.1 by the address from which a socket reaches a public name server."""
+    return patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+
+
+def _reach(address: str) -> None:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.path or not (parts.hostname and parts.port):
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), _REACH_SECONDS).close()
+    except ValueError:
+        raise ConfigError(f"{shown(address)} is not a Ray address; give its head's HOST:PORT, or auto.") from None
+    except OSError as error:
+        raise ConfigError(
+            f"No Ray cluster answers at {shown(address)} ({error.strerror or error}); check its head's HOST:PORT."
+        ) from None
