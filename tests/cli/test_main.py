@@ -22,7 +22,7 @@ def assert_one_line(outcome, words, status=1):
 
 def test_version_and_help(command):
     assert command("--version") == (0, f"plait {plait.__version__}\n", "")
-    assert list(COMMANDS) == ["serve", "generate", "chat", "inspect", "bench"]
+    assert list(COMMANDS) == ["serve", "generate", "chat", "batch", "inspect", "bench"]
     for words in ([], ["--help"]):
         status, output, _ = command(*words)
         assert status == 0 and all(name in output for name in COMMANDS)
@@ -32,7 +32,7 @@ def test_version_and_help(command):
 def test_every_flag_has_help_and_is_in_the_manual(command, name):
     status, output, _ = command(name, "--help")
     assert status == 0 and "usage" in output.lower()
-    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("commands", "flags", "inspect"))
+    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("commands", "flags", "inspect", "batch"))
     for parameter in COMMANDS[name].params:
         assert parameter.help
         assert all(f"`{flag}" in manual for flag in parameter.opts if flag.startswith("--")), parameter.opts

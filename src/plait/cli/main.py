@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from plait import __version__
+from plait.cli.batch import batch
 from plait.cli.bench import bench
 from plait.cli.inspect import inspect
 from plait.cli.launch import UsageError
@@ -20,7 +21,7 @@ _UsageError: Any = typer.BadParameter.__base__  # which typer does not export
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 # `serve` reads its own words, since the two engines' launch lines follow argparse's rules.
 app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
-for command in (generate, chat, inspect, bench):
+for command in (generate, chat, batch, inspect, bench):
     app.command()(command)
 
 

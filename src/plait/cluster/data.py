@@ -1,0 +1,152 @@
+"""A batch job on Ray Data. The command's own node reads and writes the files, and the rows pass through the engines."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+from unittest.mock import patch
+
+import msgspec
+
+from plait.batch.rows import Row, Source
+from plait.batch.worker import Worker, start_engine
+from plait.cluster.connect import connect
+from plait.config.engine import EngineConfig
+from plait.protocol.errors import ConfigError, EngineError, PlaitError, cause_of
+
+# A chunk is one of Ray's rows, blocks and tasks. It ends with its slowest row, so an engine works on many at once.
+_CHUNKS_AT_ONCE, _CHUNKS_A_BATCH = 16, 4
+_CHUNK_CHARACTERS = 4 << 20
+_PATHS = ("model_path", "tokenizer_path", "speculative_draft_model_path", "chat_template", "download_dir")
+
+
+def answer_on_ray(
+    address: str | None,
+    dp_size: int | None,
+    config: EngineConfig,
+    source: Source,
+    skipped: int,
+    write: Callable[[bytes], None],
+) -> None:
+    """Answers the rows after the `skipped` first. With no address, Ray is started on this machine."""
+    if config.device.startswith("cuda:"):
+        raise ConfigError("Ray chooses each engine's GPUs; leave out --base-gpu-id, and the number in --device.")
+    # Ray Data has usage reports of its own, which would also look for a Prometheus server on this machine.
+    with patch.dict(os.environ, RAY_DATA_USAGE_DISABLED="1"), connect(address):
+        import ray
+
+        engines, cpus, gpus = divide_nodes(
+            [node["Resources"] for node in ray.nodes() if node["Alive"]], config, dp_size
+        )
+        # Ray's workers start in another folder.
+        paths = {name: os.path.abspath(path) for name in _PATHS if os.path.exists(path := getattr(config, name) or "")}
+        config = msgspec.structs.replace(config, device="cuda" if gpus else "cpu", **paths)
+        rows = -(-(config.max_running_requests or (256 if gpus else 64)) // _CHUNKS_A_BATCH)
+        chunks = _dataset(replace(source, path=source.path.absolute()), skipped, rows).map_batches(
+            BatchEngine,
+            fn_constructor_args=(config, source),
+            batch_size=1,
+            batch_format="pyarrow",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            compute=ray.data.ActorPoolStrategy(
+                size=engines,
+                max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
+                max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
+            ),
+        )
+        try:
+            for batch in chunks.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                for chunk in batch.to_pylist():
+                    for line in chunk["lines"].splitlines(keepends=True):
+                        write(line.encode())
+                    if chunk["failure"]:
+                        raise (ConfigError if chunk["refused"] else EngineError)(chunk["failure"])
+        except ray.exceptions.RayError as error:
+            raise EngineError(f"Ray gave up ({cause_of(getattr(error, 'cause', error))})") from None
+
+
+def divide_nodes(nodes: list[dict[str, float]], config: EngineConfig, dp_size: int | None) -> tuple[int, int, int]:
+    """The number of engines, and each one's CPUs and GPUs, which must be on one node."""
+    on_gpus = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes))
+    kind, least = "GPU" if on_gpus else "CPU", config.tp_size
+    counts = [int(node.get(kind, 0)) for node in nodes]
+
+    def fitting(each: int) -> int:
+        return sum(count // each for count in counts)
+
+    engines = dp_size or (fitting(least) if on_gpus else sum(count >= least for count in counts))
+    if not 0 < engines <= fitting(least):
+        raise ConfigError(
+            f"The cluster has room for {fitting(least)} engines of {least} {kind} each, and the job needs "
+            f"{engines or 1}; add nodes, or lower --dp-size or --tp-size."
+        )
+    if on_gpus:
+        return engines, 0, least
+    return engines, max(each for each in range(least, max(counts) + 1) if fitting(each) >= engines), 0
+
+
+class BatchEngine:
+    """The actor. Its failures travel as data, so that they reach the user in order and in their own words."""
+
+    def __init__(self, config: EngineConfig, source: Source) -> None:
+        self._worker: Worker | PlaitError
+        try:
+            self._worker = Worker(start_engine(config), source.model, source.style)
+        except PlaitError as error:
+            self._worker = error
+
+    async def __call__(self, batch: Any) -> Any:
+        import pyarrow
+
+        lines, failure = list[bytes](), None
+        try:
+            if isinstance(self._worker, PlaitError):
+                raise self._worker
+            await self._worker.answer([Row(*row) for row in json.loads(batch["rows"][0].as_py())], lines.append)
+        except PlaitError as error:
+            failure = error
+        ending = {"failure": [str(failure or "")], "refused": [isinstance(failure, ConfigError)]}
+        return pyarrow.table({"lines": [b"".join(lines).decode()], **ending})
+
+
+def _dataset(source: Source, skipped: int, rows: int) -> Any:
+    import pyarrow
+    from ray.data import DataContext, Datasource, ReadTask, read_datasource
+    from ray.data.block import BlockMetadata
+
+    def blocks() -> Iterator[Any]:
+        return (pyarrow.table({"rows": [json.dumps(chunk)]}) for chunk in _chunks(source, skipped, rows))
+
+    class BatchInput(Datasource):  # type: ignore[misc]
+        supports_distributed_reads = False  # which keeps its one task on this node
+
+        def estimate_inmemory_data_size(self) -> None:
+            return None
+
+        def get_read_tasks(self, *arguments: Any, **keywords: Any) -> list[Any]:
+            return [ReadTask(blocks, BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None))]
+
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    dataset = read_datasource(BatchInput(), override_num_blocks=1, num_cpus=0)
+    context: DataContext = dataset.context
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = 1  # bytes; or Ray would join chunks
+    context.execution_no_progress_timeout_s = -1  # a chunk may take hours, and each engine has a watchdog
+    context.enable_progress_bars = False
+    return dataset
+
+
+def _chunks(source: Source, skipped: int, rows: int) -> Iterator[list[Row]]:
+    chunk, characters = list[Row](), 0
+    for row in islice(source, skipped, None):
+        chunk.append(row)
+        characters += len(row.body)
+        if len(chunk) == rows or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,121 @@
+"""Inputs as people save them."""
+
+import gzip
+import json
+import tracemalloc
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from plait.batch import files
+from plait.batch.rows import Source
+from plait.protocol.errors import ConfigError
+
+CLEAN = [("a", 'Café, "noir"; ou\nthé?'), ("7", "Two\u2028parts")]
+JSON_LINES = "".join(json.dumps({"id": id, "prompt": prompt}, ensure_ascii=False) + "\n" for id, prompt in CLEAN)
+CSV = 'id#prompt#other\na#"Café, ""noir""; ou\nthé?"#1\n7#Two\u2028parts#\n'
+
+
+def read(path, data=None, **columns):
+    if data is not None:
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    source = Source(path, "model", {}, **columns)
+    total, rows = source.check(), list(source)
+    assert total == len(rows)
+    return [(row.custom_id, row.problem or json.loads(row.body)) for row in rows]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.jsonl", JSON_LINES),
+        ("in.txt", "\r\n" + JSON_LINES.replace("\n", "\r\n \r\n\ufeff").rstrip("\ufeff\r\n ")),
+        *[("in.csv", CSV.replace("#", sign)) for sign in (",", ";", "\t", "|", ", ")],
+        ("IN.TSV", "\n" + CSV.replace("#", "\t").replace("prompt", "Prompt ").replace("1\n", "1\r\n\t\t\r\n\r\n")),
+    ],
+)
+def test_saved_in_any_way_it_reads_the_same(tmp_path, name, text, encoding):
+    assert read(tmp_path / name, text.encode(encoding)) == CLEAN
+
+
+def test_parquet(tmp_path, monkeypatch):
+    path, messages = tmp_path / "in.parquet", [{"role": "user", "content": "hi"}]
+    table = {"key": [4, 5, 6], "text": ["é", None, "z"], "messages": [messages] * 3, "blob": [[b"x"]] * 3}
+    parquet.write_table(pyarrow.table(table), path, row_group_size=2)
+    first, second, third = read(path, prompt_column="text", id_column="key")
+    assert (first, third) == (("4", "é"), ("6", "z")) and "has no 'text'" in second[1]
+    assert read(path, prompt_column="messages") == [(id, messages) for id in "123"]
+    with pytest.raises(ConfigError, match="store them as text"):
+        read(path, prompt_column="blob")
+    monkeypatch.setattr(files, "find_spec", lambda _: None)
+    with pytest.raises(ConfigError, match=r"plait\[parquet\]"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (b"{'prompt': 1}", "not valid JSON"),
+        (b'"caf\xe9"', "not UTF-8"),
+        (b"[1]", "neither a JSON object"),
+        (b"[" * 5000, "nested too deeply"),
+        (b'"%s"' % (b"x" * 25_000), "over the limit"),
+        (b'{"text": "x"}', "has no 'prompt'"),
+        (b'{"prompt": 5}', "must be text"),
+        (b'{"url": "/v1/completions"}', "an object as its body"),
+        (b'{"method": "GET", "url": "/v1/models", "body": {}}', "use POST"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_harms_no_other(tmp_path, monkeypatch, line, words):
+    monkeypatch.setattr(files, "MAX_LINE", 10_000)
+    before, bad, after = read(tmp_path / "in.jsonl", b'"x"\n%s\n"y"\n' % line)
+    assert (before, after) == (("1", "x"), ("3", "y")) and words in bad[1]
+
+
+def test_an_unquoted_separator_does_not_cut_a_prompt_silently(tmp_path):
+    first, bad, last = read(tmp_path / "in.csv", '\nprompt\n"a\nb"\nc, d\n e\n')
+    assert (first, last) == (("1", "a\nb"), ("3", " e")) and "Line 5 has 2 fields" in bad[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("in.jsonl", None, "does not exist"),
+        (".", None, "not a regular file"),
+        ("in.jsonl", "\n", "no rows"),
+        ("in.json", json.dumps([{"prompt": "x"}], indent=1), "on one line"),
+        ("in.jsonl.gz", gzip.compress(b'"x"', mtime=0), "not UTF-8"),
+        ("in.csv", "prompt\ncafé\n".encode("cp1252"), "not UTF-8"),
+        ("in.csv", "id;text\n1;x\n", r"no column 'prompt'.*\['id', 'text'\]"),
+        ("in.csv", "prompt,prompt\nx,y\n", "two columns"),
+        ("in.csv", 'prompt\nx\n"y\nz\n', "not valid CSV from line 3"),
+        ("in.csv", "prompt\n" + "x" * 10_001, "over the limit"),
+        ("in.parquet", "prompt\nx\n", "cannot be read as Parquet"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_used(tmp_path, monkeypatch, name, data, words):
+    monkeypatch.setattr(files, "MAX_LINE", 10_000)
+    with pytest.raises(ConfigError, match=words):
+        read(tmp_path / name, data)
+
+
+def test_a_huge_line_is_never_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE", 10_000)
+    (path := tmp_path / "in.jsonl").write_bytes(b"x" * 10_000_000 + b'\n"y"')
+    tracemalloc.start()
+    rows, (_, peak) = read(path), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert rows[1] == ("2", "y") and peak < 1_000_000
+
+
+def test_ids_stay_as_stored_outputs_have_them(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('"é"\n{"custom_id": "b", "url": "/encode", "body": {"text":"x"}}\n[]')
+    assert [row.id for row in Source(path, "model", {"temperature": 0.0, "raw": True})] == [
+        "batch_req_1_e0fcc88c9ffa366e",
+        "batch_req_2_1e785cec7749cce1",
+        "batch_req_3_14be30a90259769c",
+    ]

@@ -1,0 +1,138 @@
+"""Batch jobs and `Predictor` on a real cluster of two nodes."""
+
+import asyncio
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import plait
+from plait.batch.output import Output
+from plait.cluster import Predictor, connect
+from plait.cluster.data import BatchEngine, divide_nodes
+from plait.config.engine import EngineConfig
+from tests.batch import conftest
+from tests.batch.jobs import GREEDY, chats, replies, write_lines
+from tests.support.cluster import beyond_loopback, family, sockets, two_nodes
+from tests.support.encoders import assert_same, vectors, write_encoder
+
+batch, in_a_thread = conftest.batch, conftest.in_a_thread
+
+PROMPTS = [f"prompt {number}" for number in range(120)]
+OPTIONS = {"dtype": "float32", "device": "cpu", "max_total_tokens": 4096}
+PARAMS = {"temperature": 0, "max_new_tokens": 6}
+
+
+@pytest.fixture(scope="module")
+def address():
+    with two_nodes() as address:
+        yield address
+
+
+def test_a_job_that_loses_a_worker_writes_every_row_once(batch, engine, address, tmp_path, monkeypatch):
+    from ray._private.state import actors
+
+    monkeypatch.chdir(tmp_path)  # which is not the workers' folder
+    assert batch(write_lines(tmp_path / "in", PROMPTS[:5]), "out", *GREEDY)[0] == 0
+    begun, write, seen = (tmp_path / "out").read_bytes(), Output.write, {}
+    write_lines(tmp_path / "in", [*PROMPTS, 5])
+
+    def engines():
+        return [actor for actor in actors().values() if "BatchEngine" in actor["ActorClassName"]]
+
+    def watched(output, line):
+        if output.rows == 5:  # the engine that was ready first has been given all the chunks that it takes
+            seen["killed"] = min((e for e in engines() if e["State"] == "ALIVE"), key=lambda e: e["StartTime"])
+            assert seen["killed"]["Pid"] in [process.pid for process in family()]
+            os.kill(seen["killed"]["Pid"], signal.SIGKILL)
+        if output.rows == 100:
+            seen["later"], seen["sockets"] = engines(), sockets(family())
+        write(output, line)
+
+    monkeypatch.setattr(Output, "write", watched)
+    status, said = batch("in", "out", *GREEDY, "--ray-address", address, "--max-running-requests", 8)
+    assert status == 0 and "120 rows answered, 1 failed" in said
+    [again] = [actor for actor in seen["later"] if actor["NumRestarts"]]
+    assert again["ActorID"] == seen["killed"]["ActorID"] and again["Pid"] not in (0, seen["killed"]["Pid"])
+    assert len({actor["Address"]["NodeID"] for actor in seen["later"]}) == 2
+    assert (tmp_path / "out").read_bytes().startswith(begun)
+    assert replies(tmp_path / "out")[:-1] == [(str(n), text) for n, text in enumerate(chats(engine, PROMPTS), 1)]
+    assert seen["sockets"] and not beyond_loopback(seen["sockets"])
+
+
+def test_the_predictor_in_map_batches(tiny, engine, address):
+    import ray
+
+    with connect.connect(address):
+        rows = [{"n": n, "prompt": "x" * 5000 if n == 3 else prompt} for n, prompt in enumerate(PROMPTS[:8])]
+        answered = ray.data.from_items(rows, override_num_blocks=2).map_batches(
+            Predictor,
+            fn_constructor_kwargs={"model_path": tiny().folder, "sampling_params": PARAMS, **OPTIONS},
+            batch_size=4,
+            compute=ray.data.ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=2),
+        )
+        rows = sorted(answered.take_all(), key=lambda row: row["n"])
+    assert "maximum context length" in rows.pop(3)["error"]
+    results = engine.chat([[{"role": "user", "content": row["prompt"]}] for row in rows], PARAMS)
+    expected = [(result["text"], result["meta_info"]["finish_reason"]["type"], "") for result in results]
+    assert [(row["generated_text"], row["finish_reason"], row["error"]) for row in rows] == expected and len(rows) == 7
+
+
+def test_the_predictor_takes_messages_or_raw_text(tiny, engine, in_a_thread):
+    said, column = [{"role": "user", "content": "hi"}], np.empty(3, object)
+    column[:] = np.array(said), "hi", None
+    chatting, raw = (
+        asyncio.run(
+            Predictor(tiny().folder, prompt_column="q", sampling_params=PARAMS, raw=raw, **OPTIONS)({"q": column})
+        )
+        for raw in (False, True)
+    )
+    assert chatting["generated_text"] == [*chats(engine, ["hi", "hi"]), ""] and "must be text" in chatting["error"][2]
+    assert raw["generated_text"] == ["", engine.generate("hi", PARAMS)["text"], ""]
+    with pytest.raises(plait.ConfigError, match="n must be 1"):
+        Predictor(tiny().folder, sampling_params={"n": 2})
+
+
+def test_the_predictor_embeds(tmp_path, in_a_thread):
+    write_encoder(tmp_path, "BertModel")
+    predictor = Predictor(tmp_path, **OPTIONS)
+    good, bad = asyncio.run(predictor({"prompt": ["a b", None]}))["embedding"]
+    with plait.Engine(tmp_path, **OPTIONS) as encoder:
+        assert_same(good.copy(), vectors([encoder.encode("a b")])[0])
+    assert bad.shape == good.shape and np.isnan(bad).all()
+    with pytest.raises(plait.ConfigError, match="prompt_column"):
+        asyncio.run(predictor({"text": ["a"]}))
+
+
+@pytest.mark.parametrize(
+    ("options", "dp_size", "expected"),
+    [
+        ({}, None, (7, 0, 1)),
+        ({"tp_size": 2}, None, (3, 0, 2)),
+        ({"tp_size": 4}, 1, (1, 0, 4)),
+        ({"tp_size": 4}, 2, "room for 1 engines of 4 GPU"),
+        ({"tp_size": 7}, None, "room for 0 engines of 7 GPU"),
+        ({"device": "cpu"}, None, (2, 8, 0)),
+        ({"device": "cpu"}, 5, (5, 4, 0)),
+        ({"device": "cpu"}, 25, "room for 24 engines of 1 CPU"),
+    ],
+)
+def test_an_engines_devices_are_on_one_node(options, dp_size, expected):
+    nodes, config = [{}, {"CPU": 8.0, "GPU": 4.0}, {"CPU": 16.0, "GPU": 3.0}], EngineConfig(model_path="m", **options)
+    if isinstance(expected, str):
+        with pytest.raises(plait.ConfigError, match=expected):
+            divide_nodes(nodes, config, dp_size)
+    else:
+        assert divide_nodes(nodes, config, dp_size) == expected
+
+
+def test_an_actor_whose_model_cannot_load_says_why_and_answers_no_row():
+    [chunk] = asyncio.run(BatchEngine(EngineConfig(model_path="/no/such/folder"), None)(None)).to_pylist()
+    assert chunk["refused"] and "no folder" in chunk["failure"] and not chunk["lines"]
+
+
+def test_without_ray(batch, monkeypatch):
+    monkeypatch.setattr(connect, "find_spec", lambda _: None)
+    status, said = batch("in", "out", "--ray-address", "auto")
+    assert status == 1 and "plait[ray]" in said
