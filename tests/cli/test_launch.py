@@ -37,7 +37,7 @@ def launch(monkeypatch, capsys, tmp_path):
     started = []
     monkeypatch.setattr("plait.server.lifecycle.serve", lambda config, settings, _: started.append((config, settings)))
     monkeypatch.chdir(tmp_path)
-    for variable in ("PLAIT_API_KEY", "VLLM_API_KEY"):
+    for variable in ("PLAIT_API_KEY", "VLLM_API_KEY", "PLAIT_ADMIN_API_KEY"):
         monkeypatch.delenv(variable, raising=False)
 
     def call(line, file=None):
@@ -168,10 +168,11 @@ def test_spellings(launch, line, changed):
         ("--max-modle-len 5", 2, "Unknown flag --max-modle-len (did you mean --max-model-len?)"),
         ("--max-num 5", 2, "could be --max-num-batched-tokens, --max-num-seqs"),
         ("--trust-remote-code True", 2, "Word 3"),
-        ("--tp 2", 1, "--tp-size '2' is not supported: an engine runs on one device; give 1"),
-        ("-dp 2", 1, "start one for each GPU"),
-        ("--pipeline-parallel-size 2", 1, "one device"),
-        ("--nnodes 2", 1, "one device"),
+        ("--tp 0", 1, "--tp-size cannot be 0"),
+        ("-dp 0", 1, "--dp-size cannot be 0"),
+        ("--data-parallel-size two", 1, "--data-parallel-size cannot be 'two'"),
+        ("--pipeline-parallel-size 2", 1, "'2' is not supported: an engine runs on one machine"),
+        ("--nnodes 2", 1, "one machine"),
         ("--enable-lora", 1, "no adapters"),
         ("--lora-paths a=b c=d", 1, "no adapters"),
         ("--kv-cache-dtype fp8_e5m2", 1, "Unknown kv_cache_dtype 'fp8_e5m2'"),
@@ -215,6 +216,21 @@ def test_keys_from_the_environment(launch, monkeypatch):
     monkeypatch.setenv("PLAIT_API_KEY", "")
     assert "PLAIT_API_KEY is empty" in launch("m")[1]
     assert launch("m --api-key flag")["api_keys"] == ("flag",)
+    monkeypatch.setenv("PLAIT_ADMIN_API_KEY", "boss")
+    assert launch("m --api-key flag")["admin_api_key"] == "boss"
+
+
+@pytest.mark.parametrize("flag", ["--tp-size", "--tensor-parallel-size", "--tp", "-tp"])
+def test_ranks(launch, flag):
+    assert launch(f"m {flag} 2") == {"model_path": "m", "tp_size": 2}
+
+
+@pytest.mark.parametrize("flag", ["--dp-size", "--data-parallel-size", "--dp", "-dp"])
+def test_only_several_replicas_need_ray(launch, monkeypatch, flag):
+    monkeypatch.setattr("plait.cluster.connect.find_spec", lambda _: None)
+    assert launch(f"m {flag} 1") == {"model_path": "m"}
+    status, error = launch(f"m {flag} 2")
+    assert status == 1 and "plait[ray]" in error
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -254,7 +270,7 @@ def test_an_empty_file(launch, file):
     [
         ("prot: 1", "did you mean --port"),
         ("port: eighty", "--port cannot be 'eighty'"),
-        ("tp: 2", "one device"),
+        ("pp: 2", "one machine"),
         ("dtype: int3", "Unknown dtype"),
         ("config: other.yaml", "command line alone"),
         ("- port\n- 1", "does not map flags to values"),

@@ -26,7 +26,8 @@ GRAPH_OPTIONS = [  # and whether steps without prompts, and with them, are captu
 
 def test_an_engine_takes_both_engines_names(tiny, caplog):
     options = {"max_model_len": "0.5K", "max_num_seqs": 3, "runner": "pooling"}
-    options |= {"tp_size": 1, "enable_metrics": True, "attention_backend": "fa3", "port": 1, "watchdog_timeout": 5}
+    options |= {"tensor_parallel_size": 1, "dp_size": 1, "enable_metrics": True}
+    options |= {"attention_backend": "fa3", "port": 1, "watchdog_timeout": 5}
     with plait.Engine(model=tiny().folder, skip_tokenizer_init=True, gpu_memory_utilization=0.5, **options) as engine:
         info = engine.get_server_info()
         assert (info["context_length"], info["max_running_requests"]) == (512, 3)
@@ -52,6 +53,8 @@ def test_vllm_names_act_on_requests(tiny):
         ({"max_model_len": 5, "context_length": 6}, "give only one"),
         ({"enable_prefix_caching": "no"}, "enable_prefix_caching cannot be 'no'"),
         ({"lora_paths": ["a"]}, "no adapters"),
+        ({"dp_size": 2}, "`plait serve --dp-size` runs several; give 1"),
+        ({"data_parallel_size": 2}, "an engine is one replica"),
         ({"api_key": "k"}, "an Engine opens none"),
         ({"quantization": "awq"}, "Quantizing to 'awq' at load is not supported; use fp8, int8 or int4"),
         ({"kv_cache_dtype": "bf16", "dtype": "half"}, "cannot be bf16 where the model's dtype is float16"),

@@ -1,7 +1,7 @@
 """plait serve"""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
@@ -9,13 +9,11 @@ from plait.cli.launch import read_launch
 from plait.cli.options import require_model
 from plait.cli.terminal import print_text
 from plait.config.engine import EngineConfig
-from plait.config.flags import as_flag, option_of
+from plait.config.flags import as_flag
 from plait.config.logs import start_logging
-from plait.config.server import SERVER_OPTIONS, ServerConfig
+from plait.config.server import ServerConfig
 from plait.protocol.errors import ConfigError, size_text
-
-if TYPE_CHECKING:
-    from plait.engine.frontend import Frontend
+from plait.protocol.limits import Limits
 
 
 def serve(context: typer.Context) -> None:
@@ -25,29 +23,33 @@ def serve(context: typer.Context) -> None:
         config, settings = _configs(options)
     except ConfigError as error:
         raise ConfigError(f"In {file} or on the command line: {error}") if file else error from None
-    from plait.server import lifecycle
+    if settings.dp_size == 1:
+        from plait.server.lifecycle import serve as run
+    else:
+        from plait.cluster.connect import require_ray
 
-    lifecycle.serve(config, settings, partial(_announce, settings))
+        require_ray()
+        from plait.cluster.local import serve as run
+    run(config, settings, partial(_announce, settings))
 
 
 def _configs(options: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
-    own = {name: options.pop(name) for name in list(options) if option_of(name) in SERVER_OPTIONS}
-    settings = ServerConfig.parse(own)
+    settings = ServerConfig.take(options)
     start_logging(settings.log_level)
     require_model({"model_path": options.get("model_path", options.get("model"))})
     return EngineConfig.parse(options, as_flag), settings
 
 
-def _announce(settings: ServerConfig, frontend: "Frontend", url: str) -> None:
+def _announce(settings: ServerConfig, info: dict[str, Any], limits: Limits, url: str) -> None:
     """Scripts read up to the line that holds the URL, so that is the last."""
-    info, memory = frontend.info(), frontend.ready.limits.memory
     drafter = " ".join(filter(None, (info["speculative_algorithm"], info["speculative_draft_model_path"])))
-    tokens, longest = info["max_total_num_tokens"], frontend.ready.limits.request_tokens
+    tokens, longest, memory = info["max_total_num_tokens"], limits.request_tokens, limits.memory
     rows = {
         "model": f"{info['model_path']}, {info['dtype']} on {info['device']}"
         + ", for embeddings and scores" * info["is_embedding"]
         + ", on transformers' layers" * (info["model_impl"] == "transformers"),
         "drafter": drafter,
+        "replicas": f"{settings.dp_size}, each with the following" * (settings.dp_size > 1),
         "memory": f"{size_text(memory.weights)} weights + {size_text(memory.working)} working space + "
         f"{size_text(memory.cache)} cache, of {size_text(memory.free)}",
         "cache": f"{tokens:,} tokens" if tokens else "",

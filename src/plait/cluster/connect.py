@@ -86,6 +86,16 @@ def private_ray() -> Iterator[str]:
         yield stack.enter_context(TemporaryDirectory(prefix="plait-", dir=parent, ignore_cleanup_errors=True))
 
 
+def keep_replica_on_loopback() -> None:
+    """For a Serve replica's constructor, after which Serve opens a gRPC port on every interface of any node."""
+    import ray
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
 def _no_address_probe() -> Any:
     """Or Ray would replace 127.0.0.1 by the address from which a socket reaches a public name server."""
     return patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)

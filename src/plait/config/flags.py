@@ -50,7 +50,7 @@ def _each(names: str, treatment: Treatment) -> dict[str, Treatment]:
     return dict.fromkeys(names.split(), treatment)
 
 
-_ONE_DEVICE = "an engine runs on one device"
+_ONE_MACHINE = "an engine runs on one machine, whose GPUs tp_size divides each layer between"
 _NO_ADAPTERS = "plait has no adapters, so merge yours into the model's weights"
 
 TREATMENTS: Mapping[str, Treatment] = {
@@ -102,9 +102,9 @@ TREATMENTS: Mapping[str, Treatment] = {
         skip_mm_profiling""",
         Ignored(values=0),
     ),
-    **_each("tp_size pp_size nnodes", Refused(_ONE_DEVICE, ("1",))),
-    "dp_size": Refused(f"{_ONE_DEVICE}, so start one for each GPU", ("1",)),
-    "node_rank": Refused(_ONE_DEVICE, ("0",)),
+    **_each("pp_size nnodes", Refused(_ONE_MACHINE, ("1",))),
+    "dp_size": Refused("an engine is one replica, and `plait serve --dp-size` runs several", ("1",)),
+    "node_rank": Refused(_ONE_MACHINE, ("0",)),
     "enable_lora": Refused(_NO_ADAPTERS, values=0),
     **_each("lora_paths lora_modules", Refused(_NO_ADAPTERS, values="+")),
     "tokenizer_mode": Refused("plait uses the checkpoint's Hugging Face tokenizer", ("auto", "hf")),

@@ -14,6 +14,7 @@ from plait.protocol.errors import ConfigError, checked, shown
 
 SECRETS = ("api_key", "admin_api_key")
 _KEY_VARIABLES = ("PLAIT_API_KEY", "VLLM_API_KEY")
+_ADMIN_VARIABLE = "PLAIT_ADMIN_API_KEY"
 _LISTS = {"served_model_name": "served_model_names", "api_key": "api_keys", "allowed_origins": "allowed_origins"}
 _Word = Annotated[str, Meta(min_length=1)]
 
@@ -21,6 +22,7 @@ _Word = Annotated[str, Meta(min_length=1)]
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 30000
+    dp_size: Annotated[int, Meta(ge=1, le=1024)] = 1  # replicas
     served_model_names: tuple[_Word, ...] = ()  # replies carry the first; none: the model's path
     api_keys: tuple[str, ...] = ()
     admin_api_key: str | None = None  # which alone may then flush the cache and abort requests
@@ -36,7 +38,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, flags: Mapping[str, Any]) -> Self:
-        """Checks the flags that set `SERVER_OPTIONS`. None means the default."""
+        """Checks the server's own flags. None means the default."""
         types = {field.name: field.type for field in msgspec.structs.fields(cls)}
         values: dict[str, Any] = {}
         for name, value in flags.items():
@@ -46,10 +48,13 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
             if name in SECRETS:  # even if None: a key that went missing must not leave the server open
                 values[option] = _keys(flag, value) if name == "api_key" else _keys(flag, [value])[0]
             elif value is not None:
-                value = level_named(value) if option == "log_level" else translated(name, value, flag)[1]
+                if option != "dp_size":  # whose treatment is an engine's refusal
+                    value = level_named(value) if option == "log_level" else translated(name, value, flag)[1]
                 values[option] = checked(flag, value, types[option], ConfigError)
         if "api_keys" not in values and (variable := next(filter(os.environ.__contains__, _KEY_VARIABLES), None)):
             values["api_keys"] = _keys(variable, [os.environ[variable]])
+        if "admin_api_key" not in values and _ADMIN_VARIABLE in os.environ:
+            [values["admin_api_key"]] = _keys(_ADMIN_VARIABLE, [os.environ[_ADMIN_VARIABLE]])
         if "ssl_keyfile" in values and "ssl_certfile" not in values:
             raise ConfigError("--ssl-keyfile belongs to a certificate; give --ssl-certfile too.")
         for name in ("ssl_certfile", "ssl_keyfile"):
@@ -57,8 +62,19 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
                 raise ConfigError(f"{as_flag(name)} is {shown(values[name])}, which is not a file; give a PEM file.")
         return cls(**values)
 
+    @classmethod
+    def take(cls, flags: dict[str, Any]) -> Self:
+        """Leaves those that are the engine's."""
+        own = [name for name in flags if option_of(name) in (*SERVER_OPTIONS, "dp_size")]
+        return cls.parse({name: flags.pop(name) for name in own})
 
-SERVER_OPTIONS = {*ServerConfig.__struct_fields__, *_LISTS}
+    def redacted(self) -> dict[str, Any]:
+        fields = msgspec.structs.asdict(self)
+        keys = {"api_key": fields.pop("api_keys"), "admin_api_key": self.admin_api_key}
+        return fields | {name: "<redacted>" if key else None for name, key in keys.items()}
+
+
+SERVER_OPTIONS = {*ServerConfig.__struct_fields__, *_LISTS} - {"dp_size"}  # those that an `Engine` may ignore
 
 
 def _listed(option: str, value: Any) -> Any:

@@ -64,13 +64,17 @@ def _route(
     async def answer(request: Request) -> Response:
         data = await read_body(request)
         if settings.log_requests:
-            _log.info("POST %s %r", request.scope["path"], data[:_LOGGED_BYTES].decode(errors="replace"))
+            log_request(request.scope["path"], data)
         frontend.streams.check_room()
         # Templates and tokenizers run in a thread, so that a long prompt does not hold up other clients.
         exchange = await asyncio.to_thread(lambda: translate(frontend.intake, parse_body(data), name))
         return Answer(frontend.streams, exchange, settings.keep_alive_interval)
 
     return answer
+
+
+def log_request(path: str, data: bytearray) -> None:
+    _log.info("POST %s %r", path, data[:_LOGGED_BYTES].decode(errors="replace"))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
@@ -72,14 +72,7 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._send_events(send) if self._exchange.stream else self._send_whole(scope, receive, send)
-        working, watching = asyncio.ensure_future(work), asyncio.ensure_future(_hang_up(receive))
-        try:
-            await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            watching.cancel()
-            working.cancel()
-        if working.done():
-            working.result()
+        await until_hang_up(work, receive)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._exchange.replies:
@@ -126,6 +119,17 @@ class Answer(Response):
             await asyncio.sleep(self._keep_alive_seconds)
             if self._silent:
                 await self._write(send, b": keep-alive\n\n")
+
+
+async def until_hang_up(work: Awaitable[None], receive: Receive) -> None:
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(_hang_up(receive))
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    if working.done():
+        working.result()
 
 
 async def _hang_up(receive: Receive) -> None:

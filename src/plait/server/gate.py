@@ -1,10 +1,11 @@
-"""What a request passes before its route: the API key, and whether the server is serving yet, or still."""
+"""What a request passes before its route: its origin, the API key, and whether the server is serving yet, or still."""
 
 import hashlib
 import hmac
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plait.config.server import ServerConfig
@@ -23,6 +24,7 @@ class Gate:
         admin = [settings.admin_api_key] if settings.admin_api_key else []
         self._keys = [_digest(key.encode()) for key in (*settings.api_keys, *admin)] if settings.api_keys else []
         self._admin_keys = [_digest(key.encode()) for key in admin] or self._keys
+        self.entrance = CORSMiddleware(self, settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, app = scope["path"], self.app

@@ -5,7 +5,6 @@ import ssl
 import threading
 
 import uvicorn
-from starlette.middleware.cors import CORSMiddleware
 
 from plait.config.server import ServerConfig
 from plait.protocol.errors import ConfigError, shown
@@ -24,7 +23,7 @@ class Listener:
         scheme = "https" if settings.ssl_certfile else "http"
         self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listening.getsockname()[1]}"
         config = uvicorn.Config(
-            CORSMiddleware(self.gate, settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]),
+            self.gate.entrance,
             interface="asgi3",
             lifespan="off",
             ws="none",

@@ -20,6 +20,7 @@ from plait.server.metrics import metrics_response
 PROBES = ("/health", "/ready", "/ping", "/health_generate")
 ADMIN_ROUTES = ("/flush_cache", "/reset_prefix_cache", "/abort_request")
 PROBE_SECONDS = 20.0
+INFO_ROUTES = ("/server_info", "/get_server_info")
 _POLL_SECONDS = 0.02
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
 
@@ -52,9 +53,7 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> A
         return json_response(frontend.model_info() | {"served_model_name": name})
 
     async def server_info(request: Request) -> Response:
-        shown = msgspec.structs.asdict(settings) | {"served_model_name": name}
-        keys = {"api_key": shown.pop("api_keys"), "admin_api_key": settings.admin_api_key}
-        return json_response(frontend.info() | shown | {key: "<redacted>" if keys[key] else None for key in keys})
+        return json_response(frontend.info() | settings.redacted() | {"served_model_name": name})
 
     async def metrics(request: Request) -> Response:
         return metrics_response(frontend, settings.metrics_names, name)
@@ -83,7 +82,7 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> A
         (PROBES[:3], ["GET", "POST"], health),
         (PROBES[3:], ["GET"], health_generate),
         (["/model_info", "/get_model_info"], ["GET"], model_info),
-        (["/server_info", "/get_server_info"], ["GET"], server_info),
+        (INFO_ROUTES, ["GET"], server_info),
         (["/metrics"], ["GET"], metrics),
         (ADMIN_ROUTES[:2], ["GET", "POST"], flush_cache),
         (ADMIN_ROUTES[2:], ["POST"], abort_request),

@@ -10,7 +10,7 @@ from plait.protocol.errors import RequestError, shown
 from plait.server.blocks import function_call, function_tool, skip_tool, text_of
 from plait.server.http import Json
 
-_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # it changes on every call, so no prefix would be reused
+BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # it changes on every call, so no prefix would be reused
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -45,7 +45,7 @@ def as_chat(body: Json) -> tuple[Asked, list[Json], Json]:
     asked = parse_options(Asked, body)
     if unserved := next((name for name in ("container", "mcp_servers") if body.get(name)), None):
         raise RequestError(f"{unserved} is not supported; leave it out.")
-    system = _BILLING.sub("", text_of(asked.system, ("text",)))
+    system = BILLING.sub("", text_of(asked.system, ("text",)))
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for message in asked.messages:
         messages += _turns(message)

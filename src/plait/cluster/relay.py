@@ -1,0 +1,131 @@
+"""The app in front of the replicas. A request goes to one of them, and an operator's to all."""
+
+import asyncio
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import cast
+
+from fastapi import Request, Response
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Receive, Scope, Send
+
+from plait.cluster.placement import Ticket, marks_of
+from plait.cluster.replica import Call, Whole, is_last
+from plait.config.server import ServerConfig
+from plait.protocol.errors import EngineError, PlaitError, RequestError
+from plait.server.app import TRANSLATIONS, log_request
+from plait.server.errors import Fault
+from plait.server.exchange import until_hang_up
+from plait.server.http import encoded, json_response, parse_body, read_body
+from plait.server.operations import ADMIN_ROUTES, INFO_ROUTES, PROBES
+
+_CACHED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate")
+_NONE_READY = "No replica is ready; try again shortly."
+_LOST = "The replica that held this request has died; send it again."
+
+
+class Relay:
+    def __init__(self, replicas: DeploymentHandle, settings: ServerConfig) -> None:
+        self._replicas, self._settings = replicas, settings
+        self._stream = replicas.options(method_name="stream", stream=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        try:
+            data = await read_body(Request(scope, receive))
+            call = Call(scope["method"], path, scope["query_string"], bytes(data))
+            if self._settings.log_requests and path in TRANSLATIONS:
+                log_request(path, data)
+            if path in (*PROBES, *ADMIN_ROUTES, *INFO_ROUTES, "/metrics"):
+                await (await self._ask_all(call))(scope, receive, send)
+            else:
+                marks = await asyncio.to_thread(_marks, data) if path in _CACHED else []
+                await until_hang_up(self._forward(call, Ticket(marks), send), receive)
+        except PlaitError as error:
+            await Fault.of(error).response(path)(scope, receive, send)
+
+    async def _forward(self, call: Call, ticket: Ticket, send: Send) -> None:
+        """What a replica has begun is never sent to another, since it may be what killed the first."""
+        begun = False
+        try:
+            while True:
+                response = self._stream.remote(call, ticket=ticket)
+                async for messages in response:
+                    for message in messages:
+                        if not begun:
+                            name = (b"x-plait-replica", str(ticket.replica).encode())
+                            begun, message["headers"] = True, [*message["headers"], name]
+                        ticket.done = is_last(message)
+                        await send(message)
+                if begun:
+                    return
+                if ticket.replica in ticket.refused_by:  # the router has found no other
+                    raise EngineError(_NONE_READY)
+                ticket.refused_by.add(ticket.replica)
+        except (RayError, RayServeException):
+            if not begun:
+                raise EngineError(_LOST if ticket.replica else _NONE_READY) from None
+            if not ticket.done:
+                await send({"type": "http.response.body", "body": _last_event(call.path, Fault(503, _LOST))})
+        except asyncio.CancelledError:
+            if not ticket.done:
+                response.cancel()
+            raise
+        finally:
+            ticket.done = True
+
+    async def _ask_all(self, call: Call) -> Response:
+        results = []
+        with suppress(RayServeException):  # there is none
+            results = await self._replicas.broadcast("whole", call).results_async(return_exceptions=True)
+        if not (answers := [result for result in results if isinstance(result, Whole)]):
+            raise EngineError(_NONE_READY)
+        good = [answer for answer in answers if answer.status == 200]
+        if good and call.path == "/metrics":
+            return Response(_merged_metrics(good), headers={"content-type": _headers(good[0])["content-type"]})
+        if good and call.path in INFO_ROUTES:
+            infos = {answer.replica: parse_body(bytearray(answer.body)) for answer in good}
+            states = [state | {"replica": name} for name, info in infos.items() for state in info["internal_states"]]
+            own = self._settings.redacted() | {"dp_size": len(infos), "internal_states": states}
+            return json_response(infos[good[0].replica] | own)
+        # One replica is enough for a probe. A flush needs all but those whose engine, and so whose cache, is gone.
+        refusals = [answer for answer in answers if answer.status not in (200, 503)]
+        chosen = (refusals or good or answers)[0]
+        return Response(chosen.body, chosen.status, _headers(chosen))
+
+
+def _marks(data: bytearray) -> list[int]:
+    try:
+        return marks_of(parse_body(data))
+    except RequestError:
+        return []
+
+
+def _headers(answer: Whole) -> dict[str, str]:
+    return {name.decode(): value.decode() for name, value in answer.headers}
+
+
+def _merged_metrics(answers: list[Whole]) -> bytes:
+    """Each replica's own series, since a sum would seem to be reset whenever one leaves."""
+    families: dict[str, Metric] = {}
+    for answer in answers:
+        for family in text_string_to_metric_families(answer.body.decode()):
+            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                merged.add_sample(sample.name, sample.labels | {"replica": answer.replica}, sample.value)
+    return generate_latest(cast(Collector, SimpleNamespace(collect=families.values)))
+
+
+def _last_event(path: str, fault: Fault) -> bytes:
+    """For a stream whose replica can no longer end it."""
+    if path == "/v1/messages":
+        return b"event: error\ndata: %s\n\n" % encoded(fault.as_anthropic())
+    if path == "/v1/responses":
+        event = {"type": "error", "code": "server_error", "message": fault.message, **fault.as_openai()}
+        return b"event: error\ndata: %s\n\n" % encoded(event)
+    return b"data: %s\n\ndata: [DONE]\n\n" % encoded(fault.as_openai())
