@@ -50,7 +50,7 @@ class _Progress:
     """A bar on a terminal; in a log, its figures now and then."""
 
     def __init__(self, done: int, total: int) -> None:
-        self.bar = tqdm(total=total, initial=done, unit="row", disable=None, smoothing=0, delay=0.5)
+        self.bar = tqdm(total=total, initial=done, unit="row", disable=None, smoothing=0)
         self._before, self._done, self._total = done, done, total
         self._started = self._logged = time.monotonic()
 
