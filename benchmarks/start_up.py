@@ -138,12 +138,13 @@ def weights(folder: Path) -> None:
     from plait.ops import ops_for
     from plait.runner.device import choose_device
     from plait.runner.load import _loader
-    from plait.state.ranks import OneRank
+    from plait.state.ranks import ALONE
 
     blueprint, device, process = blueprint_of(folder), choose_device("auto"), psutil.Process()
     part, ops = blueprint.target, ops_for(device)
     files = [os.open(path, os.O_RDONLY) for path in folder.glob("*.safetensors")]
-    loader, size = _loader(part, blueprint.memory, False), sum(os.fstat(file).st_size for file in files)
+    loader = _loader(part, blueprint.memory, ALONE, False, device.type == "cuda")
+    size = sum(os.fstat(file).st_size for file in files)
     buffers: SimpleQueue[bytearray] = SimpleQueue()
     for _ in range(THREADS):
         buffers.put(bytearray(PIECE_BYTES))
@@ -158,7 +159,7 @@ def weights(folder: Path) -> None:
             list(pool.map(read_piece, *zip(*pieces, strict=True)))
 
     def load() -> None:
-        loader.build(Kit(part.spec, blueprint.memory, loader.open(device), ops, OneRank(), device))
+        loader.build(Kit(part.spec, blueprint.memory, loader.open(device), ops, ALONE, device))
         torch.ones(1, device=device).item()
 
     def rate(job: Callable[[], None], cached: bool) -> float:

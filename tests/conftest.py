@@ -50,15 +50,15 @@ def default_log_level():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Gives the tiny checkpoint of that name, written by transformers."""
+    """Gives the tiny checkpoint of that name, written by transformers. `by_four` gives it heads for four ranks."""
     from tests.support.checkpoints import Checkpoint
 
     made = {}
 
-    def get(name="llama"):
-        if name not in made:
-            made[name] = Checkpoint(name, tmp_path_factory.mktemp(name))
-        return made[name]
+    def get(name="llama", by_four=False):
+        if (name, by_four) not in made:
+            made[name, by_four] = Checkpoint(name, tmp_path_factory.mktemp(name), by_four)
+        return made[name, by_four]
 
     return get
 

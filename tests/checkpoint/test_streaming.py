@@ -6,6 +6,7 @@ import shutil
 import struct
 import threading
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -60,13 +61,24 @@ def test_shards_shares_and_views_of_stacked_experts(tiny, name, ranks, monkeypat
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("plait-read")]
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_columns_of_other_ranks_are_left_out(tmp_path, transposed):
+    matrix = torch.randn(90, 200).bfloat16()
+    save_file({"w": matrix.T.contiguous() if transposed else matrix}, path := tmp_path / "model.safetensors")
+    stored = _in_files([path])["w"]
+    stored = stored.viewed(torch.t) if transposed else stored
+    for share in ((slice(0, 90), slice(50, 100)), (slice(45, 90), slice(0, 200)), (slice(3, 80), slice(150, 200))):
+        [part] = reader.streamed([(stored, share)], THROUGH)
+        assert torch.equal(part.cpu(), matrix[share]) and part.untyped_storage().nbytes() < part.nbytes + 256
+
+
 def test_tied_tensors_are_compared_to_their_last_number(tmp_path):
     first = torch.randn(100, 70)
     other = first.clone()
     other[-1, -1] += 1
     save_file({"first": first, "copy": first.clone(), "other": other}, path := tmp_path / "model.safetensors")
     stored = _in_files([path])
-    same = FileWeights(Contents(stored), through=THROUGH).same_values
+    same = partial(FileWeights(Contents(stored), through=THROUGH).same_values, rows=slice(0, 100))
     assert same(stored["first"], stored["copy"]) and not same(stored["first"], stored["other"])
     assert not same(stored["first"], replace(stored["copy"], shape=(99, 70)))
 

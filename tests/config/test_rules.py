@@ -8,6 +8,7 @@ import pytest
 from plait import ConfigError, ModelSpec
 from plait.config.heads import Heads
 from plait.config.prediction import prediction_spec
+from plait.config.splitting import check_split
 
 SHAPE = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 6}
 BASE = {"architectures": ["NovelForCausalLM"], **SHAPE, "vocab_size": 200, "max_position_embeddings": 1000}
@@ -136,7 +137,7 @@ def test_ranks_divide_heads_copy_kv_heads_and_keep_a_latent_whole(describe):
     assert latent.split(4).kv_bytes_per_token == latent.kv_bytes_per_token
     for changes, ranks in (({}, 3), ({}, 16), ({"num_attention_heads": 6, "head_dim": 8}, 3)):
         with pytest.raises(ConfigError, match=f"tp_size {ranks} cannot split .*; use 1, 2, "):
-            describe(changes).split(ranks)
+            check_split(ranks, describe(changes))
 
 
 @pytest.mark.parametrize(

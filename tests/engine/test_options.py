@@ -76,7 +76,7 @@ def test_chunked_prefill_size(start, tiny, monkeypatch, size, steps):
 
 
 def test_mem_fraction_static(start, monkeypatch):
-    monkeypatch.setattr("plait.runner.load.free_bytes", lambda device: 10**9)
+    monkeypatch.setattr("plait.runner.device.free_bytes", lambda device: 10**9)
     with start(max_total_tokens=None, mem_fraction_static=0.01) as engine:
         assert 9.5e6 < engine.get_server_info()["max_total_num_tokens"] * 384 < 1e7  # bytes a token
 
@@ -124,7 +124,7 @@ def test_a_crowd_in_tiny_memory_is_preempted_unchanged_and_leaks_nothing(start, 
         ({"model_path": None}, "No model was named"),
         ({"model_path": 5}, "model_path cannot be 5"),
         ({"max_total_token": 5}, "Unknown option 'max_total_token'; did you mean 'max_total_tokens'"),
-        ({"tp_size": 2}, "tp_size 2 is not supported: an engine runs on one device"),
+        ({"pp_size": 2}, "pp_size 2 is not supported: an engine runs on one machine"),
         ({"dtype": "int8"}, "Unknown dtype 'int8'"),
         ({"dtype": torch.float16}, "dtype cannot be torch.float16: Expected `str"),
         ({"device": "tpu"}, "use auto, cpu, cuda or cuda:N"),
@@ -142,6 +142,6 @@ def test_a_crowd_in_tiny_memory_is_preempted_unchanged_and_leaks_nothing(start, 
     ],
 )
 def test_bad_options_are_refused(tiny, monkeypatch, options, message):
-    monkeypatch.setattr("plait.runner.load.free_bytes", lambda device: 8 << 30)
+    monkeypatch.setattr("plait.runner.device.free_bytes", lambda device: 8 << 30)
     with pytest.raises(plait.ConfigError, match=message):
         plait.Engine(**{"model_path": tiny().folder, "skip_tokenizer_init": True, **options})

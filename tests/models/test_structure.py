@@ -1,7 +1,5 @@
-"""What later back ends and ranks rely on."""
+"""What graphs and tapes rely on."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 
 import pytest
@@ -16,26 +14,24 @@ from plait.config.memory import plan_memory
 from plait.config.source import find_model
 from plait.layers.kit import Kit
 from plait.models import build_model
-from plait.ops import ops_for
 from plait.ops.reference import REFERENCE
 from plait.protocol.limits import Limits
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Request
 from plait.protocol.step import Join, PageWrite, StepPlan
 from plait.runner.runner import Runner
-from plait.state.ranks import OneRank
+from plait.state.ranks import ALONE
 from tests.support.checkpoints import HYBRIDS, MIXTURES, random_ids
 from tests.support.cores import spec_of
 
-PROMPT, MORE = random_ids(20), [7, 8, 9]
+PROMPT = random_ids(20)
 
 
-def prompt_step(checkpoint, ops, ranks):
+def prompt_step(checkpoint, ops):
     spec = spec_of(checkpoint.folder, dtype="float32")
-    layers = spec.split(ranks.count).layers
     stored = list_tensors(find_model(str(checkpoint.folder)))
     weights = FileWeights(Contents(usual_layout(stored, spec.kin.renames)))
-    kit = Kit(spec, plan_memory(layers, spec.dtype), weights, ops, ranks, torch.device("cpu"))
+    kit = Kit(spec, plan_memory(spec.layers, spec.dtype), weights, ops, ALONE, torch.device("cpu"))
     runner = Runner(build_model(kit), kit, Limits(slabs=8, rows=1, step_tokens=32, request_tokens=32))
     pages = [
         PageWrite(
@@ -71,7 +67,7 @@ def test_models_do_arithmetic_only_through_ops(tiny, name):
         return run
 
     ops = replace(REFERENCE, **{f.name: unwatched(getattr(REFERENCE, f.name)) for f in fields(REFERENCE)[2:]})
-    runner, plan = prompt_step(tiny(name), ops, OneRank())
+    runner, plan = prompt_step(tiny(name), ops)
     runner.tables.update(plan)
     with Arithmetic() as arithmetic:
         runner.model.logits(
@@ -81,44 +77,3 @@ def test_models_do_arithmetic_only_through_ops(tiny, name):
     mixers = (REFERENCE.attention, REFERENCE.latent, REFERENCE.delta)
     assert sum(map(calls.count, mixers)) == sum(map(len, runner.arena.plan.places))
     assert (REFERENCE.experts in calls) == (name in MIXTURES)
-
-
-class ThreadRank:
-    def __init__(self, index, parts, barrier):
-        self.index, self.count, self._parts, self._barrier = index, len(parts), parts, barrier
-
-    def reduce(self, part):
-        self._parts[self.index] = part
-        self._barrier.wait()
-        total = sum(self._parts)
-        self._barrier.wait()
-        return total
-
-
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        ("llama-biased", 2),
-        ("qwen2-mixed", 2),
-        ("qwen3", 6),
-        ("gemma4-k-is-v", 2),
-        *((name, 2) for name in HYBRIDS + MIXTURES),
-    ],
-)
-def test_the_declared_splits_add_up_to_the_whole_model(tiny, name, count):
-    checkpoint, parts, barrier = tiny(name), [None] * count, threading.Barrier(count, timeout=60)
-
-    def logits(index):
-        """After the prompt, and after each of three decodes, of which the last two replay a tape."""
-        runner, plan = prompt_step(checkpoint, ops_for(torch.device("cpu")), ThreadRank(index, parts, barrier))
-        found, table = [runner.model.logits(runner.hidden_states(plan)[1])], runner.tables.table
-        for length, token in enumerate(MORE, len(PROMPT) + 1):
-            table.tokens[1, length - 1], table.lengths[1] = token, length
-            found.append(runner.model.logits(runner.hidden_states(StepPlan(rows=[1], counts=[1]))[1]))
-        assert runner.passes.replays[0] == 2
-        return torch.cat(found)
-
-    expected = checkpoint.logprobs(PROMPT + MORE)[-4:]
-    with ThreadPoolExecutor(count) as pool:
-        for result in pool.map(logits, range(count)):
-            torch.testing.assert_close(result.log_softmax(-1), expected, atol=1e-4, rtol=0)

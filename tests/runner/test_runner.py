@@ -17,7 +17,7 @@ from plait.protocol.limits import Drafts
 from plait.protocol.step import PageCopy, StepPlan
 from plait.runner.runner import Runner
 from plait.state.arena import Arena
-from plait.state.ranks import OneRank
+from plait.state.ranks import ALONE
 from tests.support.checkpoints import VOCABULARY, greedy, random_ids
 from tests.support.cores import OpenEngine, meta
 from tests.support.kernels import DEVICE, GPU, ints
@@ -33,7 +33,7 @@ def test_each_node_of_a_verify_row_sees_only_its_ancestors(tiny, name):
     checkpoint, prompt = tiny(name), random_ids(66)
     engine = OpenEngine(checkpoint.folder)
     plain = engine.runner
-    kit = Kit(engine.intake.spec, plain.arena.plan, None, plain.ops, OneRank(), plain.device)
+    kit = Kit(engine.intake.spec, plain.arena.plan, None, plain.ops, ALONE, plain.device)
     runner = Runner(plain.model, kit, msgspec.structs.replace(plain.limits, drafts=Drafts(depth=3, most=5, branches=2)))
     plan = begin(engine, prompt, greedy(9))
     runner.forward(plan)

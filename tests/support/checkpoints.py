@@ -181,16 +181,20 @@ class Oracle:
 
 
 class Checkpoint(Oracle):
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, by_four=False):
         torch.manual_seed(0)
-        super().__init__(_jet_model(folder) if name == "jet-nemotron" else _transformers_model(name, folder))
+        jet = name == "jet-nemotron"
+        super().__init__(_jet_model(folder, by_four) if jet else _transformers_model(name, folder, by_four))
         self.folder, self.tokenizer = folder, byte_tokenizer()
         self.tokenizer.save_pretrained(folder)
 
 
-def _transformers_model(name, folder):
+def _transformers_model(name, folder, by_four):
     family, changes = VARIANTS[name]
     shape = {**SHAPE, **changes}
+    if by_four:
+        shape |= {key: 4 for key in ("num_attention_heads", "num_key_value_heads") if shape[key] == 6}
+        shape |= {key: 2 * shape[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in shape}
     if name in _MULTIMODAL:
         kind = getattr(transformers, f"{family}ForConditionalGeneration")
         config = kind.config_class(text_config=shape, **_MULTIMODAL[name])
@@ -223,13 +227,20 @@ def unsettled(model, family=""):
     return model
 
 
-def _jet_model(folder):
+def _jet_model(folder, by_four):
     """The reference checkpoint, with room for the tokenizer and a window longer than a page."""
     config = json.loads((REFERENCES / "jet-nemotron" / "config.json").read_text())
     config |= {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS}
     config["efficient_attention_config"]["swa"]["window_size"] = 24
-    (folder / "config.json").write_text(json.dumps(config))
     tensors = load_file(REFERENCES / "jet-nemotron" / "model.safetensors")
+    if by_four:  # twice as many heads of half the size
+        config["efficient_attention_config"]["jet"] |= {"num_heads": 4, "head_dim": 12}
+        for key, x in tensors.items():
+            if key.endswith(("A_log", "dt_bias", "a_proj.weight", "b_proj.weight")):
+                tensors[key] = torch.cat([x, x.flip(0) * 0.8])
+            elif key.endswith("o_norm.weight"):
+                tensors[key] = x[:32].clone()
+    (folder / "config.json").write_text(json.dumps(config))
     table = tensors["model.embed_tokens.weight"]
     more = torch.randn(VOCABULARY - len(table), table.shape[1]) * table.std()
     save_file(tensors | {"model.embed_tokens.weight": torch.cat([table, more])}, folder / "model.safetensors")

@@ -16,6 +16,7 @@ from plait.engine.intake import Intake
 from plait.engine.loop import core_for
 from plait.protocol.messages import Vocabulary
 from plait.runner.load import load_runner
+from plait.state.ranks import ALONE
 from plait.text.chat import Chat
 from tests.support.tokenizers import tokenizer_from
 
@@ -31,16 +32,22 @@ def preset_of(name, **options):
         return draw_up(EngineConfig.parse({"model_path": folder, **options}))
 
 
+def opened(runner):
+    runner.arena.bytes.fill_(0xFF)
+    runner.runs_ahead = True
+    return runner
+
+
 class OpenEngine:
     """Its arena starts as NaN, and on a CPU too it runs a step ahead. By its clock all steps take as long."""
 
-    def __init__(self, folder, ops=None, text=False, **options):
+    def __init__(self, folder, ops=None, text=False, team=None, **options):
+        """`team` makes one from the blueprint."""
         config = EngineConfig.parse({"model_path": folder, "dtype": "float32", "max_total_tokens": 2048, **options})
         blueprint = draw_up(config)
-        self.runner = load_runner(blueprint, ops)
-        self.runner.arena.bytes.fill_(0xFF)
-        self.runner.runs_ahead = True
-        self.core = core_for(self.runner, clock=count().__next__)
+        team = team and team(blueprint)
+        self.runner = opened(load_runner(blueprint, ops, ranks=team.gather(lambda: None) if team else ALONE))
+        self.core = core_for(self.runner, clock=count().__next__, team=team)
         self.cache = self.core.scheduler.cache
         spec = blueprint.target.spec
         tokenizer = tokenizer_from(blueprint.target.source, spec.context_length) if text else None

@@ -27,15 +27,15 @@ def measure_hardware(device: torch.device, spec: ModelSpec) -> Hardware:
     return Hardware(name, measure_bandwidth(device), _arithmetic_rate(device, spec))
 
 
-def rate_limit(spec: ModelSpec, workload: Workload, hardware: Hardware) -> float:
+def rate_limit(spec: ModelSpec, workload: Workload, hardware: Hardware, gpus: int = 1) -> float:
     """Tokens/s if a turn's prompts ran as one step, and each later step read its weights and the state once.
 
-    No token is computed twice.
+    No token is computed twice, and several `gpus` spend no time on each other.
     """
-    cost, seconds = Cost(spec), 0.0
+    cost, seconds = Cost(spec, gpus), 0.0
 
     def step(flops: float, tokens: int) -> float:
-        return max(flops / hardware.flops_per_second, cost.weight_bytes(tokens) / hardware.bytes_per_second)
+        return max(flops / gpus / hardware.flops_per_second, cost.weight_bytes(tokens) / hardware.bytes_per_second)
 
     lengths = [0] * len(workload.turns[0].texts)
     cached = [0] + [workload.shared] * (len(lengths) - 1)

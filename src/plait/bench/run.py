@@ -61,10 +61,11 @@ def run_benchmark(options: Mapping[str, Any], names: Sequence[str], repeats: int
         _check_fit(workload, min(spec.context_length, config.max_total_tokens or spec.context_length))
     with Engine(**options) as engine:
         runs = [_repeat(engine, workload, spec.vocab_size, repeats) for workload in workloads]
-    hardware, measurements = measure_hardware(choose_device(config.device), spec), []
+    hardware, measurements = measure_hardware(device := choose_device(config.device), spec), []
+    gpus = config.tp_size if device.type == "cuda" else 1
     for load, (seconds, reused) in zip(workloads, runs, strict=True):
         rate = load.tokens / statistics.median(seconds)
-        measurements.append(Measurement(load.name, rate, rate_limit(spec, load, hardware), seconds, reused))
+        measurements.append(Measurement(load.name, rate, rate_limit(spec, load, hardware, gpus), seconds, reused))
     return Report(hardware, spec.dtype, measurements)
 
 

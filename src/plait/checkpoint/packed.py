@@ -49,20 +49,32 @@ class PackedTensor:
     planes: Mapping[str, Plane]  # "codes" and "scales", and perhaps "zeros" and "factors"
 
     def slices(self, share: Share) -> Iterator[Slice]:
-        return ((plane.tensor, plane.index(share)) for plane in self.planes.values())
+        return ((plane.tensor, plane.index(own)) for _, plane, own in self._shares(share))
 
     def assemble(self, entries: Iterator[Tensor], share: Share, dtype: torch.dtype) -> Quantized:
-        """`entries` gives the `slices` in turn. The share must not cut a group, nor columns that have an order."""
-        form, found = self.format, {name: own.values(next(entries), share) for name, own in self.planes.items()}
-        codes, scales, inputs = found["codes"], found["scales"], share[1].stop - share[1].start
+        """`entries` gives the `slices` in turn. Columns that have an order are counted in that."""
+        found = {name: plane.values(next(entries), own) for name, plane, own in self._shares(share)}
+        columns, form = share[1], self.format.from_input(share[1].start)
+        if form.group != (whole := self.format.group):
+            cells = torch.arange(columns.start, columns.stop, form.group, device=found["codes"].device) // whole
+            found |= {
+                name: found[name][:, cells - columns.start // whole] for name in found.keys() & {"scales", "zeros"}
+            }
+        codes, scales, inputs = found["codes"], found["scales"], columns.stop - columns.start
         for name in found.keys() & {"scales", "factors"}:
             if not (from_fp8(own) if (own := found[name]).dtype == torch.uint8 else own).isfinite().all():
                 raise damaged(self.planes[name].tensor.path, f"{self.planes[name].tensor.name} gives no finite scales")
         if form.order:
-            codes = codes.index_select(1, order_of(form, codes.device))
+            codes = codes.index_select(1, order_of(form, codes.device)[columns])
         if form.code == "fp4" and scales.dtype == torch.uint8:
             scales, factors = scales.view(torch.float8_e4m3fn), found["factors"]
         else:
             scales, factors = two_levels(scales, form.code)
         codes, zeros = paired(codes) if form.bits == 4 else codes, found.get("zeros")
-        return Quantized(codes, scales, zeros, factors, form.code, form.group or inputs, inputs, dtype)
+        return Quantized(codes, scales, zeros, factors, form.code, min(form.group or inputs, inputs), inputs, dtype)
+
+    def _shares(self, share: Share) -> Iterator[tuple[str, Plane, Share]]:
+        """The codes of a run of ordered columns lie all over their rows."""
+        for name, plane in self.planes.items():
+            scattered = name == "codes" and self.format.order
+            yield name, plane, (share[0], slice(0, self.shape[1])) if scattered else share

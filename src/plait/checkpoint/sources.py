@@ -9,8 +9,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -32,6 +33,7 @@ _MAPPED_ELEMENTS = 1 << 19  # at a time, since a file's pages count as the proce
 _PACKED_ELEMENTS = 1 << 23  # more, since some are stored transposed, where any slice touches all pages
 
 Fill = tuple[Weight, Share]
+_Rows = TypeVar("_Rows", Tensor, Quantized)
 
 
 class _Fileless:
@@ -146,18 +148,15 @@ class FileWeights:
                 _widened(rows, self._packed[weight.name].format) for rows in self.read(weight, share, target.dtype)
             )
         else:
-            parts = self._entries(weight, share)
+            parts = (_picked(rows, weight, share) for rows in self._entries(weight, share))
         done = 0
         for rows in parts:
             target[done : (done := done + len(rows))].copy_(rows)
 
     def read(self, weight: Weight, share: Share, dtype: torch.dtype) -> Iterator[Quantized]:
-        packed, entries, columns = self._packed[weight.name], self._entries(weight, share), share[1]
-        whole = columns == slice(0, packed.shape[1])
-        if not whole and (packed.format.order or columns.start % (packed.format.group or 1)):
-            raise ConfigError(f"{weight.name} cannot be split at input {columns.start}, inside a group of its scales.")
-        for part in self._parts(weight.name, share):
-            yield packed.assemble(entries, part, dtype)
+        packed, entries = self._packed[weight.name], self._entries(weight, share)
+        for part in self._parts(weight, share):
+            yield _picked(packed.assemble(entries, part, dtype), weight, share)
         next(entries, None)
 
     def mapped(self, weight: Weight) -> Tensor | None:
@@ -174,10 +173,10 @@ class FileWeights:
         opened: Callable[[Path], Any] = cache(lambda path: safe_open(path, framework="pt"))  # which knows more types
         return {name: own.part(opened(own.path).get_tensor(own.name)) for name, own in self._stored.items()}
 
-    def same_values(self, first: StoredTensor, second: StoredTensor) -> bool:
+    def same_values(self, first: StoredTensor, second: StoredTensor, rows: slice) -> bool:
         if first is second or first.shape != second.shape or second.dtype not in FLOATS:
             return first is second
-        indices = self._cut((slice(0, first.shape[0]),), first.shape, _MAPPED_ELEMENTS)
+        indices = self._cut((rows,), first.shape, _MAPPED_ELEMENTS)
         with closing(self._read((stored, index) for index in indices for stored in (first, second))) as both:
             return all(torch.equal(rows, next(both)) for rows in both)
 
@@ -194,14 +193,14 @@ class FileWeights:
         return streamed(slices, self._through) if self._through else (_mapped_rows(own) for own in slices)
 
     def _slices(self, weight: Weight, share: Share) -> Iterator[Slice]:
-        for part in self._parts(weight.name, share):
+        for part in self._parts(weight, share):
             packed = self._packed.get(weight.name)
             yield from packed.slices(part) if packed else [(self._stored[weight.name], part)]
 
-    def _parts(self, name: str, share: Share) -> Iterator[Share]:
-        if name in self._packed:
-            return self._cut(share, self._packed[name].shape, _PACKED_ELEMENTS)
-        return self._cut(share, self._stored[name].shape, _MAPPED_ELEMENTS)
+    def _parts(self, weight: Weight, share: Share) -> Iterable[Share]:
+        if _reorders_rows(weight):
+            return [(slice(0, weight.shape[0]), *share[1:])]
+        return self._cut(share, weight.shape, _PACKED_ELEMENTS if weight.name in self._packed else _MAPPED_ELEMENTS)
 
     def _cut(self, share: Share, shape: tuple[int, ...], mapped: int) -> Iterator[Share]:
         rows, step = share[0], max(1, (_SLICE_ELEMENTS if self._through else mapped) // math.prod(shape[1:]))
@@ -212,6 +211,15 @@ class FileWeights:
 
 def _count(share: Share) -> int:
     return math.prod(axis.stop - axis.start for axis in share)
+
+
+def _reorders_rows(weight: Weight) -> bool:
+    """A share of them then lies all over the tensor. Ordered columns are those of the weight's own format."""
+    return weight.order is not None and weight.split == 0
+
+
+def _picked(rows: _Rows, weight: Weight, share: Share) -> _Rows:
+    return rows[np.frombuffer(weight.order or b"", np.int32)[share[0]].tolist()] if _reorders_rows(weight) else rows
 
 
 def _widened(rows: Quantized, form: Format) -> Tensor:

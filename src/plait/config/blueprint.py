@@ -4,6 +4,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
 
 from plait.config.describe import describe
 from plait.config.drafter import Speculation, fitted, prediction_layer, read_wishes, settle
@@ -11,6 +14,7 @@ from plait.config.engine import EngineConfig
 from plait.config.memory import MemoryPlan, plan_memory
 from plait.config.source import ModelSource, find_model
 from plait.config.spec import ModelSpec
+from plait.config.splitting import check_split, divides
 from plait.config.support import choose_implementation
 from plait.protocol.errors import ConfigError
 
@@ -21,6 +25,7 @@ class Part:
     spec: ModelSpec
     fallback: str | None = None  # why transformers' layers serve it
     drafts: bool = False
+    ranks: int = 1  # that each hold a share of it
 
     def errors(self) -> AbstractContextManager[None]:
         """Says which model an error is about."""
@@ -44,8 +49,24 @@ class Blueprint:
 
     @property
     def memory(self) -> MemoryPlan:
-        spec = self.target.spec
-        return plan_memory(spec.layers, spec.dtype, self.drafter.spec.layers if self.drafter else ())
+        """Of each rank."""
+        target, *drafter = (part.spec.split(part.ranks).layers for part in self.parts)
+        return plan_memory(target, self.target.spec.dtype, *drafter)
+
+    @property
+    def recipe(self) -> "Recipe":
+        return Recipe(self.config, [(p.source.name, str(p.source.folder), p.source.on_hub) for p in self.parts])
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """All that another process needs to draw up the same blueprint."""
+
+    config: EngineConfig
+    sources: list[tuple[str, str, bool]]  # of the parts: the name, the folder, whether it is on the hub
+
+    def draw_up(self) -> Blueprint:
+        downloads = self.config.download_dir
+        return draw_up(self.config, [ModelSource(name, Path(at), hub, downloads) for name, at, hub in self.sources])
 
 
 def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprint:
@@ -60,7 +81,13 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
         )
     if wishes and spec.task != "generate":
         raise ConfigError(f"{source.name} does not generate, so it has no use for a drafter; leave those options out.")
+    if target.fallback and target.ranks > 1:
+        raise ConfigError(
+            f"{source.name} runs on transformers' layers ({target.fallback}), which plait cannot split; "
+            "leave out tp_size."
+        )
     if wishes is None or wishes.named == "NGRAM":
+        check_split(target.ranks, spec)
         return Blueprint(config, (target,), settle(wishes, spec, None) if wishes else None)
     with _about_the_drafter():
         part = target
@@ -84,7 +111,11 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
         if spec.quantization and spec.quantization.at_load and not (part.fallback or drafter.assists):
             # Or a draft model could be slower than its rounded target.
             drafter = replace(drafter, quantization=drafter.quantization or spec.quantization)
-        part = Part(source, fitted(drafter, spec), part.fallback, drafts=True)
+        drafter = fitted(drafter, spec)
+    # A draft model that is not made for its target may have other heads, and is then whole on every rank.
+    check_split(target.ranks, spec, [drafter] * bool(drafter.assists or drafter.follows))
+    ranks = target.ranks if divides(drafter, target.ranks) and not part.fallback else 1
+    part = Part(source, drafter, part.fallback, drafts=True, ranks=ranks)
     return Blueprint(config, (target, part), settle(wishes, spec, drafter))
 
 
@@ -94,7 +125,7 @@ def _part(source: ModelSource, config: EngineConfig) -> Part:
         logging.getLogger(__name__).warning(
             "%s can overflow float16 and then writes nonsense; use bfloat16.", spec.architecture
         )
-    return Part(source, spec, support.fallback)
+    return Part(source, spec, support.fallback, ranks=config.tp_size)
 
 
 @contextmanager

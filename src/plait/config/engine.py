@@ -13,7 +13,7 @@ from plait.config.flags import NAMES, option_of, translated, treatment_of
 from plait.config.logs import level_named, start_logging
 from plait.config.server import SERVER_OPTIONS
 from plait.protocol.errors import ConfigError, checked, shown, unknown_name
-from plait.protocol.limits import MAX_DRAFTS
+from plait.protocol.limits import MAX_DRAFTS, MOST_RANKS
 
 DTYPES = {"float16": "float16", "half": "float16", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 
@@ -45,6 +45,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_dtype: str = "auto"
     device: str = "auto"
     base_gpu_id: Annotated[int, Meta(ge=0, le=99)] = 0
+    tp_size: Annotated[int, Meta(ge=1, le=MOST_RANKS)] = 1
+    dist_timeout: Annotated[float, Meta(ge=1, le=1e6)] = 10  # seconds that a rank may be silent or keep others waiting
     load_format: str = "auto"
     json_model_override_args: str | dict[str, Any] = "{}"
     context_length: _Count | None = None

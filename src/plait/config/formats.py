@@ -1,11 +1,13 @@
 """The few packed forms in which plait keeps weights, however a checkpoint stores them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Code = Literal["int8", "int4", "fp8", "fp4"]  # the last two are E4M3 and E2M1
 BITS: dict[Code, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 FP8_MAX = 448.0
+SMALLEST_GROUP = 16
 PADDING = 128  # on a GPU, a packed row has a multiple of so many inputs
 
 
@@ -25,6 +27,11 @@ class Format:
         """Of one weight, with its share of the scale and the zero point."""
         return self.bits / 8 + (4 / (self.groups_per_word * self.group) if self.group else 0)
 
+    def from_input(self, first: int) -> "Format":
+        """For the columns from that one on. Groups that are cut there become smaller ones with the same scales."""
+        group = self.group and math.gcd(self.group, first)
+        return replace(self, group=group if has_kernels(group) else SMALLEST_GROUP)
+
     @property
     def groups_per_word(self) -> int:
         """Those whose scales and zero points share 32 bits on a GPU, where no word may reach past 128 inputs."""
@@ -37,4 +44,4 @@ HEAD_AT_LOAD = {"int8": AT_LOAD["int8"], "int4": AT_LOAD["int8"]}  # every logit
 
 
 def has_kernels(group: int) -> bool:
-    return group == 16 or group % 32 == 0
+    return group == SMALLEST_GROUP or group % 32 == 0

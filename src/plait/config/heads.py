@@ -22,14 +22,11 @@ class Heads:
     key_dim: int
     value_dim: int
 
+    def divides(self, ranks: int) -> bool:
+        return not (self.query % ranks or (self.kv % ranks and ranks % self.kv))
+
     def split(self, ranks: int) -> "Heads":
         """Each rank's share. With fewer KV heads than ranks, they are copied."""
-        if self.query % ranks or (self.kv % ranks and ranks % self.kv):
-            sizes = [n for n in range(1, 65) if not (self.query % n or (self.kv % n and n % self.kv))]
-            raise ConfigError(
-                f"tp_size {ranks} cannot split {self.query} query heads and {self.kv} KV heads: it must divide the "
-                f"first, and divide or be a multiple of the second; use {', '.join(map(str, sizes))}."
-            )
         return replace(self, query=self.query // ranks, kv=max(1, self.kv // ranks))
 
 

@@ -9,6 +9,7 @@ from plait.config.gpus import Gpu
 from plait.config.sizing import choose_limits, tables_leave_room, usable_bytes
 from plait.config.source import ModelSource
 from plait.config.spec import ModelSpec
+from plait.config.splitting import check_split
 from plait.config.weights import count_weights, stored_bytes
 from plait.protocol.errors import ConfigError
 
@@ -44,10 +45,11 @@ class Plan:
 
 
 def make_plan(spec: ModelSpec, config: EngineConfig, ranks: int, gpu: Gpu | None) -> Plan:
+    check_split(ranks, spec)
     weights, length = count_weights(spec), spec.context_length
     size = round(sum(stored_bytes(spec, own, ranks) for own in weights))
     tables = round(sum(stored_bytes(spec, own, ranks) for own in weights if own.role == "table"))
-    blueprint = Blueprint(config, (Part(ModelSource(config.model_path, spec.folder, False), spec.split(ranks)),))
+    blueprint = Blueprint(config, (Part(ModelSource(config.model_path, spec.folder, False), spec, ranks=ranks),))
     sequence = 0 if spec.assists else blueprint.memory.sequence_bytes(length)
     fit = _fit(blueprint, gpu, size - tables, tables, sequence) if gpu else None
     cost = Cost(spec, ranks)

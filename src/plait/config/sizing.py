@@ -2,12 +2,11 @@
 
 from msgspec.structs import replace
 
-from plait.config.blueprint import Blueprint
+from plait.config.blueprint import Blueprint, Part
 from plait.config.cost import Cost
 from plait.config.engine import EngineConfig
 from plait.config.memory import ITEM_BYTES, PAGE, MemoryPlan
 from plait.config.routing import expert_shape
-from plait.config.spec import ModelSpec
 from plait.config.weights import count_weights
 from plait.protocol.errors import ConfigError, size_text
 from plait.protocol.limits import (
@@ -53,7 +52,8 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
     usual_rows = min(_ROWS[gpu], (_ADAPTIVE_ROUND_TOKENS if drafts.adaptive else _ROUND_TOKENS) // drafts.nodes)
     kinds = _graphed_kinds(config)
     # A graph with its padding must take no longer than launching the step would.
-    launched = _LAUNCH_FLOPS * len(spec.layers) / Cost(spec).token_flops if gpu and True in kinds else 0
+    launch = _LAUNCH_FLOPS * len(spec.layers) * blueprint.target.ranks
+    launched = launch / Cost(spec).token_flops if gpu and True in kinds else 0
     graphed = max(bucket for bucket in PROMPT_BUCKETS if bucket <= max(launched, GRAPHED_PROMPTS))
     for divisor in _SHRINKING:
         chunk = config.chunked_prefill_size or _STEP_TOKENS[gpu] // divisor
@@ -75,7 +75,7 @@ def choose_limits(blueprint: Blueprint, *, gpu: bool, free: int, weights: int) -
         allowed = " within gpu_memory_utilization; raise that," if config.gpu_memory_utilization else ";"
         raise ConfigError(
             f"The model does not fit: {needs} leave no room for a cache in the {size_text(free)} that is free{allowed} "
-            "use a smaller model, free some memory, or lower chunked_prefill_size and context_length."
+            "use a smaller model, raise tp_size, free some memory, or lower chunked_prefill_size and context_length."
         )
     if chunk <= drafts.count(min(drafts.depth, 1)):
         raise ConfigError(
@@ -122,7 +122,7 @@ def _graphed_kinds(config: EngineConfig) -> tuple[bool, ...]:
 def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits) -> int:
     spec = blueprint.target.spec
     graphed = limits.graphed_tokens * (limits.graphed_tokens > GRAPHED_PROMPTS)  # large graphs keep their own space
-    numbers = max(_activations(part.spec, limits.step_tokens + graphed) for part in blueprint.parts)
+    numbers = max(_activations(part, limits.step_tokens + graphed) for part in blueprint.parts)
     kept = limits.rows * KEPT_STATES * spec.hidden_size if blueprint.parts[-1].spec.follows else 0
     activations = (numbers + kept) * ITEM_BYTES[spec.dtype]
     sampling = (limits.decode_tokens + SCORED_AT_ONCE) * spec.vocab_size * 16 * (spec.task == "generate")
@@ -133,19 +133,20 @@ def _working_bytes(blueprint: Blueprint, memory: MemoryPlan, limits: Limits) -> 
 
 def _widened_bytes(blueprint: Blueprint, limits: Limits) -> int:
     """For the largest quantized matrix, with its gate, which a large step widens; and again for the graphs of such."""
-    rounded = (own for part in blueprint.parts if part.spec.quantization for own in count_weights(part.spec))
-    largest = max((own.outputs * own.inputs for own in rounded if own.role in _DENSE), default=0)
+    rounded = [(own, p.ranks) for p in blueprint.parts if p.spec.quantization for own in count_weights(p.spec)]
+    largest = max((w.outputs * w.inputs // min(ranks, w.ways) for w, ranks in rounded if w.role in _DENSE), default=0)
     copies = sum(tokens >= WIDENED_FROM for tokens in (limits.step_tokens, limits.graphed_tokens))
     return copies * 2 * largest * ITEM_BYTES[blueprint.target.spec.dtype]
 
 
-def _activations(spec: ModelSpec, tokens: int) -> int:
+def _activations(part: Part, tokens: int) -> int:
     """The numbers that a step's largest block holds, beside the hidden states."""
-    widest = max(own.outputs for own in count_weights(spec) if own.role in _DENSE)
+    spec, ranks = part.spec, part.ranks
+    widest = max(own.outputs // min(ranks, own.ways) for own in count_weights(spec) if own.role in _DENSE)
     blocks = [tokens * 3 * widest]
     if routing := expert_shape(spec.fields):
-        blocks.append(tokens * (routing.slots * (routing.width + spec.hidden_size) + 4 * routing.choices))
+        blocks.append(tokens * (routing.slots * (routing.width // ranks + spec.hidden_size) + 4 * routing.choices))
     if latent := spec.latent:  # its expanded keys take room in the graphs' memory too
         made, each = latent.plain_dim + latent.value_dim, latent.plain_dim + 2 * latent.rotary_dim + latent.value_dim
-        blocks.append(spec.heads * (tokens * (2 * latent.rank + each) + 2 * EXPANDED_KEYS * made))
+        blocks.append(spec.heads // ranks * (tokens * (2 * latent.rank + each) + 2 * EXPANDED_KEYS * made))
     return max(blocks) + tokens * 6 * spec.hidden_size

@@ -7,15 +7,12 @@ import shutil
 import sys
 import threading
 import traceback
-from pathlib import Path
 from queue import SimpleQueue
 
 import msgspec
 import zmq
 
-from plait.config.blueprint import draw_up
 from plait.config.logs import start_logging
-from plait.config.source import ModelSource
 from plait.engine.process import Launch, open_socket
 from plait.protocol.messages import Command, Event, Ready
 from plait.runner.early import brief_spinning, collector_paused, wake_gpu
@@ -42,21 +39,20 @@ def main() -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     threading.Thread(target=receive, daemon=True).start()
     with collector_paused(), brief_spinning():
-        wake_gpu(launch.config.device)
+        wake_gpu(launch.recipe.config.device)
         from plait.engine.loop import run_engine  # slow, so only now that the parent is watched
 
-    events = open_socket(context, zmq.PUSH)
+    events, turn = open_socket(context, zmq.PUSH), threading.Lock()
     events.connect(f"ipc://{launch.socket_folder}/events")
 
     def send(event: Event) -> None:
         if isinstance(event, Ready):
             gc.freeze()  # or a full collection would walk all of torch in the middle of a step
-        events.send(msgspec.msgpack.encode(event))
+        with turn:  # the ranks' watchdog has a thread of its own
+            events.send(msgspec.msgpack.encode(event))
 
-    download_dir = launch.config.download_dir
-    sources = [ModelSource(name, Path(folder), on_hub, download_dir) for name, folder, on_hub in launch.sources]
     start_logging(logging.ERROR)  # the parent has given the blueprint's warnings
-    blueprint = draw_up(launch.config, sources)
+    blueprint = launch.recipe.draw_up()
     start_logging(launch.log_level)
     run_engine(blueprint, inbox, send, beside_server=True)
     threading.Event().wait()  # the parent ends this process once it has read why the loop did

@@ -10,9 +10,11 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from plait.config.blueprint import Blueprint
-from plait.protocol.messages import Command, Event, Stop, Submit
+from plait.protocol.messages import Command, Event, Failed, Stop, Submit
 from plait.runner.early import brief_spinning, wake_gpu
 from plait.runner.threads import release_team
+
+_LAST_SECONDS = 15  # for a failed engine's thread, which a hung device may never let go
 
 
 class Link(Protocol):
@@ -55,6 +57,7 @@ class ThreadLink:
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._wanted: Future[None] = Future()
+        self._failed = False
 
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         wake_gpu(blueprint.config.device)
@@ -63,8 +66,12 @@ class ThreadLink:
 
         from plait.engine.loop import run_engine
 
+        def send(event: Event) -> None:
+            self._failed |= isinstance(event, Failed)
+            deliver(event)
+
         def run() -> None:
-            run_engine(blueprint, self._inbox, deliver, self._wanted.result)
+            run_engine(blueprint, self._inbox, send, self._wanted.result)
             gc.collect()  # graphs and their owners refer to each other
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
@@ -84,4 +91,4 @@ class ThreadLink:
         self._wanted.cancel()
         self.send(Stop())
         if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+            self._thread.join(_LAST_SECONDS if self._failed else None)

@@ -19,8 +19,10 @@ from plait.protocol.messages import Command, Event, Failed, Flushed, Load, Progr
 from plait.protocol.request import Output
 from plait.runner.load import load_runner
 from plait.runner.runner import Runner
+from plait.runner.team import Team
 from plait.runner.threads import release_team, thread_count
 from plait.scheduler.scheduler import Scheduler
+from plait.state.ranks import ALONE
 
 _IDLE_SECONDS, _COMPILING_SECONDS = 0.25, 0.002
 
@@ -32,24 +34,43 @@ def run_engine(
     wait: Callable[[], None] = lambda: None,
     beside_server: bool = False,
 ) -> None:
-    try:
-        if (threads := thread_count(torch.get_num_threads(), beside_server)) != torch.get_num_threads():
-            torch.set_num_threads(threads)
-        runner = load_runner(blueprint, rehearsed=True, wait=wait)
-        core = core_for(runner, not blueprint.config.disable_radix_cache)
+    def lose(failure: Failed) -> None:
+        send(failure)
+        inbox.put(messages.Stop())
+
+    def run() -> None:
+        runner = load_runner(blueprint, rehearsed=True, wait=wait, ranks=team.gather(wait) if team else ALONE)
+        core = core_for(runner, not config.disable_radix_cache, team=team)
         send(Ready(runner.limits, str(runner.device)))
         with torch.inference_mode(), closing(core.guides):
             _serve(core, inbox, send)
+
+    config, usual, team = blueprint.config, torch.get_num_threads(), None
+    try:
+        if (threads := thread_count(usual, beside_server, ranks=config.tp_size)) != usual:
+            torch.set_num_threads(threads)
+        team = Team(blueprint, lose) if config.tp_size > 1 else None
+        run()
     except (ConfigError, CancelledError) as error:
         send(Failed(str(error), refused=True))
     except Exception as error:
-        logging.getLogger(__name__).exception("The engine failed.")
-        send(Failed(f"The engine failed with {type(error).__name__}: {error}"))
+        if not (team and team.explains(error)):
+            logging.getLogger(__name__).exception("The engine failed.")
+            send(Failed(f"The engine failed with {type(error).__name__}: {error}"))
+    finally:
+        if team:
+            team.close()
+            torch.set_num_threads(usual)
 
 
-def core_for(runner: Runner, share_prefixes: bool = True, clock: Callable[[], float] = time.perf_counter) -> Core:
-    cache = CacheManager(runner.arena.plan, runner.limits.slabs)
-    return Core(Scheduler(cache, runner.limits, share_prefixes), runner, clock, Guides(runner.device, runner.limits))
+def core_for(
+    runner: Runner,
+    share_prefixes: bool = True,
+    clock: Callable[[], float] = time.perf_counter,
+    team: Team | None = None,
+) -> Core:
+    scheduler = Scheduler(CacheManager(runner.arena.plan, runner.limits.slabs), runner.limits, share_prefixes)
+    return Core(scheduler, team.lead(runner) if team else runner, clock, Guides(runner.device, runner.limits))
 
 
 def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:

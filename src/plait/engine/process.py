@@ -2,9 +2,7 @@
 
 import logging
 import os
-import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,10 +12,10 @@ from tempfile import TemporaryDirectory
 import msgspec
 import zmq
 
-from plait.config.blueprint import Blueprint
-from plait.config.engine import EngineConfig
+from plait.config.blueprint import Blueprint, Recipe
 from plait.protocol.errors import ConfigError
 from plait.protocol.messages import Command, Event, Failed
+from plait.runner.children import describe_exit, start_module
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5
@@ -26,8 +24,7 @@ _EXIT_SECONDS = 5
 class Launch(msgspec.Struct, frozen=True):
     """The first line of the child's standard input. The child exits when that input closes."""
 
-    config: EngineConfig
-    sources: list[tuple[str, str, bool]]  # of the blueprint's parts: the name, the folder, whether it is on the hub
+    recipe: Recipe
     socket_folder: str
     log_level: int
 
@@ -50,13 +47,10 @@ class ProcessLink:
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         if len(os.fsencode(self._folder.name)) + len("/commands") > zmq.IPC_PATH_MAX_LEN:
             raise ConfigError("The temporary folder's path is too long for a socket; set TMPDIR to a shorter one.")
-        # -P keeps the working folder off the import path. In its own session, Ctrl-C reaches only the parent.
-        command = [sys.executable, "-P", "-m", "plait.engine.child"]
-        child = self.child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        child = self.child = start_module("plait.engine.child", stdin=subprocess.PIPE, start_new_session=True)
         assert child.stdin is not None
-        sources = [(part.source.name, str(part.source.folder), part.source.on_hub) for part in blueprint.parts]
         level = logging.getLogger("plait").getEffectiveLevel()
-        child.stdin.write(msgspec.json.encode(Launch(blueprint.config, sources, self._folder.name, level)))
+        child.stdin.write(msgspec.json.encode(Launch(blueprint.recipe, self._folder.name, level)))
         child.stdin.write(b"\n")
         child.stdin.flush()
         self._threads = [
@@ -118,13 +112,7 @@ class ProcessLink:
                 deliver(event)
                 silence = 0.0
             elif child.poll() is not None:
-                return Failed(_describe_exit(child.returncode))
+                return Failed(f"The engine's process {describe_exit(child.returncode)}; restart the server.")
             else:
                 silence += _POLL_SECONDS
         return Failed(f"The engine made no progress for {self._watchdog_seconds:g} seconds; restart the server.")
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "The engine's process was killed, perhaps for lack of memory; free some and restart the server."
-    return f"The engine's process ended with status {status}; restart the server."

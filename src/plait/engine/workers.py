@@ -1,20 +1,18 @@
 """The step loop's end of a mask worker, and the memory that it shares with all of them."""
 
 import os
-import subprocess
 import sys
 import tempfile
 from multiprocessing import Pipe
-from pathlib import Path
 from typing import IO
 
 import msgspec
 import torch
 
-import plait
 from plait.ops.types import Masks
 from plait.protocol.masking import Opening, Order, Report, mask_views
 from plait.protocol.messages import Vocabulary
+from plait.runner.children import start_module
 from plait.state.transfer import shared
 from plait.text.masker import readable
 
@@ -63,11 +61,11 @@ class Worker:
         self._started, self._spin = False, spin_ms / 1000
         self._connection, theirs = Pipe()
         files = [theirs.fileno(), board.vocabulary_file.fileno(), board.file.fileno()]
-        command = [sys.executable, "-P", "-m", "plait.text.masker", *map(str, [*files, board.samples, spin_ms])]
-        paths = [os.environ.get("PYTHONPATH"), str(Path(plait.__file__).parents[1])]  # which a script may have added
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), "OPENBLAS_NUM_THREADS": "1"}
+        arguments, variables = [*files, board.samples, spin_ms], {"OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self._process = subprocess.Popen(command, pass_fds=files, env=variables, start_new_session=True)
+            self._process = start_module(
+                "plait.text.masker", arguments, variables, pass_fds=files, start_new_session=True
+            )
 
     @property
     def ready(self) -> bool:

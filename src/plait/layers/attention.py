@@ -7,6 +7,7 @@ from plait.config.rope import Rope
 from plait.config.states import Borrowed, Recurrent, SharedFrom, Windowed, stored_state
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.splits import Cut
 from plait.layers.weights import Weight
 from plait.ops.types import Attend
 from plait.protocol.limits import SLACK
@@ -61,7 +62,7 @@ class Attention:
         weights += [projection(kit, f"{name}.{part}", state.heads * dim, dim) for part in others]
         self._qkv = Expand(kit, weights, around.before, bias=args.qkv_bias)
         self._heads = [width // dim for width in self._qkv.widths]
-        self._out = Contract(kit, f"{name}.o_proj", spec.heads * dim, around, bias=args.output_bias, unit=dim)
+        self._out = Contract(kit, f"{name}.o_proj", spec.heads * dim, around, Cut(dim), bias=args.output_bias)
         self._attend = Attend(
             scale=args.scale or dim**-0.5,
             rotary=rotary,

@@ -10,6 +10,7 @@ from torch import Tensor
 from plait.config.states import DeltaShape
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.splits import Cut
 from plait.layers.weights import Weight
 from plait.ops.types import Delta, Norm
 from plait.state.context import StepContext
@@ -57,7 +58,7 @@ class GatedDelta:
         self._in = _by_head(kit, name, around, shape) if by_head else Expand(kit, weights, around.before)
         taps = kit.load(by_section(Weight(f"{name}.conv1d.weight", (shape.channels, 1, shape.taps), 0)))
         self._taps = taps.permute(1, 2, 0).contiguous()  # [1, taps, channels]
-        out = Contract(kit, f"{name}.out_proj", values, around, unit=shape.value_dim)
+        out = Contract(kit, f"{name}.out_proj", values, around, Cut(shape.value_dim))
         self._rule = _Rule(kit, name, layer, shape, norms(f"{name}.norm", shape.value_dim), out)
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:
@@ -102,7 +103,7 @@ class DynamicDelta:
             return kit.load([rows]).view(-1, shape.taps, *inputs).transpose(0, 1).contiguous().flatten(0, 1)
 
         self._tap_weight, self._tap_bias = kit.pack(tap_by_tap("weight", seeds)), tap_by_tap("bias")
-        out = Contract(kit, f"{name}.o_proj", shape.channels, around, unit=shape.value_dim)
+        out = Contract(kit, f"{name}.o_proj", shape.channels, around, Cut(shape.value_dim))
         self._rule = _Rule(kit, name, layer, shape, norms(f"{name}.o_norm", shape.value_dim), out)
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:

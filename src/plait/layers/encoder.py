@@ -10,6 +10,7 @@ from plait.config.pooling import Dense
 from plait.layers.head import Head
 from plait.layers.kit import Kit
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.splits import Cut, cut_of
 from plait.layers.vocabulary import Embedding
 from plait.layers.weights import Weight
 from plait.ops.types import LayerNorm
@@ -57,10 +58,12 @@ class _Layer:
         self._ops, self._activation, self._dim = kit.ops, activation_of(spec.fields), spec.hidden_size // spec.heads
         parts = (f"{name}.attention.self.{part}" for part in ("query", "key", "value"))
         self._qkv = Expand(kit, [projection(kit, part, spec.hidden_size, self._dim) for part in parts], None, bias=True)
-        self._out = Contract(kit, f"{name}.attention.output.dense", spec.hidden_size, plain, bias=True, unit=self._dim)
+        self._out = Contract(kit, f"{name}.attention.output.dense", spec.hidden_size, plain, Cut(self._dim), bias=True)
         inner = spec.fields.size("intermediate_size", "hidden_dim")
-        self._up = Expand(kit, [projection(kit, f"{name}.intermediate.dense", inner)], None, bias=True)
-        self._down = Contract(kit, f"{name}.output.dense", inner, plain, bias=True)
+        cut = cut_of(kit, inner, f"{name}.output.dense.weight")
+        up = projection(kit, f"{name}.intermediate.dense", inner, cut.unit, cut.order)
+        self._up = Expand(kit, [up], None, bias=True)
+        self._down = Contract(kit, f"{name}.output.dense", inner, plain, cut, bias=True)
         self._norms = _layer_norm(kit, f"{name}.attention.output"), _layer_norm(kit, f"{name}.output")
 
     def attend(self, x: Tensor, context: StepContext) -> Tensor:

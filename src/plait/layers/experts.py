@@ -7,8 +7,10 @@ from torch import Tensor
 
 from plait.config.routing import Routing
 from plait.layers.kit import Kit
+from plait.layers.splits import can_cut_inputs, cut_of
 from plait.layers.weights import Weight
 from plait.ops.types import Activation, Clamp, Mixture, Norm, Router
+from plait.protocol.errors import ConfigError
 from plait.state.context import StepContext
 
 _HALVES = ("gate_proj", "up_proj")
@@ -77,8 +79,12 @@ class Experts:
         return self.onto(x, x, context)
 
     def onto(self, x: Tensor, residual: Tensor | None, context: StepContext) -> Tensor:
+        return self.onto_part(x, residual if self._leads else None, context)
+
+    def onto_part(self, x: Tensor, part: Tensor | None, context: StepContext) -> Tensor:
+        """`part` is this rank's term of what the result is added to."""
         first, *others = self._mixtures
-        total = self._ops.experts(x, context.batch.places[0], first, residual if self._leads else None)
+        total = self._ops.experts(x, context.batch.places[0], first, part)
         for mixture in others:
             total = self._ops.experts(x, context.batch.places[0], mixture, total)
         return self._reduce(total)
@@ -96,10 +102,11 @@ def _apart(router: Router) -> tuple[Router, Router]:
 
 def _can_stack(kit: Kit, routed: str, shared: str, routing: Routing) -> bool:
     """Whether the shared MLP can be cut into more experts like the routed ones."""
+    if (uneven := routing.shared_width % routing.width) and kit.ranks.count > 1:
+        return False
     for part in (*_HALVES, "down_proj"):
         if (form := kit.format_of(f"{shared}.{part}.weight")) != kit.format_of(f"{routed}.{part}.weight"):
             return False
-        uneven = routing.shared_width % routing.width
         if form and kit.source.formats is not None and (form.order or uneven or routing.width % (form.group or 1)):
             return False
     return True
@@ -109,20 +116,21 @@ def _mixture(
     kit: Kit, router: Router, mlps: list[_Part], norm: Norm | None, gate: Activation | Clamp, bias: bool
 ) -> Mixture:
     each, hidden = router.routing.width, kit.spec.hidden_size
-    [width] = kit.heights([Weight("", (each,), 0)])
     gate_up: list[Weight | int] = []
-    down = []
+    down, biases = [], []
     for mlp, whole, first in mlps:
-        rows = Weight("", (whole, hidden), 0, section=range(first, min(first + each, whole)))
-        [own] = kit.heights([rows])  # a shared MLP's last part may be narrower
+        section, cut = range(first, min(first + each, whole)), cut_of(kit, each, last := f"{mlp}.down_proj.weight")
+        down.append(columns := Weight(last, (hidden, whole), 1, cut.unit, section, cut.order))
+        if cut.unit == 1 and (each < kit.ranks.count or (kit.source.formats and not can_cut_inputs(kit, columns))):
+            raise ConfigError(f"{mlp} is {each} wide, too little for {kit.ranks.count} ranks; lower tp_size.")
         for part in _HALVES:
-            gate_up += [replace(rows, name=f"{mlp}.{part}.weight"), width - own]
-        down.append(replace(rows, name=f"{mlp}.down_proj.weight", shape=(hidden, whole), split=1))
+            rows = replace(columns, name=f"{mlp}.{part}.weight", shape=(whole, hidden), split=0)
+            gate_up += [rows, each - len(section)]  # a shared MLP's last part may be narrower
+            biases.append(replace(rows, name=f"{mlp}.{part}.bias", shape=(whole,)))
     first_half = kit.matrix(gate_up, "block", gated=True, stack=len(mlps))
     mixture = Mixture(router, first_half, kit.matrix(down, "block", stack=len(mlps)), gate, norm)
     if not bias:
         return mixture
-    biases = [Weight(f"{mlp}.{part}.bias", (whole,), 0) for mlp, whole, _ in mlps for part in _HALVES]
-    last = kit.load([Weight(f"{mlp}.down_proj.bias", (hidden,)) for mlp, _, _ in mlps]).view(len(mlps), -1)
-    once = last if kit.ranks.index == 0 else None
+    added = kit.load([Weight(f"{mlp}.down_proj.bias", (hidden,)) for mlp, _, _ in mlps]).view(len(mlps), -1)
+    once = added if kit.ranks.index == 0 else None
     return replace(mixture, gate_up_bias=kit.load(biases).view(len(mlps), -1), down_bias=once)

@@ -18,7 +18,7 @@ from plait.layers.weights import Weight, WeightSource
 from plait.ops.interface import Ops
 from plait.ops.types import Matrix, Norm, Quantized
 from plait.protocol.errors import ConfigError
-from plait.state.ranks import Ranks
+from plait.state.ranks import ALONE, Ranks
 from plait.state.transfer import pinned
 
 Role = Literal["block", "head", "small"]  # of a matrix; the last are never rounded at load
@@ -42,8 +42,12 @@ class Kit:
 
     @property
     def reduce(self) -> Callable[[Tensor], Tensor]:
-        """Sums every rank's part. A collective is no op, so a tape pauses for it."""
-        return self.ranks.reduce if self.ranks.count == 1 else partial(self.ops.pause, self.ranks.reduce)
+        """Sums every rank's part."""
+        return self.together(self.ranks.reduce)
+
+    def together(self, work: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """For what only ranks need to do to a tensor: it is no op, so a tape pauses for it. One alone skips it."""
+        return (lambda x, *_: x) if self.ranks is ALONE else partial(self.ops.pause, work)
 
     def heights(self, weights: Sequence[Weight]) -> list[int]:
         """The first axis of this rank's share of each."""
@@ -60,8 +64,13 @@ class Kit:
     def fill(self, target: Tensor, weight: Weight) -> None:
         self.source.fill(target, weight, weight.share(self.ranks))
 
+    def pass_over(self, weight: Weight) -> None:
+        """Another rank has all of it. It is still asked for, so that the checkpoint is known to hold it."""
+        nothing = slice(0, 0), *(slice(0, size) for size in weight.shape[1:])
+        self.source.fill(torch.empty(0, *weight.shape[1:], dtype=self.dtype, device=self.device), weight, nothing)
+
     def table(self, weight: Weight) -> Tensor:
-        """A lookup table, whole. A CPU reads it from its file, in the file's type."""
+        """A lookup table that is not split. A CPU reads it from its file, in the file's type."""
         if self.device.type == "cpu" and (mapped := self.source.mapped(weight)) is not None:
             return mapped
         if not self.pins_tables:
@@ -94,11 +103,17 @@ class Kit:
             return None
         return quantization.head_format if role == "head" else quantization.format_of(name)
 
+    def _share_format(self, weight: Weight, role: Role) -> Format | None:
+        form = self.format_of(weight.name, role)
+        if form is None or weight.split != 1 or self.source.formats is None:
+            return form
+        return replace(form, order=None if weight.order else form.order).from_input(weight.share(self.ranks)[1].start)
+
     def matrix(
         self, weights: Sequence[Weight | int], role: Role = "small", *, gated: bool = False, stack: int = 0
     ) -> Matrix:
         """The weights' `Rows`, for ops alone to read, perhaps as a `stack` of equal matrices."""
-        pieces = [w if isinstance(w, int) else replace(w, format=self.format_of(w.name, role)) for w in weights]
+        pieces = [w if isinstance(w, int) else replace(w, format=self._share_format(w, role)) for w in weights]
         rows = Rows(pieces, self.ranks, stack or 1)
         shape = (stack, rows.height // stack, rows.width) if stack else (rows.height, rows.width)
         plain = rows.plain(self.source, self.dtype, self.device)
@@ -106,7 +121,7 @@ class Kit:
         if rows.format and self.source.formats is not None:
             slices = rows.packed(self.source, self.dtype)
         elif (form := rows.format) and self.device.type != "meta":
-            slices = (self.ops.quantize(part, form) for part in plain)
+            slices = rows.rounded(plain, lambda part: self.ops.quantize(part, form))
         if self.device.type == "meta":  # a survey only wants to be asked
             deque(slices, 0)
             return torch.empty(shape, dtype=self.dtype, device=self.device)

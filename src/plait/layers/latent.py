@@ -7,6 +7,7 @@ from torch import Tensor
 from plait.config.rope import latent_sharpening
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.splits import Cut
 from plait.layers.weights import Weight
 from plait.ops.types import Attend, Latent, Norm
 from plait.protocol.errors import ConfigError
@@ -46,7 +47,7 @@ class LatentAttention:
         latents = Weight(f"{name}.kv_a_proj_with_mqa.weight", (shape.state.head_dim, spec.hidden_size))
         self._in = Expand(kit, [queries, latents], around.before, bias=bias)
         self._out = Contract(
-            kit, f"{name}.o_proj", spec.heads * shape.value_dim, around, bias=bias, unit=shape.value_dim
+            kit, f"{name}.o_proj", spec.heads * shape.value_dim, around, Cut(shape.value_dim), bias=bias
         )
         scale = gains[0] * latent_sharpening(fields) * self._dim**-0.5
         self._layer = Latent(

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from plait.layers.kit import Kit
+from plait.layers.splits import Cut, SideBySide, can_cut_inputs, cut_of
 from plait.layers.weights import Weight
 from plait.ops.types import Activation, Norm
 
 
-def projection(kit: Kit, name: str, outputs: int, unit: int = 1) -> Weight:
+def projection(kit: Kit, name: str, outputs: int, unit: int = 1, order: bytes | None = None) -> Weight:
     """A matrix that reads the hidden state."""
-    return Weight(f"{name}.weight", (outputs, kit.spec.hidden_size), 0, unit)
+    return Weight(f"{name}.weight", (outputs, kit.spec.hidden_size), 0, unit, order=order)
 
 
 class Expand:
@@ -59,21 +60,39 @@ class Around:
 
 
 class Contract:
-    """A projection back to the hidden state, added to the residual, which it uses up."""
+    """A projection back to the hidden state, added to the residual, which it uses up.
 
-    def __init__(self, kit: Kit, name: str, inputs: int, around: Around, *, bias: bool = False, unit: int = 1) -> None:
+    A quantized one that cannot be cut where its inputs are is split by outputs, at the cost of gathering the inputs.
+    """
+
+    def __init__(self, kit: Kit, name: str, inputs: int, around: Around, cut: Cut, *, bias: bool = False) -> None:
         self._ops, self._reduce, self._leads, self._around = kit.ops, kit.reduce, kit.ranks.index == 0, around
-        self._weight = kit.matrix([Weight(f"{name}.weight", (kit.spec.hidden_size, inputs), 1, unit)], "block")
-        self._bias = kit.load([Weight(f"{name}.bias", (kit.spec.hidden_size,))]) if bias else None
+        self._hidden = hidden = kit.spec.hidden_size
+        weight = Weight(f"{name}.weight", (hidden, inputs), 1, cut.unit, order=cut.order)
+        self._all_inputs = None if can_cut_inputs(kit, weight) else SideBySide(kit, weight)
+        if self._all_inputs:
+            weight = Weight(weight.name, weight.shape, 0, cut_of(kit, hidden).unit)
+        self._weight, self._outputs = kit.matrix([weight], "block"), weight.share(kit.ranks)[0]
+        biases = Weight(f"{name}.bias", (hidden,), 0 if self._all_inputs else None, weight.unit)
+        self._bias = kit.load([biases]) if bias else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         after = self._around.after
-        if self._leads:  # the bias and the residual must enter the sum once
-            part = self._ops.linear(x, self._weight, self._bias, residual=None if after else residual)
-        else:
-            part = self._ops.linear(x, self._weight)
-        total = self._reduce(part)
+        total = self._reduce(self.part(x, None if after else residual))
         return self._ops.norm(total, after, residual=residual, scale=self._around.scale) if after else total
+
+    def part(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """This rank's term of the sum, which the bias and the residual enter once."""
+        ops, residual = self._ops, residual if self._leads else None
+        if self._all_inputs is None:
+            return ops.linear(x, self._weight, self._bias if self._leads else None, residual=residual)
+        part: Tensor = ops.pause(self._placed, ops.linear(self._all_inputs(x), self._weight, self._bias), residual)
+        return part
+
+    def _placed(self, outputs: Tensor, residual: Tensor | None) -> Tensor:
+        part = outputs.new_zeros(len(outputs), self._hidden) if residual is None else residual
+        part[:, self._outputs] += outputs
+        return part
 
 
 class Join:

@@ -3,6 +3,7 @@ from torch import Tensor
 from plait.config.activation import Activation
 from plait.layers.kit import Kit
 from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.splits import cut_of
 from plait.state.context import StepContext
 
 
@@ -13,12 +14,17 @@ class GatedMLP:
         self, kit: Kit, name: str, around: Around, gate: Activation, *, width: int | None = None, bias: bool = False
     ) -> None:
         width = width or kit.spec.fields.size("intermediate_size")
-        halves = [projection(kit, f"{name}.{half}", width) for half in ("gate_proj", "up_proj")]
+        cut = cut_of(kit, width, f"{name}.down_proj.weight")
+        halves = [projection(kit, f"{name}.{half}", width, cut.unit, cut.order) for half in ("gate_proj", "up_proj")]
         self._gate_up = Expand(kit, halves, around.before, bias=bias, gate=gate)
-        self._down = Contract(kit, f"{name}.down_proj", width, around, bias=bias)
+        self._down = Contract(kit, f"{name}.down_proj", width, around, cut, bias=bias)
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:
         return self.onto(x, x)
 
     def onto(self, x: Tensor, residual: Tensor) -> Tensor:
         return self._down(self._gate_up(x), residual)
+
+    def part(self, x: Tensor) -> Tensor:
+        """This rank's term of the block's result, for a later block to add its own to."""
+        return self._down.part(self._gate_up(x), x)

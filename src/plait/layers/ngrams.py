@@ -7,9 +7,9 @@ from torch import Tensor
 
 from plait.config.families.longcat_flash import GramShape
 from plait.layers.kit import Kit
-from plait.layers.vocabulary import LOUD
+from plait.layers.vocabulary import LOUD, Embedding
 from plait.layers.weights import Weight
-from plait.ops.types import Grams, Matrix
+from plait.ops.types import Grams
 from plait.state.context import StepContext
 
 
@@ -24,17 +24,18 @@ def hash_factors(shape: GramShape, vocabulary: int) -> list[list[int]]:
 class NgramEmbedding:
     """Ranks take whole tables."""
 
-    def __init__(self, kit: Kit, name: str, shape: GramShape, words: Matrix) -> None:
+    def __init__(self, kit: Kit, name: str, shape: GramShape, words: Embedding) -> None:
         hidden, count = kit.spec.hidden_size, len(shape.heights)
-        self._ops, self._reduce, self._leads, self._words = kit.ops, kit.reduce, kit.ranks.index == 0, words
+        self._ops, self._reduce, self._words = kit.ops, kit.reduce, words
         [own], width = Weight(name, (count,), 0).share(kit.ranks), hidden // count
         rows = partial(Weight, deviation=LOUD * count, lookup=True)
-        tables = tuple(
-            kit.table(rows(f"{name}.embedders.{table}.weight", (shape.heights[table], width)))
-            for table in range(count)[own]
-        )
-        projections = [Weight(f"{name}.post_projs.{table}.weight", (hidden, width)) for table in range(count)[own]]
-        self._projection = kit.pack(kit.load(projections).view(-1, hidden, width).transpose(0, 1).flatten(1))
+        stored = [rows(f"{name}.embedders.{at}.weight", (height, width)) for at, height in enumerate(shape.heights)]
+        projections = [Weight(f"{name}.post_projs.{at}.weight", (hidden, width)) for at in range(count)]
+        for weights in (stored, projections):
+            for weight in weights[: own.start] + weights[own.stop :]:
+                kit.pass_over(weight)
+        tables = tuple(map(kit.table, stored[own]))
+        self._projection = kit.pack(kit.load(projections[own]).view(-1, hidden, width).transpose(0, 1).flatten(1))
         numbers = (
             [table.data_ptr() for table in tables],
             shape.heights[own],
@@ -45,6 +46,6 @@ class NgramEmbedding:
 
     def __call__(self, context: StepContext) -> Tensor:
         ops, batch = self._ops, context.batch
-        word = ops.gather(self._words, batch.ids, self._grams.scale) if self._leads else None
+        word = self._words.part(batch.ids, self._grams.scale)
         found = ops.ngrams(batch, context.table, self._grams)
         return self._reduce(ops.linear(found, self._projection, residual=word))

@@ -1,6 +1,6 @@
 """Brings several weights together as the rows of one matrix, a slice at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -47,6 +47,17 @@ class Rows:
 
     def packed(self, source: WeightSource, dtype: torch.dtype) -> Iterator[Quantized]:
         return (rows for own in self._weights for rows in source.read(own, own.share(self._ranks), dtype))
+
+    def rounded(self, plain: Iterator[Tensor], quantize: Callable[[Tensor], Quantized]) -> Iterator[Quantized]:
+        """To the same numbers as on one rank: where ranks share a row that has one scale, its largest sets that."""
+        if self._ranks.count == 1 or self._weights[0].split != 1 or self.format != Format("fp8"):
+            yield from map(quantize, plain)
+            return
+        parts = list(plain)
+        tops = self._ranks.gather(torch.cat([part.abs().amax(1, keepdim=True) for part in parts])).amax(0)
+        for part, top in zip(parts, tops.split([len(part) for part in parts]), strict=True):
+            rows = quantize(torch.cat([part, top], dim=1))
+            yield replace(rows, codes=rows.codes[:, :-1], group=self.width, inputs=self.width)
 
     def plain(self, source: WeightSource, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
         """In slices of one height, wherever a piece ends."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from plait.layers.kit import Kit
+from plait.layers.splits import SideBySide, cut_of
 from plait.layers.weights import Weight
 from plait.protocol.errors import ConfigError
 
@@ -19,16 +20,33 @@ class Embedding:
     def __init__(
         self, kit: Kit, name: str, width: int, scale: float = 1.0, twin: str | None = None, head: bool = False
     ) -> None:
-        """If it is also the `head`, it is kept once, in the form that a product reads."""
-        self._gather = kit.ops.gather
+        """If it is also the `head`, it is kept once, in the form that a product reads. Ranks split its rows."""
+        self._gather, self._reduce = kit.ops.gather, kit.reduce
+        self._own_ids, self._own_rows = kit.together(self._localized), kit.together(self._masked)
         self._scale = torch.tensor(scale, dtype=kit.dtype).item()  # models were trained with it rounded
-        weight = Weight(f"{name}.weight", (kit.spec.vocab_size, width), twin=twin)
+        weight = replace(_by_token(kit, f"{name}.weight", width), twin=twin)
+        self._held = weight.share(kit.ranks)[0]
         weight = replace(weight, deviation=LOUD / scale) if kit.spec.routing and not twin else weight
         form = kit.format_of(weight.name, "head")  # rows cannot be looked up where the columns have an order
         self.table = kit.matrix([weight], "head") if head and not (form and form.order) else kit.load([weight])
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return self._gather(self.table, ids, self._scale)
+        return self._reduce(self.part(ids, self._scale))
+
+    def part(self, ids: Tensor, scale: float) -> Tensor:
+        """With zeros for the rows that other ranks hold."""
+        own = self._own_ids(ids)
+        return self._own_rows(self._gather(self.table, own, scale), own, ids)
+
+    def _localized(self, ids: Tensor) -> Tensor:
+        return ids.sub(self._held.start).clamp_(0, self._held.stop - self._held.start - 1)
+
+    def _masked(self, rows: Tensor, own: Tensor, ids: Tensor) -> Tensor:
+        return rows.masked_fill_((own + self._held.start != ids)[:, None], 0)
+
+
+def _by_token(kit: Kit, name: str, width: int) -> Weight:
+    return Weight(name, (kit.spec.vocab_size, width), 0, cut_of(kit, kit.spec.vocab_size).unit)
 
 
 class Vocabulary:
@@ -44,12 +62,13 @@ class Vocabulary:
         self.embed = Embedding(
             kit, "model.embed_tokens", spec.hidden_size, scale, twin, tied and spec.task == "generate"
         )
-        head = Weight(HEAD, (spec.vocab_size, spec.hidden_size))
+        head = _by_token(kit, HEAD, spec.hidden_size)
+        self._all_logits = SideBySide(kit, head)
         self._head = self.embed.table if tied or spec.task != "generate" else kit.matrix([head], "head")
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._ops.linear(hidden, self._head)
-        return logits if self._cap is None else self._ops.cap(logits, self._cap)
+        return self._all_logits(logits if self._cap is None else self._ops.cap(logits, self._cap))
 
 
 class ClusteredHead:

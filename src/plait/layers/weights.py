@@ -21,6 +21,7 @@ class Weight:
     split: int | None = None  # the axis that is divided; None: every rank has a copy
     unit: int = 1  # entries of that axis that stay together; with fewer units than ranks, units are copied
     section: range | None = None  # of that axis, where the tensor is several weights in one
+    order: bytes | None = None  # int32; in which that axis is taken, if not in the checkpoint's
     neutral: float | None = None  # its value among random weights, if it is a norm's or a scale
     deviation: float = 0.02  # of its numbers otherwise
     ordering: bool = False  # it holds each of its indices once
@@ -32,12 +33,19 @@ class Weight:
         """This rank's part."""
         index = [slice(0, size) for size in self.shape]
         if self.split is not None:
-            whole = self.section or range(self.shape[self.split])
-            units = len(whole) // self.unit
-            first = ranks.index * units // ranks.count
-            end = max((ranks.index + 1) * units // ranks.count, first + 1)
-            index[self.split] = slice(whole.start + first * self.unit, whole.start + end * self.unit)
+            own = self._span(ranks.index, ranks.count)
+            index[self.split] = slice(own.start, own.stop)
         return tuple(index)
+
+    def spans(self, ranks: int) -> list[range]:
+        """Each rank's entries of the axis that is divided."""
+        return [self._span(rank, ranks) for rank in range(ranks)]
+
+    def _span(self, rank: int, ranks: int) -> range:
+        whole = self.section or range(self.shape[self.split or 0])
+        units = -(-len(whole) // self.unit)
+        first = rank * units // ranks
+        return whole[first * self.unit : max((rank + 1) * units // ranks, first + 1) * self.unit]
 
 
 class WeightSource(Protocol):

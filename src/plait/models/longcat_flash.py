@@ -21,7 +21,7 @@ def build(kit: Kit) -> Decoder:
     spec, norms, vocabulary = kit.spec, Norms.of(kit), Vocabulary(kit)
     assert spec.routing
     shape = gram_shape(spec.fields, spec.vocab_size, spec.hidden_size)
-    embed = NgramEmbedding(kit, "model.ngram_embeddings", shape, vocabulary.embed.table) if shape else None
+    embed = NgramEmbedding(kit, "model.ngram_embeddings", shape, vocabulary.embed) if shape else None
     layers = [
         (_Layer(kit, layer, norms, rotary), lambda x, context: x) for layer, rotary in enumerate(rotary_tables(kit))
     ]
@@ -59,4 +59,4 @@ class _Layer:
         x = self._attentions[0](x, context)
         shortcut = self._ops.norm(x, self._norm)
         x = self._attentions[1](self._mlps[0].onto(shortcut, x), context)
-        return self._experts.onto(shortcut, self._mlps[1](x, context), context)
+        return self._experts.onto_part(shortcut, self._mlps[1].part(x), context)

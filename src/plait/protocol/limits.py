@@ -3,6 +3,7 @@
 import msgspec
 
 MAX_DRAFTS = 62  # a verify row's ancestors fit one signed 64-bit mask
+MOST_RANKS = 64
 SLACK = 2 * (MAX_DRAFTS + 2)  # positions past a request's end that steps already queued may still reach
 GRAPHED_DECODES = 512  # tokens; above this a step is bound by arithmetic, and no draft is cheap
 GRAPHED_PROMPTS = 1536  # tokens, and more where layers are so small that the host cannot launch them fast enough

@@ -1,5 +1,6 @@
 """Choosing the device, measuring its free memory, and placing lookup tables by that."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -7,8 +8,9 @@ import psutil
 import torch
 
 from plait.config.blueprint import Blueprint
-from plait.config.sizing import tables_leave_room
-from plait.protocol.errors import ConfigError, size_text
+from plait.config.engine import EngineConfig
+from plait.config.sizing import tables_leave_room, usable_bytes
+from plait.protocol.errors import ConfigError, size_text, unknown_name
 
 _HOST_SPARE = 4 << 30  # beside pinned tables, for reading weights and compiling kernels
 _CGROUP_FILES = (
@@ -19,9 +21,8 @@ _CGROUP_FILES = (
 
 def choose_device(name: str) -> torch.device:
     """Also makes a GPU the calling thread's current one."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if (index := _gpu_index(name)) is None:
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
     if index >= (count := torch.cuda.device_count()):
         raise ConfigError(
             f"The device {name} was asked for, but torch {torch.__version__} sees {count} GPUs; "
@@ -31,6 +32,36 @@ def choose_device(name: str) -> torch.device:
         raise ConfigError(f"{torch.cuda.get_device_name(index)} is older than the kernels allow; use the device cpu.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def shares_a_gpu() -> str:
+    """If all ranks are to run on one GPU, over which library. That is slow, and serves only to check a split."""
+    if (library := os.environ.get("PLAIT_RANKS_SHARE_GPU", "")) not in ("", "gloo", "nccl"):
+        raise ConfigError(unknown_name("PLAIT_RANKS_SHARE_GPU", library, ("gloo", "nccl")))
+    return library
+
+
+def rank_device(config: EngineConfig, rank: int) -> torch.device:
+    """The ranks take the GPUs in turn, from the one that the config names."""
+    if (first := _gpu_index(config.device)) is None or config.tp_size == 1 or shares_a_gpu():
+        return choose_device(config.device)
+    if (end := first + config.tp_size) > (count := torch.cuda.device_count()):
+        raise ConfigError(
+            f"tp_size {config.tp_size} needs the GPUs {first} to {end - 1}, but torch sees {count}; "
+            "lower it, or check CUDA_VISIBLE_DEVICES and base_gpu_id."
+        )
+    return choose_device(f"cuda:{first + rank}")
+
+
+def _gpu_index(name: str) -> int | None:
+    on_cpu = name == "cpu" or (name == "auto" and not torch.cuda.is_available())
+    return None if on_cpu else int(name.partition(":")[2] or 0)
+
+
+def usable_share(config: EngineConfig, device: torch.device) -> int:
+    """The bytes that one rank may take of the device's."""
+    sharing = config.tp_size if device.type == "cpu" or shares_a_gpu() else 1
+    return usable_bytes(config, free_bytes(device), total_bytes(device)) // sharing
 
 
 def free_bytes(device: torch.device) -> int:
@@ -60,11 +91,11 @@ def table_home(
         return "device" if blueprint.config.load_format == "dummy" else "mapped"
     if tables_leave_room(tables, room):
         return "device"
-    if tables + _HOST_SPARE > (free := free_bytes(torch.device("cpu"))):
+    if (everyones := tables * blueprint.target.ranks) + _HOST_SPARE > (free := free_bytes(torch.device("cpu"))):
         if tables < room:
             return "device"
         raise ConfigError(
-            f"The model's {size_text(tables)} of lookup tables fit neither beside its weights nor, with "
+            f"The model's {size_text(everyones)} of lookup tables fit neither beside its weights nor, with "
             f"{size_text(_HOST_SPARE)} to spare, in the {size_text(free)} of host memory that is free; free some."
         )
     return "pinned"

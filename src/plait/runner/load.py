@@ -16,7 +16,7 @@ from plait.config.blueprint import Blueprint, Part
 from plait.config.formats import Format
 from plait.config.kinds import RECURRENT
 from plait.config.memory import MemoryPlan, Place, plan_memory
-from plait.config.sizing import choose_limits, usable_bytes
+from plait.config.sizing import choose_limits
 from plait.config.spec import ModelSpec
 from plait.layers.kit import Kit
 from plait.layers.weights import WeightSource
@@ -25,7 +25,7 @@ from plait.ops import ops_for
 from plait.ops.interface import Ops
 from plait.protocol.errors import ConfigError, size_text
 from plait.protocol.limits import Limits
-from plait.runner.device import choose_device, free_bytes, table_home, total_bytes
+from plait.runner.device import rank_device, table_home, usable_share
 from plait.runner.rehearsal import rehearse
 from plait.runner.runner import Runner
 from plait.speculative.assistant import Assisted
@@ -33,7 +33,7 @@ from plait.speculative.built_in import BuiltIn
 from plait.speculative.drafter import Drafter, Shared
 from plait.speculative.lookup import Lookup
 from plait.speculative.standalone import Standalone
-from plait.state.ranks import OneRank
+from plait.state.ranks import ALONE, Ranks
 
 _LOG = logging.getLogger(__name__)
 
@@ -53,37 +53,42 @@ class Loader(Protocol):
 
 
 def survey_model(
-    spec: ModelSpec, memory: MemoryPlan | None = None, formats: Mapping[str, Format] | None = None
+    spec: ModelSpec, memory: MemoryPlan | None = None, formats: Mapping[str, Format] | None = None, ranks: Ranks = ALONE
 ) -> tuple[Survey, Model | Assistant]:
     """The model's weights, and an outline of it that holds no memory."""
     survey, nowhere = Survey(formats), torch.device("meta")
-    kit = Kit(spec, memory or plan_memory(spec.layers, spec.dtype), survey, ops_for(nowhere), OneRank(), nowhere)
+    kit = Kit(spec, memory or plan_memory(spec.layers, spec.dtype), survey, ops_for(nowhere), ranks, nowhere)
     return survey, build_model(kit)
 
 
 def load_runner(
-    blueprint: Blueprint, ops: Ops | None = None, rehearsed: bool = False, wait: Callable[[], None] = lambda: None
+    blueprint: Blueprint,
+    ops: Ops | None = None,
+    rehearsed: bool = False,
+    wait: Callable[[], None] = lambda: None,
+    ranks: Ranks = ALONE,
 ) -> Runner:
     """`ops` replaces the device's own back end. One that is not `rehearsed` compiles some kernels at first use.
 
-    It calls `wait` before whatever is slow, which may raise to give up.
+    It calls `wait` before whatever is slow, which may raise to give up. All `ranks` load at once, and take the
+    limits that the one with the least room allows.
     """
     if any(part.fallback for part in blueprint.parts):
         wait()  # also because two threads cannot import transformers at once
-    device, memory = choose_device(blueprint.config.device), blueprint.memory
+    device, memory = rank_device(blueprint.config, ranks.index), blueprint.memory
     ops = ops or ops_for(device)
-    parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), strict=False)), []
-    for part, plan in parts:
+    sharing = [ranks if part.ranks == ranks.count else ALONE for part in blueprint.parts]
+    parts, loaders = list(zip(blueprint.parts, (memory, memory.for_drafter), sharing, strict=False)), []
+    for part, plan, own in parts:
         with part.errors():
-            loaders.append(_loader(part, plan, blueprint.config.load_format == "dummy", device.type == "cuda"))
-    free = usable_bytes(blueprint.config, free_bytes(device), total_bytes(device))
+            loaders.append(_loader(part, plan, own, blueprint.config.load_format == "dummy", device.type == "cuda"))
+    free = ranks.least(usable_share(blueprint.config, device))
 
     def fit() -> tuple[str, Limits]:
         size, tables = sum(loader.bytes for loader in loaders), sum(loader.table_bytes for loader in loaders)
         home = table_home(blueprint, device, tables, free - size)
-        return home, choose_limits(
-            blueprint, gpu=device.type == "cuda", free=free, weights=size + tables * (home == "device")
-        )
+        most = -ranks.least(-size - tables * (home == "device"))
+        return home, choose_limits(blueprint, gpu=device.type == "cuda", free=free, weights=most)
 
     fit()
     wait()
@@ -91,17 +96,17 @@ def load_runner(
     for part, loader in zip(blueprint.parts, loaders, strict=True):
         with part.errors():
             source = loader.open(device)
-        if source is None:
+        if not ranks.least(source is not None) or source is None:
             # A fine-tune that trained its own output layer but kept the config; transformers unties it too.
             fields = replace(part.spec.fields, values={**part.spec.fields.values, "tie_word_embeddings": False})
             untied = replace(part, spec=replace(part.spec, fields=fields))
-            blueprint = replace(blueprint, parts=tuple(untied if p is part else p for p, _ in parts))
-            return load_runner(blueprint, ops, rehearsed, wait)
+            blueprint = replace(blueprint, parts=tuple(untied if p is part else p for p in blueprint.parts))
+            return load_runner(blueprint, ops, rehearsed, wait, ranks)
         sources.append(source)
     (home, limits), scales = fit(), dict[Place, torch.Tensor]()
     kits = [
-        Kit(part.spec, plan, source, ops, OneRank(), device, home == "pinned", scales)
-        for (part, plan), source in zip(parts, sources, strict=True)
+        Kit(part.spec, plan, source, ops, own, device, home == "pinned", scales)
+        for (part, plan, own), source in zip(parts, sources, strict=True)
     ]
     try:
         models: list[Any] = []
@@ -110,12 +115,13 @@ def load_runner(
             with part.errors():  # the drafter first, since it fails sooner
                 models.insert(0, loader.build(kit))
         torch.cuda.empty_cache()  # of what the weights came through, which a capture could not free
-        graphs = all(loader.replayable for loader in loaders)
+        graphs = all(loader.replayable for loader in loaders) and (device.type == "cpu" or ranks.capturable)
         if graphs and device.type == "cuda" and limits.graphed_kinds:
             _LOG.info("Compiling kernels and capturing graphs, which is slowest the first time")
         runner = Runner(models[0], kits[0], limits, _drafter(blueprint, models, kits[0].dtype), graphs)
         if rehearsed and device.type == "cuda":
             rehearse(runner, blueprint.target.spec)
+        ranks.least(0)  # from here on, a rank that keeps the others waiting has hung
         return runner
     except (torch.OutOfMemoryError, MemoryError):
         raise ConfigError(
@@ -124,9 +130,9 @@ def load_runner(
         ) from None
 
 
-def _loader(part: Part, plan: MemoryPlan, random: bool, gpu: bool) -> Loader:
+def _loader(part: Part, plan: MemoryPlan, ranks: Ranks, random: bool, gpu: bool) -> Loader:
     if not part.fallback:
-        return _NativeLoader(part, plan, random, gpu)
+        return _NativeLoader(part, plan, ranks, random, gpu)
     from plait.fallback.loader import FallbackLoader  # transformers' models are slow to import
 
     return FallbackLoader(part, random)
@@ -135,12 +141,12 @@ def _loader(part: Part, plan: MemoryPlan, random: bool, gpu: bool) -> Loader:
 class _NativeLoader:
     replayable = True
 
-    def __init__(self, part: Part, plan: MemoryPlan, random: bool, gpu: bool) -> None:
-        self._part, self._plan, self._random, self._gpu = part, plan, random, gpu
+    def __init__(self, part: Part, plan: MemoryPlan, ranks: Ranks, random: bool, gpu: bool) -> None:
+        self._part, self._plan, self._ranks, self._random, self._gpu = part, plan, ranks, random, gpu
         self._take_stock(None)
 
     def _take_stock(self, formats: Mapping[str, Format] | None) -> None:
-        self._survey, outline = survey_model(self._part.spec, self._plan, formats)
+        self._survey, outline = survey_model(self._part.spec, self._plan, formats, self._ranks)
         self._unused, self.table_bytes = outline.unused_tensors, self._survey.table_bytes
         self.bytes = self._survey.bytes + self._gpu * self._survey.padding_bytes
 
@@ -165,7 +171,12 @@ class _NativeLoader:
             if widened := self._survey.widened:
                 _LOG.warning("Kept in %s, since no kernel reads them packed: %s.", spec.dtype, some_names(widened))
         files = FileWeights(contents, self._survey.fills, device if device.type == "cuda" else None)
-        return files if all(files.same_values(stored.get(name, twin), twin) for name, twin in twins.items()) else None
+        pairs = ((stored.get(name, twin), twin, survey.weights[name]) for name, twin in twins.items())
+        return (
+            files
+            if all(files.same_values(one, other, own.share(self._ranks)[0]) for one, other, own in pairs)
+            else None
+        )
 
     def build(self, kit: Kit) -> Any:
         return build_model(kit)

@@ -1,6 +1,6 @@
 """Turns step plans into work on the device. Neither `forward` nor `sample` waits for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from plait.speculative.verify import verify
 from plait.state.arena import Arena
 from plait.state.context import layer_views
 from plait.state.graphs import Graphs
+from plait.state.ranks import ALONE
 from plait.state.replays import Replays
 from plait.state.staging import Staging
 from plait.state.table import TokenTable
@@ -71,6 +72,8 @@ class Runner:
         self.tables = TokenTable(limits, len(kit.memory.groups), kit.device)
         self._staging, table = Staging(limits, kit.device, kit.spec.read_token == "first"), self.tables.table
         self._sampler = Sampler(kit.ops, table)
+        # Only the first rank has the masks, and the others' sums may round differently.
+        self._ranks, self._agreed = kit.ranks, kit.together(kit.ranks.broadcast)
         self._forwarded: _Forwarded | None = None
         self._nodes: PendingNodes | None = None
         self._embeds, self._spec = GivenEmbeds(kit.device), kit.spec
@@ -109,9 +112,19 @@ class Runner:
             tokens = self._sampler.draw(
                 samples.logits, samples.places, samples.rows, plan.longest, samples.ancestors, masks
             )
+            tokens = self._agreed(tokens)
             logprobs = self._sampler.score(samples.logits, tokens, samples.rows)
             drawn = self._commit(plan, samples, tokens)
         return PendingStep(self._mark(), drawn, logprobs, step.scores, step.vectors)
+
+    def follow(self, plans: Iterable[StepPlan]) -> None:
+        """As a rank other than the first. It too leaves only one step unseen, since host buffers come in pairs."""
+        unseen = None
+        for plan in plans:
+            self.forward(plan)
+            if unseen:
+                unseen.synchronize()
+            unseen = self.sample().done
 
     def hidden_states(self, plan: StepPlan) -> tuple[StepPlan, Tensor, Batch]:
         """Drafts and runs the model: the plan as it ran, and the wanted tokens' states and batch, perhaps with padding.
@@ -133,6 +146,8 @@ class Runner:
         self.arena.copy(plan.loads)
         if self.drafter:
             self.drafter.propose(plan)
+            if plan.depth and self._ranks is not ALONE:
+                self._agree_on_drafts(plan)
             if plan.depth and not self.runs_ahead:
                 plan = _without_filling(plan, self.tables.table.offered.tolist())
                 self._staging.send(plan, narrow)
@@ -146,18 +161,30 @@ class Runner:
         return plan, hidden, batch
 
     def _draw(self, hidden: Tensor, batch: Batch) -> Tensor:
-        tokens = self._sampler.draw_by_table(self.model.logits(hidden), batch.places)
+        tokens = self._agreed(self._sampler.draw_by_table(self.model.logits(hidden), batch.places))
         self.ops.commit(tokens, batch.places, self.tables.table)
         return tokens
 
     def _mark(self) -> torch.cuda.Event | None:
         return None if self._stream is None else self._stream.record_event()
 
+    def _draft_cells(self, plan: StepPlan) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
+        """Where the table has what `PendingNodes` reads."""
+        table, rows = self.tables.table, self._staging.layout.rows[: plan.decodes, None]
+        nodes = torch.arange(max(plan.counts[: plan.decodes]), device=self.device)
+        slots = table.lengths[rows] - 1 + nodes
+        return [(table.offered, (rows,)), (table.tokens, (rows, slots)), (table.parents, (rows, nodes))]
+
     def _fetch_nodes(self, plan: StepPlan) -> PendingNodes:
-        table, counts = self.tables.table, plan.counts[: plan.decodes]
-        rows, nodes = self._staging.layout.rows[: len(counts), None], torch.arange(max(counts), device=self.device)
-        fields = (table.offered[rows], table.tokens[rows, table.lengths[rows] - 1 + nodes], table.parents[rows, nodes])
-        return PendingNodes(counts, download(torch.cat(fields, dim=1)), self._mark())
+        cells = torch.cat([field[index] for field, index in self._draft_cells(plan)], dim=1)
+        return PendingNodes(plan.counts[: plan.decodes], download(cells), self._mark())
+
+    def _agree_on_drafts(self, plan: StepPlan) -> None:
+        places = self._draft_cells(plan)
+        own = [field[index] for field, index in places]
+        agreed = self._ranks.broadcast(torch.cat(own, dim=1)).split([part.shape[1] for part in own], dim=1)
+        for (field, index), cells in zip(places, agreed, strict=True):
+            field[index] = cells
 
     def _samples(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> _Samples:
         decodes = plan.decodes
