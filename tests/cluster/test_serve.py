@@ -4,8 +4,10 @@ import json
 import socket
 import ssl
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -19,9 +21,11 @@ from ray.serve.schema import ServeDeploySchema
 import plait
 from plait.cli.main import run
 from plait.cluster.connect import connect
-from plait.cluster.local import _fitted
-from plait.cluster.serve import build
+from plait.cluster.local import _deploy, _fitted
+from plait.cluster.serve import build, replicas
+from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
+from plait.config.server import ServerConfig
 from plait.engine.link import ThreadLink
 from tests.server.harness import ENDLESS, PATIENCE, Caller, Server, eventually, has_ended, serving
 from tests.support.cluster import beyond_loopback, family, sockets, two_nodes
@@ -39,6 +43,7 @@ class Cluster(Caller):
         self.http.headers["authorization"] = f"Bearer {KEY}"
 
     def each(self, metric):
+        time.sleep(0.1)  # or a test that waits on one would take the cores from the replicas
         prefix = f"sglang:{metric}{{"
         return {name[len(prefix) : -1]: value for name, value in self.metrics().items() if name.startswith(prefix)}
 
@@ -66,6 +71,12 @@ def replica_of(caller, text):
     return response.headers["x-plait-replica"]
 
 
+def logs_in(folder):
+    texts = [path.read_text(errors="replace") for path in folder.rglob("*") if path.is_file()]
+    assert len(texts) > 10
+    return texts
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         return taken.getsockname()[1]
@@ -87,6 +98,8 @@ def test_the_command(tiny, tmp_path):
             assert one != two and not beyond_loopback(sockets(processes))
             # That one would ask the clouds' metadata services.
             assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
+            [folder] = [Path(own.cmdline()[-2]) for own in processes if "plait.cluster.sweep" in own.cmdline()]
+            assert not any(KEY in text for text in logs_in(folder))
             server.process.terminate()
             eventually(lambda: server.http.get("/health").status_code == 503)
             assert all("error" not in json.loads(next(lines)[6:]) for _ in range(50))
@@ -95,6 +108,15 @@ def test_the_command(tiny, tmp_path):
         assert "shutting down" in error and last == "data: [DONE]"
         assert server.process.wait(PATIENCE) == 0 and server.log == ""
     eventually(lambda: all(map(has_ended, processes)))
+    assert not folder.exists()
+
+
+def test_the_sweep_ends_what_a_killed_ray_leaves(tmp_path):
+    with subprocess.Popen(["sh", "-c", "sleep 600 & wait"]) as raylet:
+        [agent] = eventually(psutil.Process(raylet.pid).children)
+        subprocess.run([sys.executable, "-m", "plait.cluster.sweep", tmp_path, str(raylet.pid)], input="", check=True)
+        eventually(lambda: has_ended(agent))
+    assert not tmp_path.exists()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +182,8 @@ def cluster(tiny):
         patch.setenv("PLAIT_ADMIN_API_KEY", ADMIN_KEY)
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": (port := free_port())})
         args = {"model": str(tiny().folder), "device": "cpu", "dtype": "float32", "dp_size": 2, **ENDLESS}
-        serve.run(build(args | {"allowed_origins": ["https://a.example"]}), route_prefix="/llm")
+        args |= {"allowed_origins": ["https://a.example"], "preferred_sampling_params": {"ignore_eos": True}}
+        serve.run(build(args), route_prefix="/llm")
         yield Cluster(f"http://127.0.0.1:{port}/llm")
 
 
@@ -171,7 +194,7 @@ def converse(caller):
     for turn in range(4):
         for user in range(8) if turn % 2 else (3, 0, 6, 1, 7, 4, 2, 5):  # so that taking turns would not do
             chats[user].append({"role": "user", "content": f"{user} asks for the {turn}th time. " * 14})
-            response = caller.send(CHAT, messages=chats[user], max_tokens=4, temperature=0)
+            response = caller.send(CHAT, messages=chats[user], max_tokens=4, temperature=0, ignore_eos=True)
             reply = response.json()
             assert reply["usage"]["prompt_tokens"] >= 320
             chats[user].append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
@@ -257,15 +280,25 @@ class TestCluster:
         found = sockets(family()[1:])
         assert any("ServeReplica" in title for _, title in found) and not beyond_loopback(found)
         logs = Path(ray._private.worker._global_node.get_logs_dir_path())
-        shown = [path.read_text(errors="replace") for path in logs.rglob("*") if path.is_file()]
-        shown.append(str(serve.context._get_global_client().get_serve_details()))
-        assert len(shown) > 10 and not any(KEY in text or ADMIN_KEY in text for text in shown)
+        shown = [*logs_in(logs), str(serve.context._get_global_client().get_serve_details())]
+        assert not any(KEY in text or ADMIN_KEY in text for text in shown)
+
+    def test_a_replica_that_cannot_start_gives_the_engines_own_line(self, cluster, monkeypatch):
+        monkeypatch.setattr("plait.cluster.local.replicas", partial(replicas, ray_actor_options={"num_cpus": 0}))
+        config = EngineConfig(model_path="/no/model", device="cpu")
+        with pytest.raises(plait.ConfigError) as alone:
+            draw_up(config)
+        with pytest.raises(plait.ConfigError) as relayed:
+            _deploy(config, ServerConfig())
+        serve.delete("plait")
+        assert str(relayed.value) == str(alone.value)
 
     @pytest.mark.parametrize("victim", ["replica", "engine"])
     def test_a_death_fails_only_its_own_requests_and_the_replica_is_replaced(self, cluster, victim):
         with ExitStack() as stack:
             dead, chat = stack.enter_context(endless(cluster, f"{victim} dies"))
             _, messages = stack.enter_context(endless(cluster, f"{victim} dies", "/v1/messages"))
+            _, responses = stack.enter_context(endless(cluster, f"{victim} dies", "/v1/responses"))
             alive, spared = stack.enter_context(endless(cluster, f"{victim} lives"))
             processes = family(cluster.process(dead).pid)
             [engine] = [process for process in processes if "plait.engine.child" in process.cmdline()]
@@ -273,10 +306,11 @@ class TestCluster:
             *_, error, last = chat
             assert json.loads(error[6:])["error"]["type"] == "server_error" and last == "data: [DONE]"
             assert list(messages)[-2] == "event: error"
+            assert list(responses)[-2] == ("event: response.failed" if victim == "engine" else "event: error")
             assert replica_of(cluster, f"{victim} dies") == alive != dead
             assert cluster.http.get("/health").status_code == 200
             cluster.http.post("/abort_request", json={"abort_all": True}, headers=ADMIN)
             assert '"abort"' in list(spared)[-2]
-        eventually(lambda: time.sleep(0.2) or len(cluster.each("num_running_reqs").keys() - {dead}) == 2)
+        eventually(lambda: len(cluster.each("num_running_reqs").keys() - {dead}) == 2)
         assert len({replica_of(cluster, f"after the {victim}, {n}") for n in range(2)} - {dead}) == 2
         eventually(lambda: all(map(has_ended, processes)))

@@ -33,7 +33,6 @@ ENGINE_FLAGS: Flags = {
     "device": (str, "auto, cpu, cuda or cuda:N."),
     "base_gpu_id": (int, "The GPU to use, or the first of them."),
     "tp_size": (int, "GPUs, or a CPU's processes, that share the model.", "--tp", "--tensor-parallel-size"),
-    "dist_timeout": (float, "Seconds that one of those may be silent, or keep the others waiting. Default: 10."),
     "dist_timeout": (float, "Seconds after which a silent rank counts as lost. Default: 10."),
     "tokenizer_path": (str, "A folder or a hub id. Default: the model's."),
     "load_format": (str, "auto, or dummy for random weights."),

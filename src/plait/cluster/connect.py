@@ -10,6 +10,8 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,19 +48,25 @@ def connect(address: str | None = None, **options: Any) -> Iterator[None]:
             yield
             return
         if address is None:
-            options = {"_temp_dir": stack.enter_context(private_ray()), "resources": NO_TPUS, **options}
+            options = {"resources": NO_TPUS, **options, "_temp_dir": stack.enter_context(private_ray())}
         else:
             stack.enter_context(_no_address_probe())
+        afterwards = stack.enter_context(ExitStack())
         stack.callback(ray.shutdown, wait_for_processes=True)
         handler = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address or "local", **{"logging_level": logging.ERROR, **options})
         except ConnectionError as error:
             cause = " ".join(str(error).split()).rstrip(".")
-            raise ConfigError(f"Cannot join Ray at {address or 'this machine'}: {cause}.") from None
+            way_out = "; run this on one of the cluster's nodes, with its token" if address else ""
+            raise ConfigError(f"Cannot connect to Ray: {cause}{way_out}.") from None
         finally:
             if handler is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
+        if address is None:
+            [raylet] = ray._private.worker._global_node.all_processes["raylet"]
+            sweep = [sys.executable, "-P", "-m", "plait.cluster.sweep", options["_temp_dir"], str(raylet.process.pid)]
+            afterwards.enter_context(subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True))
         yield
 
 
@@ -72,6 +80,7 @@ def private_ray() -> Iterator[str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes a node's address 127.0.0.1
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would write one to the home folder
+        "RAY_worker_niceness": "0",  # or engines would get only what the machine's other processes leave
         "RAY_SERVE_ENABLE_HA_PROXY": "0",  # both open ports on every interface
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     }

@@ -50,15 +50,13 @@ def replicas(config: EngineConfig, settings: ServerConfig, **options: Any) -> se
     """They get GPUs unless the device is `cpu`: a cluster may have none until something asks for them."""
     check_placement(config)
     gpus = 0 if config.device == "cpu" else config.tp_size
-    deployment = serve.deployment(
-        Replica,
-        name="replica",
-        num_replicas=settings.dp_size,
-        ray_actor_options={"num_cpus": config.tp_size, "num_gpus": gpus},
-        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
-        health_check_period_s=1,
-        **_shared_options(settings) | options,
-    )
+    usual = _shared_options(settings) | {
+        "num_replicas": settings.dp_size,
+        "ray_actor_options": {"num_cpus": config.tp_size, "num_gpus": gpus},
+        "request_router_config": RequestRouterConfig(request_router_class=PrefixRouter),
+        "health_check_period_s": 1,
+    }
+    deployment = serve.deployment(Replica, name="replica", **usual | options)
     keyless = replace(settings, api_keys=(), admin_api_key=None, log_requests=False)  # all the relay's business
     return deployment.bind(replace(config, device="cuda" if gpus else "cpu"), keyless)
 
@@ -75,6 +73,7 @@ def _shared_options(settings: ServerConfig) -> dict[str, Any]:
     return {
         "max_ongoing_requests": _UNLIMITED,
         "graceful_shutdown_timeout_s": settings.drain_timeout,
+        "graceful_shutdown_wait_loop_s": 0.2,  # a failed replica holds its GPUs for at least this long
         "logging_config": {"enable_access_log": False},
     }
 
