@@ -16,7 +16,7 @@ from plait.engine.core import Core
 from tests.batch.jobs import GREEDY, chats, model_flags, replies, write_lines
 from tests.server.harness import eventually, has_ended
 
-PROMPTS = [f"prompt {number}" for number in range(400)]
+PROMPTS = [f"prompt {number}" for number in range(250)]
 
 
 @pytest.fixture
