@@ -23,6 +23,7 @@ from tests.support.ranks import split_engine
 LONG = [5 + token % 3 for token in random_ids(40)] + random_ids(285)
 PROMPTS = [LONG, [8, 299, 150], LONG[39::-1]]
 PARAMS = [greedy(6), greedy(5, temperature=0.8, top_p=0.9, seed=1), narrowed(14, temperature=2, seed=2)]
+SIZES = (2,) if GPU else (2, 4)  # there each rank compiles its own kernels
 SMALL = {"max_running_requests": 4, "chunked_prefill_size": 256}
 DRAFTERS = {
     "llama-biased": ("blurred", CHAIN),
@@ -84,7 +85,7 @@ def test_every_family_with_a_drafter_and_on_a_cache_hit(tiny, name):
     checkpoint = tiny(name, by_four=True)
     alone = OpenEngine(checkpoint.folder, **SMALL, disable_cuda_graph=True)
     expected = alone.generate(PROMPTS, PARAMS, return_logprob=True)
-    for ranks in (2, 4):
+    for ranks in SIZES:
         with split_engine(checkpoint.folder, ranks, **SMALL, **drafting(tiny, name)) as engine:
             cold = assert_alike(engine.generate(PROMPTS, PARAMS, return_logprob=True), expected)
             warm = assert_alike(engine.generate(PROMPTS[:1], PARAMS[:1], return_logprob=True), expected[:1])
@@ -120,7 +121,7 @@ def test_encoders(tmp_path, architecture):
     write_encoder(tmp_path, architecture)
     prompts = [[0, *(5 + token % 26 for token in random_ids(length)), 2] for length in (3, 40)]
     expected = vectors(OpenEngine(tmp_path).encode(prompts))
-    for ranks in (2, 4):
+    for ranks in SIZES:
         with split_engine(tmp_path, ranks) as engine:
             assert_same(vectors(engine.encode(prompts)), expected)
 

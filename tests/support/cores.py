@@ -46,7 +46,8 @@ class OpenEngine:
         config = EngineConfig.parse({"model_path": folder, "dtype": "float32", "max_total_tokens": 2048, **options})
         blueprint = draw_up(config)
         team = team and team(blueprint)
-        self.runner = opened(load_runner(blueprint, ops, ranks=team.gather(lambda: None) if team else ALONE))
+        ranks = team.gather(lambda: None, rehearsed=False) if team else ALONE
+        self.runner = opened(load_runner(blueprint, ops, ranks=ranks))
         self.core = core_for(self.runner, clock=count().__next__, team=team)
         self.cache = self.core.scheduler.cache
         spec = blueprint.target.spec

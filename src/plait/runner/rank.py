@@ -29,6 +29,7 @@ class Launch(msgspec.Struct, frozen=True):
     recipe: Recipe
     index: int
     folder: str  # private; the ranks meet there
+    rehearsed: bool  # as the first rank is, since a rehearsal has collectives
     threads: int
     parent: int
 
@@ -57,7 +58,8 @@ def follow(first: Connection, launch: Launch) -> Failed | None:
     try:
         torch.set_num_threads(launch.threads)
         blueprint = launch.recipe.draw_up()
-        runner = load_runner(blueprint, rehearsed=True, ranks=join(blueprint.config, launch.folder, launch.index))
+        ranks = join(blueprint.config, launch.folder, launch.index)
+        runner = load_runner(blueprint, rehearsed=launch.rehearsed, ranks=ranks)
         with torch.inference_mode():
             runner.follow(_plans(first))
     except RankLostError:

@@ -83,12 +83,13 @@ class Team:
         self._watchdog = threading.Thread(target=self._watch, name="plait-ranks", daemon=True)
         self._aborting: threading.Thread | None = None
 
-    def gather(self, wait: Callable[[], None]) -> Group:
+    def gather(self, wait: Callable[[], None], rehearsed: bool = True) -> Group:
         """Starts the others, and returns once they are there. `wait` may raise to give up."""
         recipe, folder = self._blueprint.recipe, self._folder.name
         rank_device(recipe.config, 0)  # which may refuse
         for index in range(1, recipe.config.tp_size):
-            self._followers.append(_Follower(Launch(recipe, index, folder, torch.get_num_threads(), os.getpid())))
+            launch = Launch(recipe, index, folder, rehearsed, torch.get_num_threads(), os.getpid())
+            self._followers.append(_Follower(launch))
         self._watchdog.start()
 
         def check() -> None:
