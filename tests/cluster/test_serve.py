@@ -281,6 +281,7 @@ class TestCluster:
         assert any("ServeReplica" in title for _, title in found) and not beyond_loopback(found)
         logs = Path(ray._private.worker._global_node.get_logs_dir_path())
         shown = [*logs_in(logs), str(serve.context._get_global_client().get_serve_details())]
+        assert not ray._private.auto_init_hook.enable_auto_connect
         assert not any(KEY in text or ADMIN_KEY in text for text in shown)
 
     def test_a_replica_that_cannot_start_gives_the_engines_own_line(self, cluster, monkeypatch):

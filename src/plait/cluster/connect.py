@@ -47,6 +47,8 @@ def connect(address: str | None = None, **options: Any) -> Iterator[None]:
         if ray.is_initialized():
             yield
             return
+        # For good: a thread that called Ray after this block would start another, with all of Ray's defaults.
+        patch("ray._private.auto_init_hook.enable_auto_connect", False).start()
         if address is None:
             options = {"resources": NO_TPUS, **options, "_temp_dir": stack.enter_context(private_ray())}
         else:

@@ -56,7 +56,9 @@ def serve(config: EngineConfig, settings: ServerConfig, on_ready: OnReady) -> No
                 drain(listener.gate, settings.drain_timeout)
                 with suppress(RayError, RayServeException, TimeoutError):
                     handle.broadcast("stop").results(timeout_s=_FAREWELL_SECONDS)
-                drain(listener.gate, _FAREWELL_SECONDS)
+                # Ray crashes if it is shut down while another thread calls it, as the relay's and the router's do.
+                listener.stop(_FAREWELL_SECONDS)
+                ray_serve.shutdown()
 
 
 def _prepare_environment(count: int) -> None:

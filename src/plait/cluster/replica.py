@@ -20,6 +20,7 @@ from plait.config.server import ServerConfig
 from plait.engine.frontend import Frontend
 from plait.engine.process import ProcessLink
 from plait.engine.quota import SERVER_QUOTA
+from plait.protocol.errors import EngineError
 from plait.protocol.limits import Limits
 from plait.protocol.messages import Failed
 from plait.server.app import create_app
@@ -29,6 +30,7 @@ from plait.server.gate import STOPPING
 # between its messages, longer the more streams there are, and then sends all the tokens that it has gained.
 _MESSAGES_A_SECOND, _LEAST_PAUSE_SECONDS = 1500, 0.005
 _UNPAUSED = 3  # messages, which bring the first token
+_STOPPED = Failed(STOPPING)
 _log = logging.getLogger(__name__)
 
 
@@ -100,17 +102,18 @@ class Replica:
 
     async def stop(self) -> None:
         """Running requests get an error, each in its own protocol."""
-        self._reported = True
-        self._frontend.client.deliver(Failed(STOPPING))
+        self._frontend.client.deliver(_STOPPED)
 
     async def check_health(self) -> None:
-        if (failure := self._frontend.client.failure) and not self._reported:
-            self._reported = True
-            _log.error("Replica %s is being replaced, after this error: %s", self._name, failure.message)
-        self._frontend.client.check()
+        if (failure := self._frontend.client.failure) and failure is not _STOPPED:
+            if not self._reported:
+                self._reported = True
+                _log.error("Replica %s is being replaced, after this error: %s", self._name, failure.message)
+            raise EngineError(failure.message)
 
     def __del__(self) -> None:
         with suppress(AttributeError):  # the engine never started
+            self._frontend.client.deliver(_STOPPED)
             self._frontend.close()
 
 
