@@ -8,14 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import plait
-
 
 def start_module(
     name: str, arguments: Sequence[object] = (), variables: Mapping[str, str] = {}, **options: Any
 ) -> subprocess.Popen[bytes]:
     """-P keeps the working folder off its import path. A session or a process group of its own spares it Ctrl-C."""
-    paths = [os.environ.get("PYTHONPATH"), str(Path(plait.__file__).parents[1])]  # which a script may have added
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]  # which a script may have added
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
     command = [sys.executable, "-P", "-m", name, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, **options)
