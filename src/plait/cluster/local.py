@@ -56,8 +56,9 @@ def serve(config: EngineConfig, settings: ServerConfig, on_ready: OnReady) -> No
                 drain(listener.gate, settings.drain_timeout)
                 with suppress(RayError, RayServeException, TimeoutError):
                     handle.broadcast("stop").results(timeout_s=_FAREWELL_SECONDS)
+                drain(listener.gate, _FAREWELL_SECONDS)
                 # Ray crashes if it is shut down while another thread calls it, as the relay's and the router's do.
-                listener.stop(_FAREWELL_SECONDS)
+                listener.stop(1)
                 ray_serve.shutdown()
 
 
@@ -93,7 +94,9 @@ def _deploy(config: EngineConfig, settings: ServerConfig) -> DeploymentHandle:
     logging.getLogger("ray.serve").setLevel(level)
     logs = {"log_level": level, "enable_access_log": False}
     ray_serve.start(proxy_location="Disabled", logging_config=logs)
-    target = ray_serve.RunTarget(replicas(config, settings, logging_config=logs), _NAME, route_prefix=None)
+    # The gate does the draining.
+    application = replicas(config, settings, logging_config=logs, graceful_shutdown_timeout_s=_FAREWELL_SECONDS)
+    target = ray_serve.RunTarget(application, _NAME, route_prefix=None)
     [handle] = ray_serve.run_many([target], wait_for_applications_running=False)
     while (status := ray_serve.status().applications[_NAME]).status != "RUNNING":
         report = "\n".join([status.message, *(deployment.message for deployment in status.deployments.values())])
