@@ -106,7 +106,8 @@ def test_the_command(tiny, tmp_path):
             server.process.terminate()
             *_, error, last = lines
         assert "shutting down" in error and last == "data: [DONE]"
-        assert server.process.wait(PATIENCE) == 0 and server.log == ""
+        assert server.process.wait(PATIENCE) == 0, server.log
+        assert "Traceback" not in server.log  # on a busy machine, Ray may warn of slow processes
     eventually(lambda: all(map(has_ended, processes)))
     assert not folder.exists()
 

@@ -29,7 +29,7 @@ from plait.server.lifecycle import OnReady, drain, listening, watch
 
 _NAME = "plait"
 _POLL_SECONDS = 0.1
-_FAREWELL_SECONDS = 5  # for the errors of unfinished requests to come back
+_FAREWELL_SECONDS = 15  # for the errors of unfinished requests to come back
 _OBJECT_STORE_BYTES = 1 << 30  # only large bodies pass through it
 _MOST_TOKENS = 1 << 22  # a tiny model has no use for its whole share
 

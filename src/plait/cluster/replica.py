@@ -72,7 +72,7 @@ class Replica:
         self._open += 1
         try:
             for sent in count(1):
-                messages = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+                messages = _joined([await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))])
                 yield messages
                 if is_last(messages[-1]):
                     return
@@ -85,8 +85,8 @@ class Replica:
 
     async def whole(self, call: Call) -> Whole:
         await self._run(call, queue := asyncio.Queue[Message]())
-        start, *rest = (queue.get_nowait() for _ in range(queue.qsize()))
-        return Whole(self._name, start["status"], start["headers"], b"".join(message["body"] for message in rest))
+        start, rest = _joined([queue.get_nowait() for _ in range(queue.qsize())])
+        return Whole(self._name, start["status"], start["headers"], rest["body"])
 
     async def _run(self, call: Call, queue: asyncio.Queue[Message]) -> None:
         scope = {"type": "http", "method": call.method, "path": call.path, "query_string": call.query, "headers": []}
@@ -115,6 +115,13 @@ class Replica:
         with suppress(AttributeError):  # the engine never started
             self._frontend.client.deliver(_STOPPED)
             self._frontend.close()
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    """So that the relay writes once, and notices a closed connection before it writes again."""
+    if not (bodies := [message["body"] for message in messages if "body" in message]):
+        return messages
+    return [*messages[: -len(bodies)], {**messages[-1], "body": b"".join(bodies)}]
 
 
 def is_last(message: Message) -> bool:
