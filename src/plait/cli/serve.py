@@ -50,6 +50,7 @@ def _announce(settings: ServerConfig, info: dict[str, Any], limits: Limits, url:
         + ", on transformers' layers" * (info["model_impl"] == "transformers"),
         "drafter": drafter,
         "replicas": f"{settings.dp_size}, each with the following" * (settings.dp_size > 1),
+        "ranks": f"{info['tp_size']}, each with this memory" * (info["tp_size"] > 1),
         "memory": f"{size_text(memory.weights)} weights + {size_text(memory.working)} working space + "
         f"{size_text(memory.cache)} cache, of {size_text(memory.free)}",
         "cache": f"{tokens:,} tokens" if tokens else "",
