@@ -84,7 +84,7 @@ def test_it_says_how_a_model_is_served_and_why(command, model, architecture, cha
         (("--gpu", "0GB"), "Unknown GPU"),
         (("--gpu", "l4", "--bandwidth", "nan"), "bandwidth cannot be nan"),
         (("--bandwidth", 5), "give --gpu too"),
-        (("--tp-size", 3), "tp_size 3 cannot split 32 query heads and 8 KV heads"),
+        (("--tp-size", 3), "tp_size 3 cannot split the model's 32 query heads and 8 KV heads"),
         (("--context-length", 9000), "9000 is more than the 8192"),
         (("--model", "other"), "Two models"),
     ],

@@ -111,11 +111,10 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
         if spec.quantization and spec.quantization.at_load and not (part.fallback or drafter.assists):
             # Or a draft model could be slower than its rounded target.
             drafter = replace(drafter, quantization=drafter.quantization or spec.quantization)
-        drafter = fitted(drafter, spec)
+        part = Part(source, fitted(drafter, spec), part.fallback, drafts=True)
     # A draft model that is not made for its target may have other heads, and is then whole on every rank.
     check_split(target.ranks, spec, [drafter] * bool(drafter.assists or drafter.follows))
-    ranks = target.ranks if divides(drafter, target.ranks) and not part.fallback else 1
-    part = Part(source, drafter, part.fallback, drafts=True, ranks=ranks)
+    part = replace(part, ranks=target.ranks if divides(drafter, target.ranks) and not part.fallback else 1)
     return Blueprint(config, (target, part), settle(wishes, spec, drafter))
 
 
