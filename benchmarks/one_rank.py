@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+from quantized import print_rates
 from torch import Tensor
 
 from plait.bench.run import preset_folder, run_benchmark
@@ -74,9 +75,7 @@ def main() -> None:
             options = {"model_path": folder, "load_format": "dummy", "json_model_override_args": changes}
             report = run_benchmark(options | {"tp_size": size}, given.workloads, given.repeats, None)
             print(f"{given.preset}, one rank of {size}, on {report.hardware.name}")
-            for own in report.measurements:
-                rate, limit = own.tokens_per_second, own.limit
-                print(f"  {own.workload}: {rate:,.0f} tokens/s, {rate / limit:.0%} of {limit:,.0f}", flush=True)
+            print_rates(report)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ python benchmarks/quantized.py llama-3.1-8b bf16 fp8 awq fp8+cache --workloads d
 import argparse
 from typing import Any
 
-from plait.bench.run import preset_folder, run_benchmark
+from plait.bench.run import Report, preset_folder, run_benchmark
 
 
 def as_stored(method: str, **settings: Any) -> dict[str, Any]:
@@ -24,6 +24,12 @@ FORMATS = {
 }
 
 
+def print_rates(report: Report) -> None:
+    for own in report.measurements:
+        rate, limit = own.tokens_per_second, own.limit
+        print(f"  {own.workload}: {rate:,.0f} tokens/s, {rate / limit:.0%} of {limit:,.0f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("preset")
@@ -39,9 +45,7 @@ def main() -> None:
             hardware = report.hardware
             rates = f"{hardware.bytes_per_second / 1e9:,.0f} GB/s, {hardware.flops_per_second / 1e12:,.0f} TFLOP/s"
             print(f"{given.preset} in {name} on {hardware.name} ({rates})")
-            for own in report.measurements:
-                rate, limit = own.tokens_per_second, own.limit
-                print(f"  {own.workload}: {rate:,.0f} tokens/s, {rate / limit:.0%} of {limit:,.0f}", flush=True)
+            print_rates(report)
 
 
 if __name__ == "__main__":

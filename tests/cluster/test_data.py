@@ -1,7 +1,4 @@
-"""Batch jobs and `Predictor` on a real cluster of two nodes.
-
-An actor takes six seconds of a core to start, so only ALL_ACTORS=1 has one on each node, and one for `Predictor`.
-"""
+"""Batch jobs and `Predictor` on a real cluster of two nodes."""
 
 import asyncio
 import os
@@ -22,7 +19,6 @@ from tests.support.encoders import assert_same, vectors, write_encoder
 
 batch, in_a_thread = conftest.batch, conftest.in_a_thread
 
-ALL_ACTORS = bool(os.environ.get("ALL_ACTORS"))
 PROMPTS = [f"prompt {number}" for number in range(120)]
 OPTIONS = {"dtype": "float32", "device": "cpu", "max_total_tokens": 4096}
 PARAMS = {"temperature": 0, "max_new_tokens": 6}
@@ -55,18 +51,16 @@ def test_a_job_that_loses_a_worker_writes_every_row_once(batch, engine, address,
         write(output, line)
 
     monkeypatch.setattr(Output, "write", watched)
-    size = () if ALL_ACTORS else ("--dp-size", 1)
-    status, said = batch("in", "out", *GREEDY, "--ray-address", address, "--max-running-requests", 8, *size)
+    status, said = batch("in", "out", *GREEDY, "--ray-address", address, "--max-running-requests", 8)
     assert status == 0 and "120 rows answered, 1 failed" in said
     [again] = [actor for actor in seen["later"] if actor["NumRestarts"]]
     assert again["ActorID"] == seen["killed"]["ActorID"] and again["Pid"] not in (0, seen["killed"]["Pid"])
-    assert len({actor["Address"]["NodeID"] for actor in seen["later"]}) == 1 + ALL_ACTORS
+    assert len({actor["Address"]["NodeID"] for actor in seen["later"]}) == 2
     assert (tmp_path / "out").read_bytes().startswith(begun)
     assert replies(tmp_path / "out")[:-1] == [(str(n), text) for n, text in enumerate(chats(engine, PROMPTS), 1)]
     assert seen["sockets"] and not beyond_loopback(seen["sockets"])
 
 
-@pytest.mark.skipif(not ALL_ACTORS, reason="set ALL_ACTORS=1")
 def test_the_predictor_in_map_batches(tiny, engine, address):
     import ray
 
