@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -16,8 +18,10 @@ from safetensors.torch import load_file, save_file
 import plait
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
+from plait.engine.loop import _take_threads
 from plait.runner import device
 from plait.runner.runner import Runner
+from plait.state.group import Group, RankLostError
 from tests.models.test_packed_checkpoints import FOLDER
 from tests.server.harness import ENDLESS, Server, eventually, has_ended
 from tests.support.checkpoints import greedy
@@ -49,7 +53,7 @@ def test_a_script_needs_no_guard_and_leaves_nothing_when_it_is_killed(tiny, tmp_
         result, size, shared_group = json.loads(own.stdout.readline())
         [rank] = ranks_of(own)
         sockets = [socket for each in (rank, psutil.Process(own.pid)) for socket in each.net_connections()]
-        assert list(tmp_path.glob("plait-*"))
+        rank.send_signal(signal.SIGSTOP)  # so that it cannot see its input close
         own.kill()
     tiny().assert_greedy([1, 2, 3], result)
     assert (size, shared_group) == (2, False) and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
@@ -64,7 +68,6 @@ def test_a_rank_that_dies_fails_the_running_request_and_later_ones(tiny, library
         options = CPU | {"device": "cuda", "max_running_requests": 2, "disable_prefill_cuda_graph": True}
         monkeypatch.setenv("PLAIT_RANKS_SHARE_GPU", "nccl")
         monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    threads = torch.get_num_threads()
     with plait.Engine(tiny().folder, **options, **ENDLESS, chunked_prefill_size=64) as engine:
         stream = engine.generate(input_ids=[1, 2], sampling_params=greedy(400_000), stream=True)
         next(stream), next(stream)
@@ -74,7 +77,7 @@ def test_a_rank_that_dies_fails_the_running_request_and_later_ones(tiny, library
             list(stream)
         with pytest.raises(plait.EngineError, match="Rank 1 was killed"):
             engine.generate(input_ids=[1])
-    assert not rank.is_running() and not caplog.records and torch.get_num_threads() == threads
+    assert not rank.is_running() and not caplog.records
     assert not [thread for thread in threading.enumerate() if thread.name == "plait-ranks"]
 
 
@@ -114,6 +117,37 @@ def test_a_fault_in_another_ranks_share_is_refused_with_its_cause(tmp_path, thre
         plait.Engine(path.parent, **CPU)
 
 
+def test_a_collective_that_fails_on_another_rank_alone_ends_the_load(tiny, threads, monkeypatch):
+    def reduce(group, number):
+        if group.index and number > 1:
+            raise RankLostError("no room for its buffers")
+        return least(group, number)
+
+    least = Group.least
+    monkeypatch.setattr(Group, "least", reduce)
+    with pytest.raises(plait.EngineError, match="On rank 1: A collective failed: no room for its buffers"):
+        plait.Engine(tiny().folder, **CPU)
+
+
+def test_an_option_that_cannot_travel(tiny):
+    with pytest.raises(plait.ConfigError, match=r"numpy\.float64.*plain Python values"):
+        plait.Engine(tiny().folder, **CPU, hf_overrides={"rms_norm_eps": np.float64(1e-5)})
+    assert not ranks_of()
+
+
+def test_ranks_divide_the_threads_and_leave_later_threads_theirs(monkeypatch):
+    def after(work):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: (work(), torch.get_num_threads())[1]).result()
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    before = after(lambda: None)
+    after(lambda: torch.set_num_threads(4))
+    counts = [after(lambda: _take_threads(False, 2)) for _ in range(2)], after(lambda: None)
+    after(lambda: torch.set_num_threads(before))
+    assert counts == ([2, 2], 4)
+
+
 def test_a_rank_that_ends_before_they_meet(tiny, monkeypatch):
     monkeypatch.setenv("PYTHONHOME", "/nowhere")
     with pytest.raises(plait.EngineError, match="Rank 1 ended with status 1"):
@@ -138,7 +172,7 @@ def test_the_rank_with_the_least_memory_sizes_every_arena(tiny, monkeypatch):
         ("jet-nemotron", {"tp_size": 4}, "the model's 2 recurrent heads.*; use 1, 2.$"),
         ("longcat-lite", {"tp_size": 6, "hf_overrides": {"emb_split_num": 1}}, "3 n-gram tables.*; use 1, 2, 3.$"),
         ("gemma4", {"tp_size": 6}, "the drafter's 4 query heads.*; use 1, 2.$"),
-        ("llama", {"tp_size": 2, "model_impl": "transformers"}, "plait cannot split; leave out tp_size"),
+        ("llama", {"tp_size": 2, "model_impl": "transformers"}, "cannot be split, so leave out tp_size"),
         ("llama", {"tp_size": 0}, "tp_size"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from plait.cli.options import DESCRIBING_FLAGS, ENGINE_FLAGS, one_model, with_flags
@@ -37,7 +38,7 @@ def inspect(
         raise ConfigError("--bandwidth belongs to a GPU; give --gpu too.")
     config, card = EngineConfig.parse(one_model(engine, name)), None if gpu is None else find_gpu(gpu, bandwidth)
     spec = describe_named(config)
-    served = _served(spec, config)
+    served = _served(spec, msgspec.structs.replace(config, tp_size=tp_size))
     plan = make_plan(
         replace(spec, context_length=served["context_length"] or spec.context_length), config, tp_size, card
     )

@@ -106,8 +106,6 @@ def _served(found: dict[str, Any]) -> Rows:
         shorter = served["context_length"] < found["context_length"]
         limit = f" Its rope type limits the context to {served['context_length']:,} tokens there." * shorter
         yield "served", f"through the transformers fallback, which checks it at start: {served['reason']}.{limit}"
-    if found["plan"]["tp_size"] > 1:
-        yield "", "The engine runs on one GPU, so a split over several is only planned."
 
 
 def _memory(spec: ModelSpec, plan: dict[str, Any]) -> Rows:

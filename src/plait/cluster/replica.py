@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -56,8 +55,6 @@ class Replica:
     def __init__(self, config: EngineConfig, settings: ServerConfig) -> None:
         keep_replica_on_loopback()
         start_logging(settings.log_level)
-        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # Ray sets it to the whole replica's cores
-            os.environ["OMP_NUM_THREADS"] = str(max(int(threads) // config.tp_size, 1))
         self._name: str = serve.get_replica_context().replica_id.unique_id
         self._frontend = Frontend(config, ProcessLink(settings.watchdog_timeout), SERVER_QUOTA)
         self._app = create_app(self._frontend, settings)

@@ -81,11 +81,6 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
         )
     if wishes and spec.task != "generate":
         raise ConfigError(f"{source.name} does not generate, so it has no use for a drafter; leave those options out.")
-    if target.fallback and target.ranks > 1:
-        raise ConfigError(
-            f"{source.name} runs on transformers' layers ({target.fallback}), which plait cannot split; "
-            "leave out tp_size."
-        )
     if wishes is None or wishes.named == "NGRAM":
         check_split(target.ranks, spec)
         return Blueprint(config, (target,), settle(wishes, spec, None) if wishes else None)

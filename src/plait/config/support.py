@@ -41,7 +41,8 @@ def choose_implementation(spec: ModelSpec, config: EngineConfig) -> Support:
             if config.model_impl != "auto":
                 raise
             reason = str(error).split("; ")[0]
-    if obstacle := _fallback_obstacle(spec, config):
+    unsplit = "its layers cannot be split, so leave out tp_size" * (config.tp_size > 1)
+    if obstacle := _fallback_obstacle(spec, config) or unsplit:
         opening = "The" if config.model_impl == "transformers" else f"{reason}, and the"
         raise ConfigError(f"{opening} transformers fallback cannot serve it: {obstacle}.")
     return Support(replace(spec, context_length=min(spec.context_length, fallback_reach(spec))), reason)

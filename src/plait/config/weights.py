@@ -63,7 +63,9 @@ def stored_bytes(spec: ModelSpec, weights: Matrices, ranks: int = 1) -> float:
         each = None if any(map(quantization.skips, names)) else quantization.weight_bytes(names[0])
     elif quantization and quantization.head_format and weights.role == "head":
         each = quantization.head_format.weight_bytes
-    return weights.numbers * (each or ITEM_BYTES[spec.dtype]) / min(ranks, weights.ways)
+    # Ranks take whole tables, and the one with the most decides.
+    share = -(-weights.count // ranks) / weights.count if weights.role == "table" else 1 / min(ranks, weights.ways)
+    return weights.numbers * (each or ITEM_BYTES[spec.dtype]) * share
 
 
 def _outside_layers(spec: ModelSpec) -> Iterator[Matrices]:
@@ -86,7 +88,7 @@ def _outside_layers(spec: ModelSpec) -> Iterator[Matrices]:
         if text.flag("use_ordered_embeddings"):
             yield Matrices("small", text.size("num_centroids", default=2048), width, ways=1)
     if grams := gram_shape(text, vocabulary, width):
-        yield Matrices("table", sum(grams.heights), width // len(grams.heights))
+        yield Matrices("table", sum(grams.heights) // (tables := len(grams.heights)), width // tables, tables)
         yield Matrices("small", width, width)
 
 

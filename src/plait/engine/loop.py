@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
 from queue import Empty, SimpleQueue
 
@@ -45,10 +45,9 @@ def run_engine(
         with torch.inference_mode(), closing(core.guides):
             _serve(core, inbox, send)
 
-    config, usual, team = blueprint.config, torch.get_num_threads(), None
+    config, team = blueprint.config, None
     try:
-        if (threads := thread_count(usual, beside_server, ranks=config.tp_size)) != usual:
-            torch.set_num_threads(threads)
+        _take_threads(beside_server, config.tp_size)
         team = Team(blueprint, lose) if config.tp_size > 1 else None
         run()
     except (ConfigError, CancelledError) as error:
@@ -60,7 +59,14 @@ def run_engine(
     finally:
         if team:
             team.close()
-            torch.set_num_threads(usual)
+
+
+def _take_threads(beside_server: bool, ranks: int) -> None:
+    if (threads := thread_count(usual := torch.get_num_threads(), beside_server, ranks=ranks)) != usual:
+        torch.set_num_threads(threads)
+        if ranks > 1:  # that is also the count of every thread that starts later, until another thread sets its own
+            with ThreadPoolExecutor(1) as other:
+                other.submit(torch.set_num_threads, usual)
 
 
 def core_for(

@@ -47,7 +47,7 @@ class ProcessLink:
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
         if len(os.fsencode(self._folder.name)) + len("/commands") > zmq.IPC_PATH_MAX_LEN:
             raise ConfigError("The temporary folder's path is too long for a socket; set TMPDIR to a shorter one.")
-        child = self.child = start_module("plait.engine.child", stdin=subprocess.PIPE, start_new_session=True)
+        child = self.child = start_module("plait.engine.child", stdin=subprocess.PIPE)
         assert child.stdin is not None
         level = logging.getLogger("plait").getEffectiveLevel()
         child.stdin.write(msgspec.json.encode(Launch(blueprint.recipe, self._folder.name, level)))

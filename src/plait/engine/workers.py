@@ -63,9 +63,7 @@ class Worker:
         files = [theirs.fileno(), board.vocabulary_file.fileno(), board.file.fileno()]
         arguments, variables = [*files, board.samples, spin_ms], {"OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self._process = start_module(
-                "plait.text.masker", arguments, variables, pass_fds=files, start_new_session=True
-            )
+            self._process = start_module("plait.text.masker", arguments, variables, pass_fds=files)
 
     @property
     def ready(self) -> bool:

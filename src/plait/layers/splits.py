@@ -10,6 +10,9 @@ from plait.config.formats import SMALLEST_GROUP
 from plait.layers.kit import Kit
 from plait.layers.weights import Weight
 
+_UNITS = (64, 32, SMALLEST_GROUP)  # kernels are fastest at multiples of the first
+_UNEVEN = 1.05  # the largest share over the mean, up to which a coarser unit is better
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -20,15 +23,21 @@ class Cut:
 
 
 def cut_of(kit: Kit, width: int, reader: str | None = None) -> Cut:
-    """Between the groups of scales of the `reader`, the weight whose inputs these are, if each rank can have one.
+    """Between the groups of scales of the `reader`, the weight whose inputs these are, if that is nearly even.
 
     Under an activation order a group's inputs lie anywhere, so the width is taken in that order.
     """
-    if kit.ranks.count == 1:
+    if (ranks := kit.ranks.count) == 1:
         return Cut()
     form = kit.format_of(reader) if reader else None
-    units = ((form and form.group) or 1 << 30, 32, SMALLEST_GROUP)  # kernels are fastest at multiples of these
-    unit = next((unit for unit in units if -(-width // unit) >= kit.ranks.count), 1)
+    group = form.group if form else 0
+    units = [unit for unit in (group, *_UNITS) if unit and -(-width // unit) >= ranks]
+
+    def cost(unit: int) -> tuple[float, bool, bool]:
+        largest = -(-width // (unit * ranks)) * unit
+        return max(largest, _UNEVEN * width / ranks), unit != group, largest * ranks != width
+
+    unit = group if group in units and _rounds(kit) else min(units, key=cost, default=1)
     return Cut(unit, form.order if form and unit > 1 else None)
 
 
@@ -36,8 +45,13 @@ def can_cut_inputs(kit: Kit, weight: Weight) -> bool:
     """Whether each rank can have its columns of the weight, with the numbers that one rank would have."""
     if kit.ranks.count == 1 or not (form := kit.format_of(weight.name)) or not form.group:
         return True
-    step = form.group if kit.source.formats is None else SMALLEST_GROUP  # a stored group can become several
+    step = form.group if _rounds(kit) else SMALLEST_GROUP  # a stored group can become several
     return form.order == weight.order and all(span.start % step == 0 for span in weight.spans(kit.ranks.count))
+
+
+def _rounds(kit: Kit) -> bool:
+    """Weights that are rounded at load get one rank's numbers only in whole groups."""
+    return bool(kit.spec.quantization and kit.spec.quantization.at_load)
 
 
 class SideBySide:

@@ -12,11 +12,11 @@ from typing import Any
 def start_module(
     name: str, arguments: Sequence[object] = (), variables: Mapping[str, str] = {}, **options: Any
 ) -> subprocess.Popen[bytes]:
-    """-P keeps the working folder off its import path. A session or a process group of its own spares it Ctrl-C."""
+    """-P keeps the working folder off its import path. In a session of its own, it does not get Ctrl-C."""
     paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]  # which a script may have added
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
     command = [sys.executable, "-P", "-m", name, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, **options)
+    return subprocess.Popen(command, env=environment, start_new_session=True, **options)
 
 
 def describe_exit(status: int) -> str:

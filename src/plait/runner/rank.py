@@ -3,15 +3,16 @@
 That brings a `Launch` and then the plan of each step, and takes back a heartbeat, or why the rank has failed.
 """
 
+import ctypes
 import logging
 import os
-import shutil
+import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NoReturn
 
 import msgspec
 
@@ -23,31 +24,34 @@ from plait.protocol.step import StepPlan
 from plait.runner.early import brief_spinning, collector_paused
 
 _BEAT_SECONDS = 0.2
+_BLAME_SECONDS = 1  # in which a rank that has died, and so failed the others' collectives, is named first
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Launch(msgspec.Struct, frozen=True):
     recipe: Recipe
     index: int
-    folder: str  # private; the ranks meet there
+    meeting: str  # a file
     rehearsed: bool  # as the first rank is, since a rehearsal has collectives
     threads: int
-    parent: int
 
 
 def main() -> None:
     first = Connection(0)
+    if sys.platform == "linux":  # also if it hangs with the interpreter's lock, or a fork keeps the socket open
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     with suppress(EOFError, OSError):
         launch = msgspec.msgpack.decode(first.recv_bytes(), type=Launch)
-        threading.Thread(target=_beat, args=(first, launch), daemon=True).start()
+        threading.Thread(target=_beat, args=(first,), daemon=True).start()
         start_logging(logging.ERROR)  # the first rank says the rest
         if failure := follow(first, launch):
             first.send_bytes(msgspec.msgpack.encode(failure))
             os._exit(1)
-        _leave(launch)
+    os._exit(0)
 
 
 def follow(first: Connection, launch: Launch) -> Failed | None:
-    """Loads its share, and runs each step that the first rank does, until that or another rank is gone."""
+    """Loads its share, and runs each step that the first rank does, until that is gone."""
     with collector_paused(), brief_spinning():
         import torch
 
@@ -58,13 +62,13 @@ def follow(first: Connection, launch: Launch) -> Failed | None:
     try:
         torch.set_num_threads(launch.threads)
         blueprint = launch.recipe.draw_up()
-        ranks = join(blueprint.config, launch.folder, launch.index)
+        ranks = join(blueprint.config, launch.meeting, launch.index)
         runner = load_runner(blueprint, rehearsed=launch.rehearsed, ranks=ranks)
         with torch.inference_mode():
             runner.follow(_plans(first))
-    except RankLostError:
-        for _ in _plans(first):  # staying lets the first rank tell which one was lost
-            pass
+    except RankLostError as error:
+        time.sleep(_BLAME_SECONDS)
+        return Failed(f"A collective failed: {error}")
     except ConfigError as error:
         return Failed(str(error), refused=True)
     except Exception as error:
@@ -80,18 +84,12 @@ def _plans(first: Connection) -> Iterator[StepPlan]:
             yield decoder.decode(first.recv_bytes())
 
 
-def _beat(first: Connection, launch: Launch) -> None:
+def _beat(first: Connection) -> None:
     with suppress(OSError):
-        while os.getppid() == launch.parent:  # a fork of the parent may keep the socket open
+        while True:
             first.send_bytes(b"")
             time.sleep(_BEAT_SECONDS)
-    _leave(launch)
-
-
-def _leave(launch: Launch) -> NoReturn:
-    """At once, whatever a step is in the middle of."""
-    shutil.rmtree(launch.folder, ignore_errors=True)
-    os._exit(0)
+    os._exit(0)  # at once, whatever a step is in the middle of
 
 
 if __name__ == "__main__":

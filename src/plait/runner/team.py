@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
-from tempfile import TemporaryDirectory
+from pathlib import Path
+from tempfile import mkstemp
 
 import msgspec
 import torch
@@ -15,6 +16,7 @@ import torch
 from plait.config.blueprint import Blueprint
 from plait.config.engine import EngineConfig
 from plait.ops.types import Masks
+from plait.protocol.errors import ConfigError
 from plait.protocol.messages import Failed
 from plait.protocol.step import Nodes, StepPlan, StepResult
 from plait.runner.children import describe_exit, start_module
@@ -22,31 +24,35 @@ from plait.runner.device import rank_device, shares_a_gpu
 from plait.runner.pending import PendingStep
 from plait.runner.rank import Launch
 from plait.runner.runner import Runner
-from plait.state.group import Group, RankLostError
+from plait.state.group import Group, RankLostError, Wait
 
 _POLL_SECONDS = 0.1
 _LOADING_SECONDS = 300  # of silence; an import from a slow disk stops a rank's heartbeat
-_ABORT_SECONDS = 5
+_MEETING = Wait(_LOADING_SECONDS)  # NCCL's start has no timeout of its own
+_ABORT_SECONDS, _VERDICT_SECONDS = 5, 3
 # A GPU's step cannot be told from its wait for another's, so it has so long, and so much more for each token.
 _STEP_SECONDS, _TOKEN_SECONDS = 20, 0.005
 
 
-def join(config: EngineConfig, folder: str, index: int, check: Callable[[], None] = lambda: None) -> Group:
+def join(config: EngineConfig, meeting: str, index: int, check: Callable[[], None] = lambda: None) -> Group:
     device = rank_device(config, index)
     nccl = device.type == "cuda" and shares_a_gpu() != "gloo"
     if index and shares_a_gpu() == "nccl":  # which refuses two ranks on a GPU, unless it takes them for two machines
         os.environ["NCCL_HOSTID"] = f"plait-rank-{index}"
-    return Group(f"{folder}/store", index, config.tp_size, device if nccl else None, check)
+    return Group(meeting, index, config.tp_size, device if nccl else None, check)
 
 
 class _Follower:
     def __init__(self, launch: Launch) -> None:
         self.index, self.silence = launch.index, 0.0
+        try:
+            orders = msgspec.msgpack.encode(launch)
+        except (TypeError, OverflowError) as error:
+            raise ConfigError(f"An option cannot be sent to other ranks ({error}); give plain Python values.") from None
         self.connection, theirs = Pipe()
         with theirs:
-            # Not in a session of its own, so that the system ends even a stopped one if this process is killed.
-            self.process = start_module("plait.runner.rank", stdin=theirs.fileno(), process_group=0)
-        self.send(msgspec.msgpack.encode(launch))
+            self.process = start_module("plait.runner.rank", stdin=theirs.fileno())
+        self.send(orders)
 
     def send(self, data: bytes) -> None:
         with suppress(OSError):  # the watchdog will find why
@@ -76,7 +82,8 @@ class Team:
 
     def __init__(self, blueprint: Blueprint, lose: Callable[[Failed], None]) -> None:
         self._blueprint, self._lose = blueprint, lose
-        self._folder = TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True)
+        handle, self._meeting = mkstemp(prefix="plait-")
+        os.close(handle)
         self._followers: list[_Follower] = []
         self._group: Group | None = None
         self._loaded, self._closed, self._lost = False, threading.Event(), threading.Event()
@@ -84,12 +91,14 @@ class Team:
         self._aborting: threading.Thread | None = None
 
     def gather(self, wait: Callable[[], None], rehearsed: bool = True) -> Group:
-        """Starts the others, and returns once they are there. `wait` may raise to give up."""
-        recipe, folder = self._blueprint.recipe, self._folder.name
+        """Starts the others, and returns once they are there. `wait` may raise to give up.
+
+        They end with the calling thread at the latest.
+        """
+        recipe = self._blueprint.recipe
         rank_device(recipe.config, 0)  # which may refuse
         for index in range(1, recipe.config.tp_size):
-            launch = Launch(recipe, index, folder, rehearsed, torch.get_num_threads(), os.getpid())
-            self._followers.append(_Follower(launch))
+            self._followers.append(_Follower(Launch(recipe, index, self._meeting, rehearsed, torch.get_num_threads())))
         self._watchdog.start()
 
         def check() -> None:
@@ -97,7 +106,8 @@ class Team:
             if self._lost.is_set():
                 raise RankLostError("A rank was lost before all had met")
 
-        self._group = join(recipe.config, folder, 0, check)
+        self._group = join(recipe.config, self._meeting, 0, check)
+        Path(self._meeting).unlink()  # now, so that a kill leaves nothing
         return self._group
 
     def lead(self, runner: Runner) -> "Lead":
@@ -107,7 +117,7 @@ class Team:
 
     def explains(self, error: Exception) -> bool:
         """Whether `lose` has been told of its cause. A collective may fail before the watchdog has seen why."""
-        return self._lost.wait(20 * _POLL_SECONDS if isinstance(error, RankLostError) else 0)
+        return self._lost.wait(_VERDICT_SECONDS if isinstance(error, RankLostError) else 0)
 
     def close(self) -> None:
         """After the runner has gone."""
@@ -121,7 +131,7 @@ class Team:
         if self._aborting:
             self._aborting.join(_ABORT_SECONDS)
         self._group = None
-        self._folder.cleanup()
+        Path(self._meeting).unlink(missing_ok=True)
 
     def _send(self, plan: StepPlan) -> None:
         data = msgspec.msgpack.encode(plan)
@@ -133,10 +143,11 @@ class Team:
         while not self._closed.wait(_POLL_SECONDS):
             patience = timeout if self._loaded else max(timeout, _LOADING_SECONDS)
             failure = next(filter(None, (follower.trouble(patience) for follower in self._followers)), None)
-            wait = self._group.wait if self._group and self._loaded else None
+            wait = _MEETING if self._group is None else self._group.wait if self._loaded else None
             last, waited = wait, waited + _POLL_SECONDS if wait is last else 0.0
             if not failure and wait and waited > timeout + wait.allowed + 1:  # a silent rank is named first
-                failure = _hung("A rank has held up a step", round(timeout + wait.allowed))
+                what = "The ranks have tried to meet" if wait is _MEETING else "A rank has held up a step"
+                failure = _hung(what, round(timeout + wait.allowed))
             if failure:
                 self._lose(failure)
                 self._lost.set()

@@ -15,7 +15,7 @@ _SOFT_PAUSE = 1
 def thread_count(usual: int, beside_server: bool, root: Path = Path("/"), ranks: int = 1) -> int:
     """Torch's `usual` number knows nothing of a container's quota, and threads past that only hold up the others."""
     if os.environ.get("OMP_NUM_THREADS"):
-        return usual
+        return max(usual // ranks, 1)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min([allowed, *_quotas(root)])
     return max(min(usual, cores - (beside_server and cores >= _ENOUGH_TO_SPARE_ONE)) // ranks, 1)

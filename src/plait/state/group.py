@@ -49,6 +49,7 @@ class Group:
         self._all = dist.distributed_c10d.AllgatherOptions()
         for options in (self._sum, self._first, self._all) if nccl else ():
             options.asyncOp = False  # on the caller's stream, with no events to and from another
+        self.least(0)  # after which none of them needs the file
 
     def reduce(self, part: Tensor) -> Tensor:
         self._call(self._device.allreduce, [part := part.contiguous()], self._sum)
