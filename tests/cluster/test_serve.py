@@ -1,14 +1,17 @@
 """Replicas on a real cluster of two nodes, which the tests share; and `plait serve --dp-size`, which starts its own."""
 
+import asyncio
 import json
 import socket
 import ssl
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import psutil
@@ -22,11 +25,14 @@ import plait
 from plait.cli.main import run
 from plait.cluster.connect import connect
 from plait.cluster.local import _deploy, _fitted
+from plait.cluster.relay import Relay, _patience
+from plait.cluster.replica import Call, Whole
 from plait.cluster.serve import build, replicas
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.server import ServerConfig
 from plait.engine.link import ThreadLink
+from plait.server.operations import PROBES
 from tests.server.harness import ENDLESS, PATIENCE, Caller, Server, eventually, has_ended, serving
 from tests.support.cluster import beyond_loopback, family, sockets, two_nodes
 from tests.support.cores import preset_of
@@ -176,6 +182,35 @@ def test_args_that_are_refused(name, words):
         build({"model": "m", name: 1})
 
 
+@pytest.mark.parametrize(
+    ("route", "seconds"),
+    [
+        ("/metrics?timeout=60", 5),
+        ("/health_generate", 25),
+        ("/flush_cache?timeout=60", 65),
+        ("/reset_prefix_cache?timeout=0.5", 5.5),
+        *[(f"/flush_cache?timeout={bad}", 5) for bad in ("x", "-9", "inf", "nan")],
+    ],
+)
+def test_the_wait_for_replicas_outlasts_the_routes_own(route, seconds):
+    path, _, query = route.partition("?")
+    assert _patience(Call("GET", path, query.encode(), b"")) == seconds
+
+
+def test_a_probe_returns_at_the_first_200(monkeypatch):
+    monkeypatch.setattr("plait.cluster.relay._patience", lambda call: None)  # no limit
+    answers = [asyncio.Event().wait, *(AsyncMock(return_value=Whole("", status, [], b"")) for status in (503, 200))]
+    handle = Mock()
+    handle.broadcast()._fetch_replica_results_async = AsyncMock(return_value=[Mock(get_async=own) for own in answers])
+    asking = Relay(handle, ServerConfig())._ask_all(Call("GET", "/health", b"", b""))
+    assert asyncio.run(asyncio.wait_for(asking, PATIENCE)).status_code == 200
+
+
+def test_a_replica_is_given_up_after_half_a_minute_of_silence():
+    timeout = replica_deployment(build({"model": "m"}))._deployment_config.health_check_timeout_s
+    assert timeout * serve._private.constants.REPLICA_HEALTH_CHECK_UNHEALTHY_THRESHOLD == 30
+
+
 @pytest.fixture(scope="class")
 def cluster(tiny):
     with two_nodes() as address, connect(address), pytest.MonkeyPatch.context() as patch:
@@ -265,6 +300,18 @@ class TestCluster:
         assert (info["dp_size"], info["api_key"]) == (2, "<redacted>")
         assert {state["replica"] for state in info["internal_states"]} == {one, two}
         assert cluster.http.get("/health_generate").status_code == 200
+
+    def test_a_frozen_replica_holds_up_no_route_of_an_operators(self, cluster):
+        frozen, alive = cluster.each("num_running_reqs")
+        with ThreadPoolExecutor() as pool, ExitStack() as stack:
+            (process := cluster.process(frozen)).suspend()
+            stack.callback(process.resume)
+            metrics = pool.submit(cluster.each, "num_running_reqs")
+            abort = pool.submit(cluster.http.post, "/abort_request", json={"abort_all": True}, headers=ADMIN)
+            assert [cluster.http.get(path).status_code for path in PROBES] == [200] * len(PROBES)
+            assert list(metrics.result()) == [alive]
+            assert abort.result().status_code == 503 and "1 of the replicas did not answer" in abort.result().text
+        eventually(lambda: cluster.each("num_running_reqs").keys() == {frozen, alive})
 
     def test_keys_origins_and_errors_are_the_plain_servers(self, cluster):
         stranger = Caller(cluster.url)

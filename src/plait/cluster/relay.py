@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
+from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from plait.cluster.placement import Ticket, marks_of
@@ -22,11 +23,13 @@ from plait.server.app import TRANSLATIONS, log_request
 from plait.server.errors import Fault
 from plait.server.exchange import until_hang_up
 from plait.server.http import encoded, json_response, parse_body, read_body
-from plait.server.operations import ADMIN_ROUTES, INFO_ROUTES, PROBES
+from plait.server.operations import ADMIN_ROUTES, INFO_ROUTES, PROBE_SECONDS, PROBES
 
 _CACHED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate")
 _NONE_READY = "No replica is ready; try again shortly."
 _LOST = "The replica that held this request has died; send it again."
+_ANSWER_SECONDS = 5  # half of what Prometheus gives a scrape
+_LONGEST_FLUSH_SECONDS = 3600  # a replica refuses a longer timeout
 
 
 class Relay:
@@ -79,11 +82,26 @@ class Relay:
         finally:
             ticket.done = True
 
+    async def _gather(self, call: Call) -> tuple[list[Whole], int]:
+        """The answers that come in time, and the number of live replicas that gave none. A probe needs only one 200."""
+        answers, waiting = list[Whole](), set[asyncio.Future[Whole]]()
+        try:
+            with suppress(RayServeException, TimeoutError):  # the first, if there is no replica
+                async with asyncio.timeout(_patience(call)):
+                    # Serve's public `results_async` gives all of the answers or none.
+                    results = await self._replicas.broadcast("whole", call)._fetch_replica_results_async()
+                    waiting = {asyncio.ensure_future(result.get_async()) for result in results}
+                    while waiting and not (call.path in PROBES and any(own.status == 200 for own in answers)):
+                        done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                        answers += [task.result() for task in done if not (task.cancelled() or task.exception())]
+        finally:
+            for task in waiting:
+                task.cancel()
+        return answers, len(waiting)
+
     async def _ask_all(self, call: Call) -> Response:
-        results = []
-        with suppress(RayServeException):  # there is none
-            results = await self._replicas.broadcast("whole", call).results_async(return_exceptions=True)
-        if not (answers := [result for result in results if isinstance(result, Whole)]):
+        answers, silent = await self._gather(call)
+        if not answers:
             raise EngineError(_NONE_READY)
         good = [answer for answer in answers if answer.status == 200]
         if good and call.path == "/metrics":
@@ -95,8 +113,24 @@ class Relay:
             return json_response(infos[good[0].replica] | own)
         # One replica is enough for a probe. A flush needs all but those whose engine, and so whose cache, is gone.
         refusals = [answer for answer in answers if answer.status not in (200, 503)]
+        if silent and not refusals and call.path in ADMIN_ROUTES:
+            raise EngineError(
+                f"{silent} of the replicas did not answer within {_patience(call):g} seconds, though the others did; "
+                "try again shortly."
+            )
         chosen = (refusals or good or answers)[0]
         return Response(chosen.body, chosen.status, _headers(chosen))
+
+
+def _patience(call: Call) -> float:
+    """Seconds for the replicas to answer in, which include those that the route itself may wait."""
+    if call.path == "/health_generate":
+        return _ANSWER_SECONDS + PROBE_SECONDS
+    with suppress(ValueError):
+        asked = float(QueryParams(call.query).get("timeout", 0))
+        if call.path in ("/flush_cache", "/reset_prefix_cache") and 0 < asked <= _LONGEST_FLUSH_SECONDS:
+            return _ANSWER_SECONDS + asked
+    return _ANSWER_SECONDS
 
 
 def _marks(data: bytearray) -> list[int]:

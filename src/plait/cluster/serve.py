@@ -55,6 +55,7 @@ def replicas(config: EngineConfig, settings: ServerConfig, **options: Any) -> se
         "ray_actor_options": {"num_cpus": config.tp_size, "num_gpus": gpus},
         "request_router_config": RequestRouterConfig(request_router_class=PrefixRouter),
         "health_check_period_s": 1,
+        "health_check_timeout_s": 10,  # Serve replaces a replica that misses three checks in a row
     }
     deployment = serve.deployment(Replica, name="replica", **usual | options)
     keyless = replace(settings, api_keys=(), admin_api_key=None, log_requests=False)  # all the relay's business
