@@ -219,7 +219,7 @@ def cluster(tiny):
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": (port := free_port())})
         args = {"model": str(tiny().folder), "device": "cpu", "dtype": "float32", "dp_size": 2, **ENDLESS}
         args |= {"allowed_origins": ["https://a.example"], "preferred_sampling_params": {"ignore_eos": True}}
-        serve.run(build(args), route_prefix="/llm")
+        serve.run(build(args | {"random_seed": 1}), route_prefix="/llm")
         yield Cluster(f"http://127.0.0.1:{port}/llm")
 
 
@@ -240,6 +240,14 @@ def converse(caller):
 
 
 class TestCluster:
+    def test_replicas_with_one_random_seed_sample_differently(self, cluster):
+        """It comes first, while the replicas have drawn equally many seeds. The salts spread the requests."""
+        ask = partial(cluster.send, "/v1/completions", prompt="poem", max_tokens=30, temperature=1)
+        for fields, texts in (({}, 6), ({"seed": 7}, 1)):
+            replies = [ask(cache_salt=f"{texts} {n}", **fields) for n in range(6)]
+            assert len({reply.headers["x-plait-replica"] for reply in replies}) == 2
+            assert len({reply.json()["choices"][0]["text"] for reply in replies}) == texts
+
     def test_the_official_clients_stream_from_a_replica_on_each_node(self, cluster):
         served = {}
         for word in ("one", "two"):

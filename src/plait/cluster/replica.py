@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
 from ray import serve
 from starlette.types import Message
 
@@ -56,6 +58,8 @@ class Replica:
         keep_replica_on_loopback()
         start_logging(settings.log_level)
         self._name: str = serve.get_replica_context().replica_id.unique_id
+        if config.random_seed is not None:  # by name, since a replacement inherits its forerunner's rank
+            config = replace(config, random_seed=random.Random(f"{config.random_seed} {self._name}").getrandbits(63))
         self._frontend = Frontend(config, ProcessLink(settings.watchdog_timeout), SERVER_QUOTA)
         self._app = create_app(self._frontend, settings)
         self._open, self._reported = 0, False
