@@ -69,6 +69,12 @@ def test_a_hot_prompt_spills_over():
     assert chosen[:9] == ["a"] * 8 + ["b"] and min(Counter(chosen)[replica] for replica in REPLICAS) >= 70
 
 
+@pytest.mark.parametrize(("running", "kept"), [(1, 1), (2, 2), (256, 8)])
+def test_no_request_waits_beside_an_idle_replica(running, kept):
+    placement = Placement(max_running_requests=running)
+    assert [place(placement, {"prompt": SYSTEM}, done=False) for _ in range(kept + 1)] == ["a"] * kept + ["b"]
+
+
 def test_a_conversation_moves_once_when_its_replica_leaves():
     placement, body = Placement(), BODIES["chat"]
     assert place(placement, body(0, 1)) == "a"

@@ -371,3 +371,30 @@ class TestCluster:
         eventually(lambda: len(cluster.each("num_running_reqs").keys() - {dead}) == 2)
         assert len({replica_of(cluster, f"after the {victim}, {n}") for n in range(2)} - {dead}) == 2
         eventually(lambda: all(map(has_ended, processes)))
+
+    def test_load_adds_a_replica_which_takes_what_a_full_one_refuses(self, cluster, tiny):
+        def states():
+            application = serve.status().applications.get("small")
+            time.sleep(0.1)
+            return application and application.status == "RUNNING" and application.deployments["replica"].replica_states
+
+        args = {"model": str(tiny().folder), "device": "cpu", "max-running-requests": 2, "max-queued-requests": 1}
+        scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 0.5, "metrics_interval_s": 0.2}
+        scaling |= {"look_back_period_s": 0.5, "upscale_delay_s": 0, "downscale_delay_s": 10 * PATIENCE}
+        replica = {"name": "replica", "autoscaling_config": scaling, "ray_actor_options": {"num_cpus": 0}}
+        application = {"name": "small", "route_prefix": "/small", "import_path": "plait.cluster.serve:build"}
+        config = {"applications": [application | {"args": args | ENDLESS, "deployments": [replica]}]}
+        serve.context._get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
+        assert eventually(states) == {"RUNNING": 1}
+        small = Cluster(cluster.url.replace("/llm", "/small"))
+        # To the router these three samples are one request, so it tries their replica first.
+        with endless(small, "full", n=3, temperature=1) as (full, _):
+            eventually(lambda: len(small.each("num_running_reqs")) == 2)
+            with endless(small, "full", n=3, temperature=1) as (other, _):
+                assert other != full
+                refused = small.send(CHAT, messages=[{"role": "user", "content": "full"}])
+                assert refused.status_code == 503 and "The request queue is full, at 1" in refused.text
+        small.await_running(0)
+        with ExitStack() as stack:
+            first, second, third = [stack.enter_context(endless(small, "hot"))[0] for _ in range(3)]
+            assert first == second != third

@@ -51,8 +51,9 @@ def _pieces(value: Any) -> Iterator[str]:
 
 
 class Placement:
-    def __init__(self, capacity: int = 1 << 18) -> None:
+    def __init__(self, capacity: int = 1 << 18, max_running_requests: int | None = None) -> None:
         self._capacity = capacity
+        self._slack = min(_LOAD_SLACK, max_running_requests or _LOAD_SLACK)  # so none waits beside an idle replica
         self._seen = OrderedDict[int, tuple[str, int]]()  # by mark: its replica, and the prompts that forked there
         self._open: dict[int, Ticket] = {}
         self._turns, self._clock = dict[str, int](), count(1)  # when each replica last got a new conversation
@@ -64,7 +65,7 @@ class Placement:
         load = Counter(other.replica for other in self._open.values() if other is not ticket)
         ranked = sorted(replicas, key=lambda own: (own in ticket.refused_by, load[own], self._turns[own]))
         holder = self._holder(ticket.marks)
-        if holder not in ticket.refused_by and load[holder] < _LOAD_RATIO * load[ranked[0]] + _LOAD_SLACK:
+        if holder not in ticket.refused_by and load[holder] < _LOAD_RATIO * load[ranked[0]] + self._slack:
             ranked.sort(key=lambda own: own != holder)
         # It counts from now, or all the requests of a burst would find the same replica idle.
         self._open[id(ticket)], ticket.replica, ticket.choices = ticket, ranked[0], len(ranked)

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import QueryParams
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from plait.cluster.placement import Ticket, marks_of
 from plait.cluster.replica import Call, Whole, is_last
@@ -54,11 +54,14 @@ class Relay:
 
     async def _forward(self, call: Call, ticket: Ticket, send: Send) -> None:
         """What a replica has begun is never sent to another, since it may be what killed the first."""
-        begun = False
+        begun, refusal = False, list[Message]()
         try:
             while True:
                 response = self._stream.remote(call, ticket=ticket)
                 async for messages in response:
+                    if _is_queue_full(messages):
+                        refusal = messages
+                        continue
                     for message in messages:
                         if not begun:
                             name = (b"x-plait-replica", str(ticket.replica).encode())
@@ -67,9 +70,15 @@ class Relay:
                         await send(message)
                 if begun:
                     return
-                if ticket.replica in ticket.refused_by:  # the router has found no other
-                    raise EngineError(_NONE_READY)
+                again = ticket.replica in ticket.refused_by  # the router has found no other
                 ticket.refused_by.add(ticket.replica)
+                if again or len(ticket.refused_by) >= ticket.choices:
+                    break
+            ticket.done = True
+            if not refusal:
+                raise EngineError(_NONE_READY)
+            for message in refusal:
+                await send(message)
         except (RayError, RayServeException):
             if not begun:
                 raise EngineError(_LOST if ticket.replica else _NONE_READY) from None
@@ -120,6 +129,11 @@ class Relay:
             )
         chosen = (refusals or good or answers)[0]
         return Response(chosen.body, chosen.status, _headers(chosen))
+
+
+def _is_queue_full(messages: list[Message]) -> bool:
+    """Any other 503 may come from a request that has run."""
+    return messages[0].get("status") == 503 and b"queue is full" in messages[-1].get("body", b"")
 
 
 def _patience(call: Call) -> float:

@@ -6,8 +6,8 @@ from plait.cluster.placement import Placement, Ticket
 
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
-    def initialize_state(self) -> None:
-        self._placement = Placement()
+    def initialize_state(self, max_running_requests: int | None) -> None:
+        self._placement = Placement(max_running_requests=max_running_requests)
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest

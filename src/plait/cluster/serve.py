@@ -53,7 +53,10 @@ def replicas(config: EngineConfig, settings: ServerConfig, **options: Any) -> se
     usual = _shared_options(settings) | {
         "num_replicas": settings.dp_size,
         "ray_actor_options": {"num_cpus": config.tp_size, "num_gpus": gpus},
-        "request_router_config": RequestRouterConfig(request_router_class=PrefixRouter),
+        "request_router_config": RequestRouterConfig(
+            request_router_class=PrefixRouter,
+            request_router_kwargs={"max_running_requests": config.max_running_requests},
+        ),
         "health_check_period_s": 1,
         "health_check_timeout_s": 10,  # Serve replaces a replica that misses three checks in a row
     }
