@@ -1,5 +1,6 @@
 """The choice of a replica, without Ray."""
 
+import pickle
 from collections import Counter
 
 import pytest
@@ -56,6 +57,26 @@ def test_conversations_stay_put_and_spread_though_they_share_a_system_prompt(pro
     assert all(8 <= Counter(homes.values())[replica] <= 12 for replica in REPLICAS)
     for count in range(2, 6):
         assert {user: place(placement, body(user, count)) for user in reversed(homes)} == homes
+
+
+@pytest.mark.parametrize("field", ["prompt", "text", "input_ids"])
+@pytest.mark.parametrize("step", [3, 10, 60])
+@pytest.mark.parametrize("opening", ["{user} wrote this. " * 50, SYSTEM + "{user}:", "{user}:"], ids=range(3))
+def test_raw_prompts_that_grow_by_short_turns_stay_put(field, step, opening):
+    def body(user, count):
+        prompt = opening.format(user=user) + ("And then? " * 99)[: step * count]
+        return {field: list(prompt.encode()) if field == "input_ids" else prompt}
+
+    placement = Placement()
+    homes = {user: place(placement, body(user, 0)) for user in range(8)}
+    assert set(homes.values()) == set(REPLICAS)
+    for count in range(1, 12):
+        assert {user: place(placement, body(user, count)) for user in reversed(homes)} == homes
+
+
+def test_a_ticket_does_not_carry_the_prompt_to_the_replica():
+    ticket = Ticket(marks_of({"prompt": SYSTEM}), choices=3)
+    assert pickle.loads(pickle.dumps(ticket)) == Ticket(choices=3) and ticket.marks
 
 
 def test_a_burst_is_spread_before_any_of_it_has_been_sent():

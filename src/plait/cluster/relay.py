@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import QueryParams
 from starlette.types import Message, Receive, Scope, Send
 
-from plait.cluster.placement import Ticket, marks_of
+from plait.cluster.placement import Mark, Ticket, marks_of
 from plait.cluster.replica import Call, Whole, is_last
 from plait.config.server import ServerConfig
 from plait.protocol.errors import EngineError, PlaitError, RequestError
@@ -147,7 +147,7 @@ def _patience(call: Call) -> float:
     return _ANSWER_SECONDS
 
 
-def _marks(data: bytearray) -> list[int]:
+def _marks(data: bytearray) -> list[Mark]:
     try:
         return marks_of(parse_body(data))
     except RequestError:
