@@ -15,6 +15,7 @@ spec:
           model: Qwen/Qwen3-8B
           max-model-len: 32K
           tp-size: 1
+          drain-timeout: 1800  # a stream that outlasts this is cut when its replica is scaled down or updated
         deployments:
           - name: replica
             autoscaling_config:
@@ -31,6 +32,8 @@ spec:
           containers:
             - name: head
               image: plait:latest
+              env:  # or a frozen replica would keep its GPU for all of drain-timeout
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
               envFrom:
                 - secretRef: {name: plait}
               ports:
@@ -47,7 +50,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            terminationGracePeriodSeconds: 60  # longer than drain-timeout
+            terminationGracePeriodSeconds: 1860  # longer than drain-timeout
             containers:
               - name: worker
                 image: plait:latest

@@ -163,7 +163,11 @@ def test_the_kuberay_example_fits_rays_schema_and_builds():
     replica = replica_deployment(build(application.args))
     assert [own.name for own in application.deployments] == [replica.name]
     assert replica.init_args[0].context_length == 32768
-    [worker] = service["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    pod = service["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] > replica._deployment_config.graceful_shutdown_timeout_s >= 1800
+    [head] = service["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
+    assert all(hasattr(serve._private.constants, variable["name"]) for variable in head["env"])
+    [worker] = pod["containers"]
     assert replica.ray_actor_options["num_gpus"] == int(worker["resources"]["limits"]["nvidia.com/gpu"])
 
 
