@@ -128,7 +128,11 @@ def test_the_sweep_ends_what_a_killed_ray_leaves(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [(["--revision=1", "--model=/no/model"], "/no/model"), (["m", "--base-gpu-id=1"], "CUDA_VISIBLE_DEVICES")],
+    [
+        (["--revision=1", "--model=/no/model"], "/no/model"),
+        (["m", "--base-gpu-id=1"], "CUDA_VISIBLE_DEVICES"),
+        (["m", "--device=cuda:0"], "CUDA_VISIBLE_DEVICES"),
+    ],
 )
 def test_the_command_refuses_before_ray_starts(flags, words, capsys, monkeypatch):
     monkeypatch.setattr("plait.cluster.local.connect", None)

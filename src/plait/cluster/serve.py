@@ -66,7 +66,7 @@ def replicas(config: EngineConfig, settings: ServerConfig, **options: Any) -> se
 
 
 def check_placement(config: EngineConfig) -> None:
-    if config.device not in ("auto", "cpu", "cuda", "cuda:0"):
+    if config.device not in ("auto", "cpu", "cuda"):
         raise ConfigError(
             "Ray gives each replica its GPUs, so leave out base_gpu_id and the device's number; "
             "choose among them with CUDA_VISIBLE_DEVICES."
