@@ -3,18 +3,19 @@
 import asyncio
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
 
 import plait
 from plait.batch.output import Output
-from plait.cluster import Predictor, connect
+from plait.cluster import Predictor, connect, data
 from plait.cluster.data import BatchEngine, divide_nodes
 from plait.config.engine import EngineConfig
 from tests.batch import conftest
 from tests.batch.jobs import GREEDY, chats, replies, write_lines
-from tests.support.cluster import beyond_loopback, family, sockets, two_nodes
+from tests.support.cluster import beyond_loopback, family, kill_second_node, sockets, two_nodes
 from tests.support.encoders import assert_same, vectors, write_encoder
 
 batch, in_a_thread = conftest.batch, conftest.in_a_thread
@@ -30,7 +31,7 @@ def address():
         yield address
 
 
-def test_a_job_that_loses_a_worker_writes_every_row_once(batch, engine, address, tmp_path, monkeypatch):
+def test_a_job_that_loses_a_worker_and_then_a_node_writes_every_row_once(batch, engine, address, tmp_path, monkeypatch):
     from ray._private.state import actors
 
     monkeypatch.chdir(tmp_path)  # which is not the workers' folder
@@ -48,10 +49,20 @@ def test_a_job_that_loses_a_worker_writes_every_row_once(batch, engine, address,
             os.kill(seen["killed"]["Pid"], signal.SIGKILL)
         if output.rows == 100:
             seen["later"], seen["sockets"] = engines(), sockets(family())
+            kill_second_node()
         write(output, line)
 
+    def stalling(source, skipped, rows, chunks=data._chunks):
+        """So that the first attempt has rows left when the node dies, however fast the engines are."""
+        for number, chunk in enumerate(chunks(source, skipped, rows)):
+            if number == 55:
+                time.sleep(3600)
+            yield chunk
+
+    monkeypatch.setattr(data, "_chunks", stalling)
     monkeypatch.setattr(Output, "write", watched)
-    status, said = batch("in", "out", *GREEDY, "--ray-address", address, "--max-running-requests", 8)
+    status, said = batch("in", "out", *GREEDY, "--ray-address", address, "--dp-size", 2, "--max-running-requests", 8)
+    assert "127.0.0.1 was lost; going on from row 1" in said and "with 1 engine." in said
     assert status == 0 and "120 rows answered, 1 failed" in said
     [again] = [actor for actor in seen["later"] if actor["NumRestarts"]]
     assert again["ActorID"] == seen["killed"]["ActorID"] and again["Pid"] not in (0, seen["killed"]["Pid"])
@@ -126,6 +137,22 @@ def test_an_engines_devices_are_on_one_node(options, dp_size, expected):
             divide_nodes(nodes, config, dp_size)
     else:
         assert divide_nodes(nodes, config, dp_size) == expected
+
+
+def test_a_job_with_no_node_left_says_so(monkeypatch):
+    monkeypatch.setattr(
+        "ray.nodes", lambda: [{"Alive": True, "Resources": {}}, {"Alive": False, "Resources": {"CPU": 1}}]
+    )
+    with pytest.raises(plait.EngineError, match="It was lost, and no other has room"):
+        next(data._lines(EngineConfig(model_path="m"), 2, None, 0, "It was lost"))
+
+
+def test_a_block_that_went_with_its_node_is_not_awaited(monkeypatch):
+    nodes = [{"NodeID": name, "NodeManagerAddress": name, "Alive": False} for name in ("other", "own")]
+    monkeypatch.setattr("ray.nodes", lambda: nodes)
+    monkeypatch.setattr("ray.wait", lambda blocks, timeout: ([], blocks))
+    with pytest.raises(data._NodeLostError, match="at own was lost"):
+        data._Watch(nodes[1:]).fetch("block")
 
 
 def test_an_actor_whose_model_cannot_load_says_why_and_answers_no_row():

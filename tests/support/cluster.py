@@ -1,7 +1,9 @@
 """A real Ray cluster of two nodes on loopback, with the settings of one that plait starts."""
 
 import ipaddress
+import os
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import psutil
 
@@ -18,7 +20,8 @@ def two_nodes(cpus=1):
     from ray._private.parameter import RayParams
 
     nodes = []
-    with private_ray() as folder:
+    # A dead node refuses its checks, and so is noticed in a second. A slow one has as long as ever to answer each.
+    with private_ray() as folder, patch.dict(os.environ, RAY_health_check_period_ms="200"):
         try:
             for head in (True, False):
                 params = RayParams(
@@ -37,6 +40,18 @@ def two_nodes(cpus=1):
             yield nodes[0].gcs_address
         finally:
             _end([info.process.pid for node in nodes for infos in node.all_processes.values() for info in infos])
+
+
+def kill_second_node():
+    """With all its processes, as a power cut would. This process must be connected."""
+    import ray
+
+    [node] = [node for node in ray.nodes() if "node:__internal_head__" not in node["Resources"]]
+    flag = f"--raylet_socket_name={node['RayletSocketName']}"
+    [raylet] = [
+        process for process in psutil.Process().children() if process.name() == "raylet" and flag in process.cmdline()
+    ]
+    _end([raylet.pid])
 
 
 def _end(pids):

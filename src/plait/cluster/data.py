@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -20,6 +22,7 @@ from plait.protocol.errors import ConfigError, EngineError, PlaitError, cause_of
 # A chunk is one of Ray's rows, blocks and tasks. It ends with its slowest row, so an engine works on many at once.
 _CHUNKS_AT_ONCE, _CHUNKS_A_BATCH = 16, 4
 _CHUNK_CHARACTERS = 4 << 20
+_WATCH_SECONDS = 1
 _PATHS = ("model_path", "tokenizer_path", "speculative_draft_model_path", "chat_template", "download_dir")
 
 
@@ -34,42 +37,92 @@ def answer_on_ray(
     """Answers the rows after the `skipped` first. With no address, Ray is started on this machine."""
     if config.device.startswith("cuda:"):
         raise ConfigError("Ray chooses each engine's GPUs; leave out --base-gpu-id, and the number in --device.")
-    # Ray Data has usage reports of its own, which would also look for a Prometheus server on this machine.
-    with patch.dict(os.environ, RAY_DATA_USAGE_DISABLED="1"), connect(address):
+    # Ray's workers start in another folder.
+    paths = {name: os.path.abspath(path) for name in _PATHS if os.path.exists(path := getattr(config, name) or "")}
+    config, source = msgspec.structs.replace(config, **paths), replace(source, path=source.path.absolute())
+    lost = ""
+    while True:
+        # Each attempt is a job of its own to Ray, which ends the engines of the one before, and frees their devices.
+        # Ray Data has usage reports of its own, which would also look for a Prometheus server on this machine.
+        with patch.dict(os.environ, RAY_DATA_USAGE_DISABLED="1"), connect(address):
+            try:
+                for line in _lines(config, dp_size, source, skipped, lost):
+                    write(line)
+                    skipped += 1
+                return
+            except _NodeLostError as error:
+                lost = str(error)
+
+
+def _lines(config: EngineConfig, dp_size: int | None, source: Source, skipped: int, lost: str) -> Iterator[bytes]:
+    """One attempt, on the nodes that live now. `lost` says what ended the one before."""
+    import ray
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    try:
+        engines, cpus, gpus = divide_nodes([node["Resources"] for node in nodes], config, dp_size, or_fewer=bool(lost))
+    except ConfigError:
+        if lost:
+            raise EngineError(f"{lost}, and no other has room for an engine; add one.") from None
+        raise
+    if lost:
+        print(f"{lost}; going on from row {skipped + 1:,} with {engines} engine{'s' * (engines > 1)}.", file=sys.stderr)
+    watch = _Watch([node for node in nodes if node["Resources"].get("GPU" if gpus else "CPU", 0) >= (gpus or cpus)])
+    rows = -(-(config.max_running_requests or (256 if gpus else 64)) // _CHUNKS_A_BATCH)
+    chunks = _dataset(source, skipped, rows, watch).map_batches(
+        BatchEngine,
+        fn_constructor_args=(msgspec.structs.replace(config, device="cuda" if gpus else "cpu"), source),
+        batch_size=1,
+        batch_format="pyarrow",
+        num_cpus=cpus,
+        num_gpus=gpus,
+        compute=ray.data.ActorPoolStrategy(
+            size=engines,
+            max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
+            max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
+        ),
+    )
+    try:
+        for bundle in chunks.iter_internal_ref_bundles():
+            for chunk in (chunk for block in bundle.block_refs for chunk in watch.fetch(block).to_pylist()):
+                yield from chunk["lines"].encode().splitlines(keepends=True)
+                if chunk["failure"]:
+                    raise (ConfigError if chunk["refused"] else EngineError)(chunk["failure"])
+    except ray.exceptions.RayError as error:
+        raise EngineError(f"Ray gave up ({cause_of(getattr(error, 'cause', error))})") from None
+
+
+class _NodeLostError(Exception):
+    pass
+
+
+class _Watch:
+    """Over the nodes that can hold an engine. Ray would wait for good for room to start a dead node's engine again."""
+
+    def __init__(self, nodes: list[dict[str, Any]]) -> None:
+        self._ids, self._due = {node["NodeID"] for node in nodes}, 0.0
+
+    def check(self) -> None:
         import ray
 
-        engines, cpus, gpus = divide_nodes(
-            [node["Resources"] for node in ray.nodes() if node["Alive"]], config, dp_size
-        )
-        # Ray's workers start in another folder.
-        paths = {name: os.path.abspath(path) for name in _PATHS if os.path.exists(path := getattr(config, name) or "")}
-        config = msgspec.structs.replace(config, device="cuda" if gpus else "cpu", **paths)
-        rows = -(-(config.max_running_requests or (256 if gpus else 64)) // _CHUNKS_A_BATCH)
-        chunks = _dataset(replace(source, path=source.path.absolute()), skipped, rows).map_batches(
-            BatchEngine,
-            fn_constructor_args=(config, source),
-            batch_size=1,
-            batch_format="pyarrow",
-            num_cpus=cpus,
-            num_gpus=gpus,
-            compute=ray.data.ActorPoolStrategy(
-                size=engines,
-                max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
-                max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
-            ),
-        )
-        try:
-            for batch in chunks.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                for chunk in batch.to_pylist():
-                    for line in chunk["lines"].splitlines(keepends=True):
-                        write(line.encode())
-                    if chunk["failure"]:
-                        raise (ConfigError if chunk["refused"] else EngineError)(chunk["failure"])
-        except ray.exceptions.RayError as error:
-            raise EngineError(f"Ray gave up ({cause_of(getattr(error, 'cause', error))})") from None
+        if time.monotonic() >= self._due:
+            for node in ray.nodes():
+                if node["NodeID"] in self._ids and not node["Alive"]:
+                    raise _NodeLostError(f"The node at {node['NodeManagerAddress']} was lost")
+            self._due = time.monotonic() + _WATCH_SECONDS
+
+    def fetch(self, block: Any) -> Any:
+        """A finished block may have gone with its node."""
+        import ray
+
+        while not ray.wait([block], timeout=_WATCH_SECONDS)[0]:
+            self.check()
+        return ray.get(block)
 
 
-def divide_nodes(nodes: list[dict[str, float]], config: EngineConfig, dp_size: int | None) -> tuple[int, int, int]:
+def divide_nodes(
+    nodes: list[dict[str, float]], config: EngineConfig, dp_size: int | None, or_fewer: bool = False
+) -> tuple[int, int, int]:
     """The number of engines, and each one's CPUs and GPUs, which must be on one node."""
     on_gpus = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes))
     kind, least = "GPU" if on_gpus else "CPU", config.tp_size
@@ -79,6 +132,8 @@ def divide_nodes(nodes: list[dict[str, float]], config: EngineConfig, dp_size: i
         return sum(count // each for count in counts)
 
     engines = dp_size or (fitting(least) if on_gpus else sum(count >= least for count in counts))
+    if or_fewer:
+        engines = min(engines, fitting(least))
     if not 0 < engines <= fitting(least):
         raise ConfigError(
             f"The cluster has room for {fitting(least)} engines of {least} {kind} each, and the job needs "
@@ -113,9 +168,10 @@ class BatchEngine:
         return pyarrow.table({"lines": [b"".join(lines).decode()], **ending})
 
 
-def _dataset(source: Source, skipped: int, rows: int) -> Any:
+def _dataset(source: Source, skipped: int, rows: int, watch: _Watch) -> Any:
     import pyarrow
     from ray.data import DataContext, Datasource, ReadTask, read_datasource
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
     from ray.data.block import BlockMetadata
 
     def blocks() -> Iterator[Any]:
@@ -130,6 +186,10 @@ def _dataset(source: Source, skipped: int, rows: int) -> Any:
         def get_read_tasks(self, *arguments: Any, **keywords: Any) -> list[Any]:
             return [ReadTask(blocks, BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None))]
 
+    class Watching(ExecutionCallback):  # type: ignore[misc]
+        def on_execution_step(self, executor: Any) -> None:
+            watch.check()  # what it raises ends the dataset, and reaches its reader
+
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     dataset = read_datasource(BatchInput(), override_num_blocks=1, num_cpus=0)
     context: DataContext = dataset.context
@@ -137,6 +197,7 @@ def _dataset(source: Source, skipped: int, rows: int) -> Any:
     context.target_max_block_size = 1  # bytes; or Ray would join chunks
     context.execution_no_progress_timeout_s = -1  # a chunk may take hours, and each engine has a watchdog
     context.enable_progress_bars = False
+    context.custom_execution_callback_classes = [Watching]
     return dataset
 
 
