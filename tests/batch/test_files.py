@@ -1,5 +1,6 @@
 """Inputs as people save them."""
 
+import csv
 import gzip
 import json
 import tracemalloc
@@ -75,6 +76,32 @@ def test_a_bad_line_harms_no_other(tmp_path, monkeypatch, line, words):
     assert (before, after) == (("1", "x"), ("3", "y")) and words in bad[1]
 
 
+@pytest.mark.parametrize("header", ["prompt", "id\tprompt"])
+def test_a_tsv_that_quotes_nothing(tmp_path, capsys, header):
+    prompts = ['"open', "a, b; c", '"Hi" she said', 'size 5"', '"never closed', "last"]
+    lines = [f"{number}\t" * ("id" in header) + prompt for number, prompt in enumerate(prompts, 1)]
+    assert read(tmp_path / "in.tsv", "\r\n".join([header, *lines])) == list(zip("123456", prompts, strict=True))
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("header", "prompt", "warnings"),
+    [
+        (["id", "prompt"], '"Hi"\n\nshe said', 0),
+        (["prompt", "id"], "a\nb", 0),
+        (["id", "prompt"], "def f():\n\treturn 1", 1),
+        (["prompt"], "a\nb", 1),
+    ],
+)
+def test_a_tsv_from_a_spreadsheet_warns_where_its_quotes_could_be_strays(tmp_path, capsys, header, prompt, warnings):
+    with (tmp_path / "in.tsv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, header, extrasaction="ignore", dialect="excel-tab")
+        writer.writeheader()
+        writer.writerows({"id": id, "prompt": prompt} for id in "12")
+    assert read(tmp_path / "in.tsv") == [("1", prompt), ("2", prompt)]
+    assert capsys.readouterr().err.count("Double quotes join lines") == warnings
+
+
 def test_an_unquoted_separator_does_not_cut_a_prompt_silently(tmp_path):
     first, bad, last = read(tmp_path / "in.csv", '\nprompt\n"a\nb"\nc, d\n e\n')
     assert (first, last) == (("1", "a\nb"), ("3", " e")) and "Line 5 has 2 fields" in bad[1]
@@ -92,6 +119,8 @@ def test_an_unquoted_separator_does_not_cut_a_prompt_silently(tmp_path):
         ("in.csv", "id;text\n1;x\n", r"no column 'prompt'.*\['id', 'text'\]"),
         ("in.csv", "prompt,prompt\nx,y\n", "two columns"),
         ("in.csv", 'prompt\nx\n"y\nz\n', "not valid CSV from line 3"),
+        ("in.csv", 'id\tprompt\n1\t"Hi" she said\n', r"line 2 \('\\t' expected"),
+        ("in.tsv", 'id\tprompt\n1\t"open quote\n2\tsecond\n3\tsize 5"\n4\tlast\n', "lines 2 to 4 .* look like several"),
         ("in.csv", "prompt\n" + "x" * 10_001, "over the limit"),
         ("in.parquet", "prompt\nx\n", "cannot be read as Parquet"),
     ],

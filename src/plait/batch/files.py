@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from importlib.util import find_spec
 from itertools import chain
@@ -16,19 +17,23 @@ from plait.text.encoding import encoding_of
 MAX_LINE = 32 << 20  # characters, as many as the server takes bytes
 _TOO_LONG = f"is over the limit of {MAX_LINE:,} characters"
 _SEPARATORS = ",;\t|"
+_QUOTE_IT = "if a quote is part of the text, double it and put its field in double quotes"
 _PARQUET_ROWS, _PARQUET_BUFFER = 256, 1 << 20
 
 Record = str | dict[str, Any] | RequestError  # a line not yet parsed, a table's row, or why one cannot be read
+Warn = Callable[[str], object]
 
 
-def records(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+def records(path: Path, columns: Sequence[str], warn: Warn = lambda _: None) -> Iterator[Record]:
     """A table must have the first of `columns`, and gives only those."""
     if not path.is_file():
         cause = "is not a regular file" if path.exists() else "does not exist"
         raise ConfigError(f"{path} {cause}; give a JSON Lines, CSV or Parquet file.")
-    read = {".csv": _csv, ".tsv": _csv, ".parquet": _parquet, ".pq": _parquet}.get(path.suffix.lower())
     try:
-        yield from read(path, columns) if read else _json_lines(path)
+        if path.suffix.lower() in (".csv", ".tsv"):
+            yield from _csv(path, columns, warn)
+        else:
+            yield from _parquet(path, columns) if path.suffix.lower() in (".parquet", ".pq") else _json_lines(path)
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it again as UTF-8.") from None
 
@@ -63,30 +68,73 @@ def _json_lines(path: Path) -> Iterator[Record]:
                 yield line
 
 
-def _csv(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+def _csv(path: Path, columns: Sequence[str], warn: Warn) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
+    tsv = path.suffix.lower() == ".tsv"
+    signs = "\t" * tsv + _SEPARATORS  # among equals, the first is taken
     with closing(_whole_lines(path)) as lines:
         blank, first = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
         # The separator is the one that sets the wanted name apart. Sniffing would be misled by the prompts' commas.
-        headers = {sign: next(csv.reader([first], delimiter=sign, skipinitialspace=True)) for sign in _SEPARATORS}
+        headers = {sign: next(csv.reader([first], delimiter=sign, skipinitialspace=True)) for sign in signs}
         sign = max(headers, key=lambda sign: (_key(columns[0]) in map(_key, headers[sign]), len(headers[sign])))
         places, width = _places(path, headers[sign], columns), len(headers[sign])
-        reader = csv.reader(chain([first], lines), delimiter=sign, skipinitialspace=f"{sign} " in first, strict=True)
-        start = 0
+        if tsv and sign == "\t":
+            rows = _tsv_rows(path, lines, blank + 2, width, warn)
+        else:
+            rows = _csv_rows(path, chain([first], lines), blank + 1, sign, f"{sign} " in first)
+            next(rows, None)
+        for number, cells in rows:
+            if not any(map(str.strip, cells)):
+                continue
+            if len(cells) < width or any(cells[width:]):
+                yield RequestError(
+                    f"Line {number} has {len(cells)} fields, but the header has {width}; "
+                    f"put a field that holds {sign!r} or a line break in double quotes."
+                )
+            else:
+                yield {name: cells[place] or None for name, place in places.items()}
+
+
+def _csv_rows(path: Path, lines: Iterator[str], first: int, sign: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each with the number of its first line."""
+    reader, number = csv.reader(lines, delimiter=sign, skipinitialspace=spaced, strict=True), first
+    try:
+        for cells in reader:
+            yield number, cells
+            number = first + reader.line_num
+    except csv.Error as error:  # past a stray quote, nobody can tell where the next row begins
+        cause = str(error).replace("\t", r"\t")
+        raise ConfigError(
+            f"{path} is not valid CSV from line {number} ({cause}); check that row's double quotes."
+        ) from None
+
+
+def _tsv_rows(path: Path, lines: Iterator[str], number: int, width: int, warn: Warn) -> Iterator[tuple[int, list[str]]]:
+    """Spreadsheets quote fields as in CSV, and other programs quote none. docs/batch.md has the rule."""
+    again, taken, warned = deque[str](), list[str](), False
+
+    def take() -> str:
+        taken.append(again.popleft() if again else next(lines, ""))
+        return taken[-1]
+
+    while line := take():
         try:
-            for cells in reader:
-                if start and (len(cells) < width or any(cells[width:])) and any(map(str.strip, cells)):
-                    yield RequestError(
-                        f"Line {blank + start + 1} has {len(cells)} fields, but the header has {width}; "
-                        f"put a field that holds {sign!r} or a line break in double quotes."
-                    )
-                elif start and any(map(str.strip, cells)):
-                    yield {name: cells[place] or None for name, place in places.items()}
-                start = reader.line_num
-        except csv.Error as error:  # past a stray quote, nobody can tell where the next row begins
-            raise ConfigError(
-                f"{path} is not valid CSV from line {blank + start + 1} ({error}); check that row's double quotes."
-            ) from None
+            cells = next(csv.reader(chain([line], iter(take, "")), delimiter="\t", strict=True))
+        except csv.Error:  # so its quotes are text
+            cells = line.rstrip("\r\n").split("\t")
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+        # Two stray quotes that join rows have tabs between them, unless there is only one column.
+        if len(taken) > 1 and (width == 1 or any("\t" in cell for cell in cells)):
+            joined = f"Double quotes join lines {number} to {number + len(taken) - 1} of {path} into one row"
+            if width > 1 and sum(own.lstrip("\t").count("\t") == width - 1 for own in taken) > 1:
+                raise ConfigError(f"{joined}, but they look like several. If they are one, use .csv; {_QUOTE_IT}.")
+            if not warned:
+                warn(f"{joined}, and may join later lines too. That is right for a spreadsheet's file; {_QUOTE_IT}.")
+                warned = True
+        yield number, cells
+        number += len(taken)
+        taken.clear()
 
 
 def _whole_lines(path: Path) -> Generator[str, None, None]:

@@ -1,6 +1,7 @@
 """What each record of the input asks for, and the id by which its line of the output is known again."""
 
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
@@ -34,7 +35,7 @@ class Source:
     id_column: str | None = None
 
     def __iter__(self) -> Iterator[Row]:
-        return (self._row(number, record) for number, record in enumerate(self._records(), 1))
+        return (self._row(number, record) for number, record in enumerate(records(self.path, self._columns), 1))
 
     def check(self) -> int:
         """Reads the file through, so that a mistake shows before the model loads. Gives the number of rows."""
@@ -47,14 +48,15 @@ class Source:
                 f"--system, --raw and the sampling flags are for plain prompts, and {self.path} holds requests; "
                 "set their fields in each body, or give --preferred-sampling-params."
             )
-        return sum(1 for _ in self._records())
+        return sum(1 for _ in records(self.path, self._columns, lambda warning: print(warning, file=sys.stderr)))
 
     @property
     def _id_columns(self) -> tuple[str, ...]:
         return (self.id_column,) if self.id_column else _ID_COLUMNS
 
-    def _records(self) -> Iterator[Record]:
-        return records(self.path, [self.prompt_column, *self._id_columns])
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        return self.prompt_column, *self._id_columns
 
     def _row(self, number: int, record: Record) -> Row:
         custom_id, url, body, problem = str(number), "", "", ""
