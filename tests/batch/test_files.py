@@ -55,6 +55,16 @@ def test_parquet(tmp_path, monkeypatch):
         read(path)
 
 
+def test_a_bad_parquet_cell_harms_no_other_row(tmp_path):
+    prompts = pyarrow.array([b"a", b"caf\xe9", b"c", b"d"]).view(pyarrow.string())
+    ids = pyarrow.array([0, 1000, 2**62, 3000], pyarrow.timestamp("ms"))
+    parquet.write_table(pyarrow.table({"prompt": prompts, "id": ids}), tmp_path / "in.parquet")
+    first, text, stamp, last = read(tmp_path / "in.parquet")
+    assert (first, last) == (("1970-01-01 00:00:00", "a"), ("1970-01-01 00:00:03", "d"))
+    assert text[0] == "1970-01-01 00:00:01" and "'prompt' cannot be read (it is not UTF-8" in text[1]
+    assert stamp[0] == "3" and "'id' cannot be read" in stamp[1]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -156,9 +156,19 @@ def _parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
             header = file.schema_arrow.names
             names = {name: header[place] for name, place in _places(path, header, columns).items()}
             for batch in file.iter_batches(_PARQUET_ROWS, columns=[*{*names.values()}], use_threads=False):
-                yield from ({name: row[own] for name, own in names.items()} for row in batch.to_pylist())
+                cells = [[_cell(own, scalar) for scalar in batch[own]] for own in names.values()]
+                yield from (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
     except (ArrowException, OSError) as error:
         raise ConfigError(f"{path} cannot be read as Parquet ({cause_of(error)}); write it again.") from None
+
+
+def _cell(column: str, scalar: Any) -> Any:
+    """Its value, or why it has none."""
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError) as error:
+        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else cause_of(error)
+        return RequestError(f"The row's {shown(column)} cannot be read ({cause}); correct that cell.")
 
 
 def _places(path: Path, header: list[str], columns: Sequence[str]) -> dict[str, int]:

@@ -66,7 +66,7 @@ class Source:
             if not isinstance(fields, dict):
                 raise RequestError("The line is neither a JSON object nor a string; write one row on each line.")
             if ids := [fields[name] for name in self._id_columns if fields.get(name) is not None]:
-                custom_id = str(ids[0])
+                custom_id = str(_readable(ids[0]))
             elif self.id_column:
                 raise RequestError(f"The row has no {shown(self.id_column)}; add it, or change --id-column.")
             url, body = self._request(fields)
@@ -80,7 +80,7 @@ class Source:
         return Row(f"batch_req_{number}_{digest[:16]}", custom_id, url, body, problem)
 
     def _request(self, fields: dict[str, Any]) -> tuple[str, str]:
-        prompt, url, body = fields.get(self.prompt_column), fields.get("url"), fields.get("body")
+        prompt, url, body = _readable(fields.get(self.prompt_column)), fields.get("url"), fields.get("body")
         if prompt is None and (url is not None or isinstance(body, dict)):
             if (method := fields.get("method")) not in (None, "POST", "post"):
                 raise RequestError(f"method cannot be {shown(method)}; use POST.")
@@ -97,3 +97,9 @@ class Source:
             return "", json.dumps(prompt)
         except TypeError as error:  # Parquet has more types
             raise RequestError(f"The messages cannot be used ({error}); store them as text.") from None
+
+
+def _readable(cell: Any) -> Any:
+    if isinstance(cell, RequestError):
+        raise cell
+    return cell
