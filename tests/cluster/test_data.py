@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -72,10 +73,14 @@ def test_a_job_that_loses_a_worker_and_then_a_node_writes_every_row_once(batch, 
     assert seen["sockets"] and not beyond_loopback(seen["sockets"])
 
 
-def test_the_predictor_in_map_batches(tiny, engine, address):
+def test_the_predictor_in_map_batches(tiny, engine, address, tmp_path, monkeypatch):
     import ray
 
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stray.py").touch()
     with connect.connect(address):
+        assert os.environ["RAY_DATA_USAGE_DISABLED"] == "1" and not ray._private.ray_logging.RAY_DEDUP_LOGS
+        assert ray.get(ray.remote(lambda: find_spec("stray")).remote()) is None  # in the working folder
         rows = [{"n": n, "prompt": "x" * 5000 if n == 3 else prompt} for n, prompt in enumerate(PROMPTS[:8])]
         answered = ray.data.from_items(rows, override_num_blocks=2).map_batches(
             Predictor,

@@ -42,6 +42,8 @@ def connect(address: str | None = None, **options: Any) -> Iterator[None]:
     if address not in (None, "auto"):
         _reach(address)
     with ExitStack() as stack:
+        # Ray Data has usage reports of its own, which would also look for a Prometheus server on this machine.
+        stack.enter_context(patch.dict(os.environ, RAY_DATA_USAGE_DISABLED="1"))
         import ray
 
         if ray.is_initialized():
@@ -56,8 +58,9 @@ def connect(address: str | None = None, **options: Any) -> Iterator[None]:
         afterwards = stack.enter_context(ExitStack())
         stack.callback(ray.shutdown, wait_for_processes=True)
         handler = signal.getsignal(signal.SIGTERM)
+        job = ray.job_config.JobConfig(_client_job=True)  # which keeps the working folder off the workers' import path
         try:
-            ray.init(address or "local", **{"logging_level": logging.ERROR, **options})
+            ray.init(address or "local", job_config=job, **{"logging_level": logging.ERROR, **options})
         except ConnectionError as error:
             cause = " ".join(str(error).split()).rstrip(".")
             way_out = "; run this on one of the cluster's nodes, with its token" if address else ""
@@ -82,6 +85,7 @@ def private_ray() -> Iterator[str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes a node's address 127.0.0.1
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would write one to the home folder
+        "RAY_DEDUP_LOGS": "0",  # or one engine's line would stand for the others'
         "RAY_worker_niceness": "0",  # or engines would get only what the machine's other processes leave
         "RAY_SERVE_ENABLE_HA_PROXY": "0",  # both open ports on every interface
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
@@ -89,6 +93,7 @@ def private_ray() -> Iterator[str]:
     with ExitStack() as stack:
         stack.callback(reset_auth_token_state)
         stack.enter_context(patch.dict(os.environ, variables))
+        stack.enter_context(patch("ray._private.ray_logging.RAY_DEDUP_LOGS", False))  # read as Ray was imported
         reset_auth_token_state()
         stack.enter_context(_no_address_probe())
         # `include_dashboard=False` still starts the dashboard's process, which is the one that probes and reports.

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import msgspec
 
@@ -43,8 +42,7 @@ def answer_on_ray(
     lost = ""
     while True:
         # Each attempt is a job of its own to Ray, which ends the engines of the one before, and frees their devices.
-        # Ray Data has usage reports of its own, which would also look for a Prometheus server on this machine.
-        with patch.dict(os.environ, RAY_DATA_USAGE_DISABLED="1"), connect(address):
+        with connect(address):
             try:
                 for line in _lines(config, dp_size, source, skipped, lost):
                     write(line)

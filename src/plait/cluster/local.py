@@ -42,9 +42,8 @@ def serve(config: EngineConfig, settings: ServerConfig, on_ready: OnReady) -> No
         blueprint = draw_up(config)  # most mistakes show here, before Ray has started
         _prepare_environment(settings.dp_size)
         logging.getLogger(__name__).info("Starting Ray, for %d replicas", settings.dp_size)
-        job = ray.job_config.JobConfig(_client_job=True)  # which keeps the working folder off the replicas' import path
         cpus = settings.dp_size * config.tp_size
-        with connect(num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, job_config=job):
+        with connect(num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES):
             handle = _deploy(_fitted(blueprint, settings.dp_size, ray.cluster_resources()), settings)
             (info, limits), *_ = handle.broadcast("describe").results()
             try:
