@@ -382,9 +382,9 @@ class TestCluster:
 
     def test_load_adds_a_replica_which_takes_what_a_full_one_refuses(self, cluster, tiny):
         def states():
-            application = serve.status().applications.get("small")
-            time.sleep(0.1)
-            return application and application.status == "RUNNING" and application.deployments["replica"].replica_states
+            time.sleep(0.2)
+            deployments = serve.status().applications["small"].deployments
+            return deployments["replica"].replica_states if deployments else {}
 
         args = {"model": str(tiny().folder), "device": "cpu", "max-running-requests": 2, "max-queued-requests": 1}
         scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 0.5, "metrics_interval_s": 0.2}
@@ -393,15 +393,22 @@ class TestCluster:
         application = {"name": "small", "route_prefix": "/small", "import_path": "plait.cluster.serve:build"}
         config = {"applications": [application | {"args": args | ENDLESS, "deployments": [replica]}]}
         serve.context._get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
-        assert eventually(states) == {"RUNNING": 1}
+        eventually(lambda: states() == {"RUNNING": 1})
         small = Cluster(cluster.url.replace("/llm", "/small"))
+        eventually(lambda: small.http.get("/health").status_code == 200)  # the proxy has learnt the route
+        with endless(small, "load"):
+            eventually(lambda: sum(states().values()) == 2)  # it ends here, to leave the cores to the new one
+        eventually(lambda: len(small.each("num_running_reqs")) == 2)
+        small.await_running(0)
         # To the router these three samples are one request, so it tries their replica first.
-        with endless(small, "full", n=3, temperature=1) as (full, _):
-            eventually(lambda: len(small.each("num_running_reqs")) == 2)
-            with endless(small, "full", n=3, temperature=1) as (other, _):
-                assert other != full
-                refused = small.send(CHAT, messages=[{"role": "user", "content": "full"}])
-                assert refused.status_code == 503 and "The request queue is full, at 1" in refused.text
+        with (
+            endless(small, "full", n=3, temperature=1) as (full, _),
+            endless(small, "full", n=3, temperature=1) as (other, _),
+        ):
+            assert other != full
+            refused = small.send(CHAT, messages=[{"role": "user", "content": "full"}])
+            assert refused.status_code == 503 and "The request queue is full, at 1" in refused.text
+            small.await_running(4)
         small.await_running(0)
         with ExitStack() as stack:
             first, second, third = [stack.enter_context(endless(small, "hot"))[0] for _ in range(3)]
