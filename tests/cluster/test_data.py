@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from importlib.util import find_spec
+from tempfile import gettempdir
 
 import numpy as np
 import pytest
@@ -163,6 +164,25 @@ def test_a_block_that_went_with_its_node_is_not_awaited(monkeypatch):
 def test_an_actor_whose_model_cannot_load_says_why_and_answers_no_row():
     [chunk] = asyncio.run(BatchEngine(EngineConfig(model_path="/no/such/folder"), None)(None)).to_pylist()
     assert chunk["refused"] and "no folder" in chunk["failure"] and not chunk["lines"]
+
+
+def test_a_temporary_folder_too_long_for_rays_sockets(tmp_path, monkeypatch):
+    (parent := tmp_path / ("d" * 46)).mkdir()
+    monkeypatch.delenv("RAY_TMPDIR", raising=False)
+    monkeypatch.setattr(connect, "gettempdir", lambda: str(parent))
+    with pytest.raises(plait.ConfigError, match="set RAY_TMPDIR to a shorter"), connect.private_ray():
+        pass
+    assert not any(parent.iterdir())
+
+
+def test_what_a_private_ray_starts_keeps_its_temporary_files_in_rays_folder(monkeypatch):
+    def init(*_, _temp_dir, **__):
+        assert os.environ["TMPDIR"] == _temp_dir != gettempdir()
+        raise ConnectionError("far enough")
+
+    monkeypatch.setattr("ray.init", init)
+    with pytest.raises(plait.ConfigError, match="far enough"), connect.connect():
+        pass
 
 
 def test_without_ray(batch, monkeypatch):

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -25,6 +25,7 @@ from plait.protocol.errors import ConfigError, shown
 
 NO_TPUS = {"TPU": 0}  # Ray takes any /dev/vfio device for one, and asks Google's metadata service about it
 _REACH_SECONDS = 5  # Ray itself would try for minutes
+_SOCKET_PATH_BYTES = 103 if sys.platform == "darwin" else 107
 
 
 def require_ray() -> None:
@@ -53,6 +54,8 @@ def connect(address: str | None = None, **options: Any) -> Iterator[None]:
         patch("ray._private.auto_init_hook.enable_auto_connect", False).start()
         if address is None:
             options = {"resources": NO_TPUS, **options, "_temp_dir": stack.enter_context(private_ray())}
+            # Engines that are killed leave their sockets' folders, so those go where the sweep finds them.
+            stack.enter_context(patch.dict(os.environ, TMPDIR=options["_temp_dir"]))
         else:
             stack.enter_context(_no_address_probe())
         afterwards = stack.enter_context(ExitStack())
@@ -98,8 +101,16 @@ def private_ray() -> Iterator[str]:
         stack.enter_context(_no_address_probe())
         # `include_dashboard=False` still starts the dashboard's process, which is the one that probes and reports.
         stack.enter_context(patch("ray._private.node.Node.start_api_server"))
-        parent = os.environ.get("RAY_TMPDIR")
-        yield stack.enter_context(TemporaryDirectory(prefix="plait-", dir=parent, ignore_cleanup_errors=True))
+        usual = gettempdir()  # which Python remembers, whatever TMPDIR later becomes
+        parent = os.environ.get("RAY_TMPDIR") or usual
+        folder = stack.enter_context(TemporaryDirectory(prefix="plait-", dir=parent, ignore_cleanup_errors=True))
+        longest = f"{folder}/session_0000-00-00_00-00-00_000000_{os.getpid()}/sockets/plasma_store"
+        if (over := len(os.fsencode(longest)) - _SOCKET_PATH_BYTES) > 0:
+            raise ConfigError(
+                f"The path of the temporary folder {parent} is {over} bytes too long for Ray's sockets; "
+                "set RAY_TMPDIR to a shorter one, such as /tmp."
+            )
+        yield folder
 
 
 def keep_replica_on_loopback() -> None:
