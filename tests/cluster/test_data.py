@@ -6,6 +6,7 @@ import signal
 import time
 from importlib.util import find_spec
 from tempfile import gettempdir
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -183,6 +184,17 @@ def test_what_a_private_ray_starts_keeps_its_temporary_files_in_rays_folder(monk
     monkeypatch.setattr("ray.init", init)
     with pytest.raises(plait.ConfigError, match="far enough"), connect.connect():
         pass
+
+
+def test_the_server_does_not_wait_long_for_a_controller_that_is_gone(monkeypatch):
+    from ray.exceptions import RayError
+
+    from plait.cluster.local import _end_serve
+
+    client = Mock(shutdown=Mock(side_effect=RayError))
+    monkeypatch.setattr("ray.serve.context._get_global_client", lambda: client)
+    _end_serve()
+    client.shutdown.assert_called_once_with(timeout_s=2)
 
 
 def test_without_ray(batch, monkeypatch):

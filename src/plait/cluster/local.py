@@ -30,6 +30,7 @@ from plait.server.lifecycle import OnReady, drain, listening, watch
 _NAME = "plait"
 _POLL_SECONDS = 0.1
 _FAREWELL_SECONDS = 15  # for the errors of unfinished requests to come back
+_CONTROLLER_SECONDS = 2  # to end the replicas, which have stopped already, and would end with Ray anyway
 _OBJECT_STORE_BYTES = 1 << 30  # only large bodies pass through it
 _MOST_TOKENS = 1 << 22  # a tiny model has no use for its whole share
 
@@ -58,7 +59,7 @@ def serve(config: EngineConfig, settings: ServerConfig, on_ready: OnReady) -> No
                 drain(listener.gate, _FAREWELL_SECONDS)
                 # Ray crashes if it is shut down while another thread calls it, as the relay's and the router's do.
                 listener.stop(1)
-                ray_serve.shutdown()
+                _end_serve()
 
 
 def _prepare_environment(count: int) -> None:
@@ -85,6 +86,12 @@ def _fitted(blueprint: Blueprint, count: int, resources: dict[str, float]) -> En
         tokens = blueprint.memory.tokens_held(slabs, max(config.chunked_prefill_size or 0, 512))
         config = replace(config, max_total_tokens=min(max(tokens, 1), _MOST_TOKENS))
     return replace(config, device="cpu")
+
+
+def _end_serve() -> None:
+    """A signal to the whole process group ends Ray too. `ray_serve.shutdown` would then wait for 30 seconds."""
+    with suppress(RayError):
+        ray_serve.context._get_global_client().shutdown(timeout_s=_CONTROLLER_SECONDS)
 
 
 def _deploy(config: EngineConfig, settings: ServerConfig) -> DeploymentHandle:
