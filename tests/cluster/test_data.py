@@ -4,7 +4,9 @@ import asyncio
 import os
 import signal
 import time
+from contextlib import nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 from tempfile import gettempdir
 from unittest.mock import Mock
 
@@ -13,7 +15,8 @@ import pytest
 
 import plait
 from plait.batch.output import Output
-from plait.cluster import Predictor, connect, data
+from plait.batch.rows import Source
+from plait.cluster import Predictor, connect, data, machine
 from plait.cluster.data import BatchEngine, divide_nodes
 from plait.config.engine import EngineConfig
 from tests.batch import conftest
@@ -195,6 +198,23 @@ def test_the_server_does_not_wait_long_for_a_controller_that_is_gone(monkeypatch
     monkeypatch.setattr("ray.serve.context._get_global_client", lambda: client)
     _end_serve()
     client.shutdown.assert_called_once_with(timeout_s=2)
+
+
+def test_a_job_shares_this_machine_as_the_server_does(tiny, monkeypatch):
+    started, seen = {}, []
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(machine, "thread_count", lambda *_, **__: 12)
+    monkeypatch.setattr(machine, "version", lambda _: "2.9+cpu")
+    monkeypatch.setattr(machine, "connect", lambda **options: nullcontext(started.update(options)))
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"GPU": 8, "memory": 1 << 26})
+    monkeypatch.setattr(data, "_lines", lambda config, *_: seen.append((config, os.environ["OMP_NUM_THREADS"])) or [])
+    source = Source(Path("in"), "m", {})
+    with pytest.raises(plait.ConfigError, match="/no/model"):
+        data.answer_on_ray(None, 3, EngineConfig(model_path="/no/model"), source, 0, print)
+    assert not started
+    data.answer_on_ray(None, 3, EngineConfig(model_path=str(tiny().folder), tp_size=2), source, 0, print)
+    [(config, threads)] = seen
+    assert (started["num_cpus"], threads, config.device) == (6, "4", "cpu") and config.max_total_tokens
 
 
 def test_without_ray(batch, monkeypatch):

@@ -24,7 +24,8 @@ from ray.serve.schema import ServeDeploySchema
 import plait
 from plait.cli.main import run
 from plait.cluster.connect import connect
-from plait.cluster.local import _deploy, _fitted
+from plait.cluster.local import _deploy
+from plait.cluster.machine import _fitted
 from plait.cluster.relay import Relay, _patience
 from plait.cluster.replica import Call, Whole
 from plait.cluster.serve import build, replicas
@@ -135,7 +136,7 @@ def test_the_sweep_ends_what_a_killed_ray_leaves(tmp_path):
     ],
 )
 def test_the_command_refuses_before_ray_starts(flags, words, capsys, monkeypatch):
-    monkeypatch.setattr("plait.cluster.local.connect", None)
+    monkeypatch.setattr("plait.cluster.machine.connect", None)
     assert run(["serve", *flags, "--dp=2", "--port=0"]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert words in line

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -15,6 +16,7 @@ import msgspec
 from plait.batch.rows import Row, Source
 from plait.batch.worker import Worker, start_engine
 from plait.cluster.connect import connect
+from plait.cluster.machine import share_machine
 from plait.config.engine import EngineConfig
 from plait.protocol.errors import ConfigError, EngineError, PlaitError, cause_of
 
@@ -42,14 +44,25 @@ def answer_on_ray(
     lost = ""
     while True:
         # Each attempt is a job of its own to Ray, which ends the engines of the one before, and frees their devices.
-        with connect(address):
+        with _connected(address, config, dp_size) as fitted:
             try:
-                for line in _lines(config, dp_size, source, skipped, lost):
+                for line in _lines(fitted, dp_size, source, skipped, lost):
                     write(line)
                     skipped += 1
                 return
             except _NodeLostError as error:
                 lost = str(error)
+
+
+@contextmanager
+def _connected(address: str | None, config: EngineConfig, dp_size: int | None) -> Iterator[EngineConfig]:
+    """Gives each engine's config."""
+    if address is None:
+        with share_machine(config, dp_size or 1) as fitted:
+            yield fitted
+    else:
+        with connect(address):
+            yield config
 
 
 def _lines(config: EngineConfig, dp_size: int | None, source: Source, skipped: int, lost: str) -> Iterator[bytes]:
