@@ -3,6 +3,8 @@
 import re
 import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,3 +95,22 @@ def test_a_port_that_is_taken(command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert_one_line(command("serve", "MODEL", "--port", port), f"Cannot listen on 127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize("module", ["ray", "other"])
+def test_after_ray_the_interpreter_is_not_torn_down_but_cleans_up(module):
+    script = f"""
+import atexit, os, sys
+from plait.cli import main
+class Last:
+    def __del__(self, write=os.write):
+        write(1, b"torn down")
+def run(arguments):
+    sys.modules[{module!r}] = Last()
+    atexit.register(print, "cleaned")
+    return 3
+main.run = run
+main.main()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "cleaned\n" + "torn down" * (module != "ray"))

@@ -1,7 +1,10 @@
 """The entry point. An error meant for the user is one line, with no traceback."""
 
+import atexit
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -55,4 +58,15 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    status = 1
+    atexit.register(lambda: _leave_ray(status))  # first, so that it runs after all that a command registers
+    sys.exit(status := run(sys.argv[1:]))
+
+
+def _leave_ray(status: int) -> None:
+    """Ray's native threads may still call into Python after its shutdown, which crashes a torn-down interpreter."""
+    if "ray" in sys.modules:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
