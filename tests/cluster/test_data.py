@@ -54,7 +54,7 @@ def test_a_job_that_loses_a_worker_and_then_a_node_writes_every_row_once(batch, 
             assert seen["killed"]["Pid"] in [process.pid for process in family()]
             os.kill(seen["killed"]["Pid"], signal.SIGKILL)
         if output.rows == 100:
-            seen["later"], seen["sockets"] = engines(), sockets(family())
+            seen["later"], seen["sockets"] = engines(), sockets(family()[1:])  # this one may have fetched a model
             kill_second_node()
         write(output, line)
 
