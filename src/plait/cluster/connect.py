@@ -22,6 +22,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from plait.protocol.errors import ConfigError, shown
+from plait.runner.children import start_module
 
 NO_TPUS = {"TPU": 0}  # Ray takes any /dev/vfio device for one, and asks Google's metadata service about it
 _REACH_SECONDS = 5  # Ray itself would try for minutes
@@ -73,8 +74,8 @@ def connect(address: str | None = None, **options: Any) -> Iterator[None]:
                 signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
         if address is None:
             [raylet] = ray._private.worker._global_node.all_processes["raylet"]
-            sweep = [sys.executable, "-P", "-m", "plait.cluster.sweep", options["_temp_dir"], str(raylet.process.pid)]
-            afterwards.enter_context(subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True))
+            swept = options["_temp_dir"], raylet.process.pid
+            afterwards.enter_context(start_module("plait.cluster.sweep", swept, stdin=subprocess.PIPE))
         yield
 
 

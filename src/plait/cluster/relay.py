@@ -23,13 +23,19 @@ from plait.server.app import TRANSLATIONS, log_request
 from plait.server.errors import Fault
 from plait.server.exchange import until_hang_up
 from plait.server.http import encoded, json_response, parse_body, read_body
-from plait.server.operations import ADMIN_ROUTES, INFO_ROUTES, PROBE_SECONDS, PROBES
+from plait.server.operations import (
+    ADMIN_ROUTES,
+    FLUSH_ROUTES,
+    INFO_ROUTES,
+    LONGEST_FLUSH_SECONDS,
+    PROBE_SECONDS,
+    PROBES,
+)
 
 _CACHED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate")
 _NONE_READY = "No replica is ready; try again shortly."
 _LOST = "The replica that held this request has died; send it again."
 _ANSWER_SECONDS = 5  # half of what Prometheus gives a scrape
-_LONGEST_FLUSH_SECONDS = 3600  # a replica refuses a longer timeout
 
 
 class Relay:
@@ -142,7 +148,7 @@ def _patience(call: Call) -> float:
         return _ANSWER_SECONDS + PROBE_SECONDS
     with suppress(ValueError):
         asked = float(QueryParams(call.query).get("timeout", 0))
-        if call.path in ("/flush_cache", "/reset_prefix_cache") and 0 < asked <= _LONGEST_FLUSH_SECONDS:
+        if call.path in FLUSH_ROUTES and 0 < asked <= LONGEST_FLUSH_SECONDS:  # a replica refuses any other
             return _ANSWER_SECONDS + asked
     return _ANSWER_SECONDS
 

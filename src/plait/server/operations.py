@@ -18,11 +18,12 @@ from plait.server.http import json_response, parse_body, read_body
 from plait.server.metrics import metrics_response
 
 PROBES = ("/health", "/ready", "/ping", "/health_generate")
-ADMIN_ROUTES = ("/flush_cache", "/reset_prefix_cache", "/abort_request")
-PROBE_SECONDS = 20.0
+FLUSH_ROUTES = ("/flush_cache", "/reset_prefix_cache")
+ADMIN_ROUTES = (*FLUSH_ROUTES, "/abort_request")
+PROBE_SECONDS, LONGEST_FLUSH_SECONDS = 20.0, 3600
 INFO_ROUTES = ("/server_info", "/get_server_info")
 _POLL_SECONDS = 0.02
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=LONGEST_FLUSH_SECONDS)]
 
 
 class _Abort(msgspec.Struct, frozen=True):
@@ -84,7 +85,7 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> A
         (["/model_info", "/get_model_info"], ["GET"], model_info),
         (INFO_ROUTES, ["GET"], server_info),
         (["/metrics"], ["GET"], metrics),
-        (ADMIN_ROUTES[:2], ["GET", "POST"], flush_cache),
+        (FLUSH_ROUTES, ["GET", "POST"], flush_cache),
         (ADMIN_ROUTES[2:], ["POST"], abort_request),
         ([f"/{call}" for call in TRAINERS_CALLS], ["GET", "POST"], for_trainers),
     ]:
