@@ -12,14 +12,16 @@ import anthropic
 import httpx
 import openai
 import pytest
+from starlette.responses import Response
 
 import plait
 from plait.config.server import ServerConfig
 from plait.engine.link import ThreadLink
 from plait.protocol.messages import Failed
 from plait.server import operations
+from plait.server.errors import CODE_HEADER, QUEUE_FULL, Fault
 from plait.server.listener import Listener
-from tests.server.harness import ENDLESS, Caller, eventually, parse_events, serving
+from tests.server.harness import ENDLESS, PATIENCE, Caller, eventually, parse_events, serving
 from tests.server.scripted import scripted
 from tests.support.checkpoints import greedy, random_ids
 from tests.support.drafters import CHAIN, LOOKUP
@@ -110,6 +112,7 @@ def test_a_full_queue_refuses_at_once_and_recovers(script):
         eventually(lambda: len(engine.requests) == 3)
         full = caller.send("/v1/messages", messages=USER, max_tokens=5)
         assert (full.status_code, full.json()["error"]["type"]) == (503, "overloaded_error")
+        assert full.headers[CODE_HEADER] == QUEUE_FULL == caller.send(CHAT, messages=USER).json()["error"]["code"]
         for request in engine.requests:
             engine.answer(request, "ok")
         engine.text = "ok"
@@ -139,6 +142,22 @@ def test_a_failure_in_a_stream_of_named_events(script, route, fields, last):
         eventually(lambda: engine.requests)
         engine.deliver(Failed("It broke."))
         assert events.result()[-1]["type"] == last and "It broke." in str(events.result()[-1])
+
+
+def test_the_official_clients_raise_on_a_last_event():
+    async def died(scope, receive, send):
+        await Response(Fault(503, "It died.").last_event(scope["path"]))(scope, receive, send)
+
+    listener = Listener(ServerConfig(port=0))
+    listener.gate.app, caller = died, Caller(listener.url)
+    for create, fields in [
+        (caller.openai.chat.completions.create, {"messages": USER}),
+        (caller.openai.responses.create, {"input": "hi"}),
+        (caller.anthropic.messages.create, {"messages": USER, "max_tokens": 1}),
+    ]:
+        with pytest.raises((openai.APIError, anthropic.APIError), match="It died"):
+            list(create(model="any", stream=True, **fields))
+    listener.stop(PATIENCE)
 
 
 def test_a_stream_that_has_fallen_far_behind_gets_one_chunk(script):

@@ -18,7 +18,7 @@ from plait.server.http import Json
 class Blocks(Exchange):
     """One reply, whose blocks each open, grow and close."""
 
-    named_events = True
+    last_line = b""
     _open: Block | None = None
 
     def ask(self, intake: Intake, messages: list[Json], params: Json, keywords: Json) -> None:

@@ -1,13 +1,16 @@
 """Errors in the shape of the route's protocol: Anthropic's for messages, and OpenAI's for all others."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from fastapi import Response
 
 from plait.protocol.errors import EngineError, RequestError
-from plait.server.http import json_response
+from plait.server.http import DONE, Json, framed, json_response
 
+CODE_HEADER = "x-plait-error"  # repeats an error's code, for which Anthropic's shape has no place
+QUEUE_FULL = "queue_full"  # the one 503 whose request has surely not run
+_CODES = {400: ("context_length_exceeded", "maximum context length is"), 503: (QUEUE_FULL, "request queue is full")}
 _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
 
 
@@ -19,20 +22,32 @@ class Fault:
 
     @classmethod
     def of(cls, error: Exception) -> Self:
-        if isinstance(error, RequestError):
-            too_long = "maximum context length is" in str(error)  # agents look for these words or for the code
-            return cls(400, str(error), "context_length_exceeded" if too_long else None)
-        if isinstance(error, EngineError):
-            return cls(503, str(error))
-        return cls(500, "The server failed on this request; its log has the cause.")
+        if not isinstance(error, RequestError | EngineError):
+            return cls(500, "The server failed on this request; its log has the cause.")
+        status, message = 400 if isinstance(error, RequestError) else 503, str(error)
+        code, words = _CODES[status]
+        return cls(status, message, code if words in message else None)
 
-    def as_openai(self) -> dict[str, Any]:
+    def as_openai(self) -> Json:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
-    def as_anthropic(self) -> dict[str, Any]:
+    def as_anthropic(self) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.message}}
 
     def response(self, path: str) -> Response:
-        return json_response(self.as_anthropic() if path.startswith("/v1/messages") else self.as_openai(), self.status)
+        response = json_response(self._body(path), self.status)
+        if self.code:
+            response.headers[CODE_HEADER] = self.code
+        return response
+
+    def last_event(self, path: str) -> bytes:
+        """Ends a stream of that route, for a caller that has none of its state."""
+        event = self._body(path)
+        if path == "/v1/responses":
+            event |= {"type": "error", "code": "server_error", "message": self.message}
+        return framed([event]) + (b"" if "type" in event else DONE)
+
+    def _body(self, path: str) -> Json:
+        return self.as_anthropic() if path.startswith("/v1/messages") else self.as_openai()

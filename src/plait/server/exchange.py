@@ -13,7 +13,7 @@ from plait.engine.reply import Reply, Update
 from plait.engine.streams import Streams
 from plait.protocol.errors import RequestError
 from plait.server.errors import Fault
-from plait.server.http import Json, encoded, json_response
+from plait.server.http import DONE, Json, framed, json_response
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,7 +27,7 @@ class Exchange:
 
     replies: list[Reply]
     stream = False
-    named_events = False  # if not, [DONE] closes the stream
+    last_line = DONE  # of a stream
 
     def whole(self) -> Any:
         raise NotImplementedError
@@ -88,24 +88,17 @@ class Answer(Response):
             await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
             keeping_alive = asyncio.ensure_future(self._keep_alive(send))
             try:
-                await self._write(send, self._framed(exchange.opening()))
+                await self._write(send, framed(exchange.opening()))
                 async for updates in batches:
-                    await self._write(send, b"".join([self._framed(exchange.events(update)) for update in updates]))
-                last = self._framed(exchange.closing())
+                    await self._write(send, b"".join([framed(exchange.events(update)) for update in updates]))
+                last = framed(exchange.closing())
             except Exception as error:
                 if (fault := Fault.of(error)).status == 500:
                     logging.getLogger(__name__).exception("A stream failed.")
-                last = self._framed(exchange.failing(fault))
+                last = framed(exchange.failing(fault))
             finally:
                 keeping_alive.cancel()
-        await send(
-            {"type": "http.response.body", "body": last if exchange.named_events else last + b"data: [DONE]\n\n"}
-        )
-
-    def _framed(self, events: Iterable[Json]) -> bytes:
-        if self._exchange.named_events:
-            return b"".join([b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encoded(event)) for event in events])
-        return b"".join([b"data: %s\n\n" % encoded(event) for event in events])
+        await send({"type": "http.response.body", "body": last + exchange.last_line})
 
     async def _write(self, send: Send, data: bytes) -> None:
         if data:

@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
+DONE = b"data: [DONE]\n\n"  # closes a stream whose events have no names
 _TOO_LARGE = f"The request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB; send less."
 _TOO_DEEP = f"The request's JSON is nested more than {MAX_NESTING} levels deep; flatten it."
 
@@ -26,6 +27,16 @@ def encoded(body: Any) -> bytes:
             return data
         body = json.loads(data)  # in which a client's own infinities have become nulls
     return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
+
+
+def framed(events: Iterable[Json]) -> bytes:
+    """As server-sent events, each named by its type if it has one."""
+    lines = []
+    for event in events:
+        if "type" in event:
+            lines.append(b"event: %s\n" % event["type"].encode())
+        lines.append(b"data: %s\n\n" % encoded(event))
+    return b"".join(lines)
 
 
 def json_response(body: Any, status: int = 200) -> Response:
