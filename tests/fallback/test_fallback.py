@@ -14,12 +14,9 @@ from tests.support.cores import OpenEngine, meta
 from tests.support.drafters import drafted_by, rewrite_config
 from tests.support.kernels import GPU
 
-_PLAIN = {"pad_token_id": None}
-_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
 STRANGERS = {
     "GPT2LMHeadModel": {"num_key_value_heads": None, "scale_attn_by_inverse_layer_idx": True},  # learned positions
-    "Phi3ForCausalLM": {**_PLAIN, "sliding_window": 40, "original_max_position_embeddings": 512}
-    | {"rope_parameters": _LONGROPE},
+    "Starcoder2ForCausalLM": {"sliding_window": 40, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
     "GraniteForCausalLM": {"logits_scaling": 0.5, "embedding_multiplier": 3.0, "attention_multiplier": 0.2},
     "Cohere2ForCausalLM": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
     "OlmoeForCausalLM": {"num_experts": 4, "num_experts_per_tok": 2},
@@ -51,11 +48,11 @@ def test_equals_transformers_batched_chunked_on_a_hit_and_preempted(tmp_path, ca
     engine.squeeze(pages=8)
     assert any(meta(check(engine, oracle, [random_ids(26, seed) for seed in range(4)], 12), "num_retractions"))
     assert (engine.runner.passes.replays[0] > 0) == (
-        GPU and architecture not in ("Phi3ForCausalLM", "OlmoeForCausalLM")
+        GPU and architecture not in ("Starcoder2ForCausalLM", "OlmoeForCausalLM")
     )
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "gemma3-multimodal"])
+@pytest.mark.parametrize("name", ["gemma2", "phi3-longrope", "gpt-oss", "gemma3-multimodal"])
 def test_a_native_family_can_be_forced_through_it_with_its_caps_and_sinks(tiny, name):
     checkpoint = tiny(name)
     override = {"swiglu_limit": 1.5} if name == "gpt-oss" else {}
@@ -118,7 +115,7 @@ def test_overrides_and_untidy_values_reach_the_text_model(tmp_path, nested, in_f
     model = (
         transformers.LlavaForConditionalGeneration(whole)
         if nested
-        else transformers.Olmo2ForCausalLM(transformers.Olmo2Config(**text))
+        else transformers.GraniteForCausalLM(transformers.GraniteConfig(**text))
     )
     unsettled(model).save_pretrained(tmp_path)
     changes = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "rms_norm_eps": 1e-6, **in_file}
@@ -132,8 +129,8 @@ def test_overrides_and_untidy_values_reach_the_text_model(tmp_path, nested, in_f
     [
         ({"architectures": ["NovelForCausalLM"]}, {}, "no layers of its own .* transformers has no such class"),
         ({"architectures": ["CpmAntForCausalLM"]}, {}, "does not accept an outside attention function"),
-        ({}, {"model_impl": "native"}, "no layers of its own for 'Phi3ForCausalLM'; leave out model_impl"),
-        ({}, {"context_length": 513}, "its positions hold for 512 tokens"),
+        ({}, {"model_impl": "native"}, "no layers of its own for 'Starcoder2ForCausalLM'; leave out model_impl"),
+        ({}, {"context_length": 1025}, "its positions hold for 1024 tokens"),
         ({"layer_types": ["mamba", "full_attention"]}, {}, "it has recurrent layers"),
         ({"attention_chunk_size": 8}, {}, "it has chunked attention"),
         ({"alibi": True}, {}, "ALiBi"),
@@ -143,7 +140,7 @@ def test_overrides_and_untidy_values_reach_the_text_model(tmp_path, nested, in_f
     ],
 )
 def test_what_it_cannot_serve_is_refused_with_the_reason(tmp_path, changes, options, message):
-    write(tmp_path, "Phi3ForCausalLM")
+    write(tmp_path, "Starcoder2ForCausalLM")
     with pytest.raises(plait.ConfigError, match=message):
         OpenEngine(rewrite_config(tmp_path, **changes), **options)
 

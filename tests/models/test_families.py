@@ -5,8 +5,9 @@ import torch
 
 import plait
 from tests.support.checkpoints import HYBRIDS, MIXTURES, RECURRENT, VARIANTS, greedy, random_ids
-from tests.support.cores import OpenEngine, assert_replayed, meta
+from tests.support.cores import OpenEngine, assert_replayed, meta, spec_of
 from tests.support.kernels import GPU, tuned
+from tests.support.ranks import split_engine
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -24,6 +25,20 @@ def test_equals_transformers(tiny, name):
         scored = result["meta_info"]["input_token_logprobs"]
         assert [token for _, token, _ in scored] == prompt
         assert [value for value, _, _ in scored] == [None, *(pytest.approx(value, abs=1e-3) for value in expected)]
+
+
+@pytest.mark.parametrize("name", ["phi3", "olmo2"])
+def test_fused_projections_and_norms_that_span_heads_on_more_ranks_than_kv_heads(tiny, name):
+    checkpoint, prompt = tiny(name, by_four=True), random_ids(50)
+    with split_engine(checkpoint.folder, 2 if GPU else 4) as engine:
+        checkpoint.assert_greedy(prompt, engine.generate(prompt, greedy(8), return_logprob=True))
+
+
+def test_longrope_takes_its_long_factors_only_where_a_longer_context_is_asked_for(tiny):
+    checkpoint, prompt = tiny("phi3-longrope"), random_ids(1030)
+    assert spec_of(checkpoint.folder).context_length == 1024
+    engine = OpenEngine(checkpoint.folder, context_length=2048, chunked_prefill_size=500)
+    checkpoint.assert_greedy(prompt, engine.generate(prompt, greedy(8), return_logprob=True))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed", *HYBRIDS, *MIXTURES])
@@ -53,7 +68,7 @@ def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
     assert_replayed(engine, steps)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])
+@pytest.mark.parametrize("name", ["olmo2", "gemma4", "qwen3.5", "jet-nemotron", "longcat-lite"])
 def test_the_tuned_ops_serve_a_whole_model(tiny, name, monkeypatch):
     tiles = pytest.importorskip("plait.ops.cuda.tiles")
     for tile in () if GPU else ("one_row", "pair_up", "pair_down"):  # the interpreter pays for each program

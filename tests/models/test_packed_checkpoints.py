@@ -24,6 +24,7 @@ from tests.support.checkpoints import Oracle, greedy, random_ids
 from tests.support.cores import OpenEngine, assert_replayed, meta, spec_of
 from tests.support.drafters import LOOKUP, narrowed, rewrite_config
 from tests.support.kernels import DEVICE, GPU, ints
+from tests.support.ranks import split_engine
 
 FOLDER = Path(__file__).with_name("quantized")
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/expected.json"))
@@ -130,6 +131,35 @@ def changed(tmp_path, name, tensors=lambda tensors: None, **settings):
     config["quantization_config"] |= settings
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def share_orders(tensors):
+    """As one module has only one."""
+    for first, *others in FUSED.values():
+        for key in [key for key in tensors if first in key and key.endswith("g_idx")]:
+            tensors |= {key.replace(first, other): tensors[key] for other in others}
+
+
+def fuse(tensors):
+    for whole, parts in FUSED.items():
+        for key in [key for key in tensors if parts[0] in key]:
+            pieces = [tensors.pop(key.replace(parts[0], part)) for part in parts]
+            axis = int(key.endswith(("qweight", "qzeros", "scales")))  # of the outputs
+            once = key.endswith(("g_idx", "weight_shape"))
+            tensors[key.replace(parts[0], whole)] = pieces[0] if once else torch.cat(pieces, axis)
+
+
+@pytest.mark.parametrize("name", ["gptq", "ct-w4a16-asym-actorder", "ct-fp8-channel", "ct-mxfp4"])
+def test_fused_projections_give_what_separate_ones_do_also_over_ranks(tmp_path, name):
+    ids, ops = [token % 61 for token in random_ids(30)], None if GPU else REFERENCE
+    expected = scores(OpenEngine(changed(tmp_path / "apart", name, share_orders), ops), ids)
+    folder = rewrite_config(changed(tmp_path, name, fuse), architectures=["Phi3ForCausalLM"])
+    with split_engine(folder, 2, ops) as split:
+        for engine in (OpenEngine(folder, ops), split):
+            torch.testing.assert_close(scores(engine, ids), expected, atol=1e-3, rtol=0)
 
 
 def test_one_half_of_a_gated_pair_may_be_left_alone(tmp_path):

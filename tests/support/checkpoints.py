@@ -53,6 +53,7 @@ _DEEPSEEK |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
 _YARN = {"rope_parameters": {"rope_type": "yarn", **_ORIGINAL, "mscale": 1.0, "mscale_all_dim": 0.7}}
 _LONGCAT = {**_LATENT, "head_dim": 8, "ffn_hidden_size": 40, "expert_ffn_hidden_size": 20, "num_hidden_layers": 4}
 _LONGCAT |= {"n_routed_experts": 6, "zero_expert_num": 3, "moe_topk": 3, "initializer_range": 0.08}
+_LONGROPE = {"pad_token_id": None, "original_max_position_embeddings": 1024, "max_position_embeddings": 4096}
 _VISION = {"hidden_size": 16, "intermediate_size": 16}
 _TOWER = {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2}
 VARIANTS = {
@@ -74,6 +75,9 @@ VARIANTS = {
         {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1, "num_hidden_layers": 3},
     ),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "phi3": ("Phi3", {"pad_token_id": None, "sliding_window": 40, "partial_rotary_factor": 0.7}),
+    "phi3-longrope": ("Phi3", _LONGROPE),
+    "olmo2": ("Olmo2", {"pad_token_id": None, "attention_bias": True}),
     "gemma2": ("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("Gemma3", {**_GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "gemma3-multimodal": ("Gemma3", _GEMMA3),
@@ -195,6 +199,10 @@ def _transformers_model(name, folder, by_four):
     if by_four:
         shape |= {key: 4 for key in ("num_attention_heads", "num_key_value_heads") if shape[key] == 6}
         shape |= {key: 2 * shape[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in shape}
+    if name == "phi3-longrope":
+        pairs = range(shape["hidden_size"] // shape["num_attention_heads"] // 2)
+        factors = {"short_factor": [1 + pair / 4 for pair in pairs], "long_factor": [2.0 + pair for pair in pairs]}
+        shape["rope_parameters"] = {"rope_type": "longrope", **factors}
     if name in _MULTIMODAL:
         kind = getattr(transformers, f"{family}ForConditionalGeneration")
         config = kind.config_class(text_config=shape, **_MULTIMODAL[name])

@@ -199,7 +199,8 @@ class FileWeights:
 
     def _parts(self, weight: Weight, share: Share) -> Iterable[Share]:
         if _reorders_rows(weight):
-            return [(slice(0, weight.shape[0]), *share[1:])]
+            rows = weight.section or range(weight.shape[0])
+            return [(slice(rows.start, rows.stop), *share[1:])]
         return self._cut(share, weight.shape, _PACKED_ELEMENTS if weight.name in self._packed else _MAPPED_ELEMENTS)
 
     def _cut(self, share: Share, shape: tuple[int, ...], mapped: int) -> Iterator[Share]:
@@ -219,7 +220,10 @@ def _reorders_rows(weight: Weight) -> bool:
 
 
 def _picked(rows: _Rows, weight: Weight, share: Share) -> _Rows:
-    return rows[np.frombuffer(weight.order or b"", np.int32)[share[0]].tolist()] if _reorders_rows(weight) else rows
+    if not _reorders_rows(weight):
+        return rows
+    top = weight.section.start if weight.section else 0
+    return rows[np.frombuffer(weight.order or b"", np.int32)[share[0].start - top : share[0].stop - top].tolist()]
 
 
 def _widened(rows: Quantized, form: Format) -> Tensor:

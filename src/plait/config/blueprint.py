@@ -11,6 +11,7 @@ import msgspec
 from plait.config.describe import describe
 from plait.config.drafter import Speculation, fitted, prediction_layer, read_wishes, settle
 from plait.config.engine import EngineConfig
+from plait.config.length import derived_length
 from plait.config.memory import MemoryPlan, plan_memory
 from plait.config.source import ModelSource, find_model
 from plait.config.spec import ModelSpec
@@ -92,6 +93,8 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
             own = EngineConfig(model_path=source.name, dtype=spec.dtype, trust_remote_code=config.trust_remote_code)
             part = _part(source, own)
         drafter = part.spec
+        if part is not target and not part.fallback:  # under LongRoPE it takes the factors for its target's context
+            drafter = replace(drafter, context_length=derived_length(drafter.fields))
         if drafter.task != "generate":
             raise ConfigError(f"{source.name} does not generate text; use a model that does.")
         if wishes.named == "NEXTN" and not part.fallback:

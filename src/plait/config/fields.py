@@ -12,7 +12,7 @@ from plait.protocol.errors import ConfigError, checked
 
 _REQUIRED: Any = object()
 _LARGEST_SIZE = 1 << 28  # so that a tensor's size in bytes cannot overflow
-_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Fields:
         return float(self.read(Annotated[float, msgspec.Meta(ge=least, le=most)], key, default=default))
 
     def positive(self, *keys: str, default: float = _REQUIRED) -> float:
-        return float(self.read(_Positive, *keys, default=default))
+        return float(self.read(Positive, *keys, default=default))
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.read(bool, key, default=default))

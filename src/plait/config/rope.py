@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from plait.config.fields import Fields
+from plait.config.fields import Fields, Positive
 from plait.config.kinds import FULL, SLIDING, Kind
 from plait.protocol.errors import ConfigError, Unsupported, shown
 
@@ -18,7 +18,7 @@ _LENGTH_KEYS = (
     "n_positions",
 )
 _ORIGINAL = "original_max_position_embeddings"
-_METHODS = ("default", "linear", "llama3", "proportional", "yarn")
+_METHODS = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 _KINDS = (FULL, SLIDING)
 _PART = "partial_rotary_factor"
 _LOCAL = "rope_local_base_freq"  # of the sliding layers
@@ -60,18 +60,21 @@ def stretched(text: Fields, base: int) -> int:
     return min(max(base, int(settings.size(_ORIGINAL) * factor)), _LONGEST) if method == "yarn" else base
 
 
-def steady_length(text: Fields) -> int | None:
-    """Under some rope types, a sequence that passes this length changes the angles of all its tokens."""
-    settings = Fields(rope_settings(text), text.origin)
-    for own in (settings, *map(settings.section, _KINDS)):
-        if (method := own.values.get("rope_type")) in ("longrope", "su"):
-            return text.size(_ORIGINAL, default=own.size(_ORIGINAL, default=trained_length(text)))
-        if method == "dynamic":
-            return trained_length(text)
+def short_length(text: Fields) -> int | None:
+    """Under LongRoPE, the longest context that takes the short factors."""
+    for kind in _KINDS:
+        settings, method = _settings(text, kind)
+        if method == "longrope":
+            return settings.size(_ORIGINAL, default=trained_length(text))
     return None
 
 
-def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Rope:
+def steady_length(text: Fields) -> int | None:
+    """In transformers, a sequence that passes this length changes the angles of all its tokens."""
+    return trained_length(text) if any(_settings(text, kind)[1] == "dynamic" for kind in _KINDS) else short_length(text)
+
+
+def read_rope(text: Fields, rotates_part: bool, context_length: int, kind: Kind, head_dim: int) -> Rope:
     if other := [key for key, value in rope_settings(text).items() if isinstance(value, dict) and key not in _KINDS]:
         raise Unsupported(
             f"{text.origin} has rope settings for {shown(other[0])}; the kinds of layer are {' and '.join(_KINDS)}."
@@ -94,6 +97,8 @@ def read_rope(text: Fields, kind: Kind, head_dim: int, rotates_part: bool) -> Ro
     if method == "default":
         return Rope(tuple(plain), span // 2)
     original = settings.size(_ORIGINAL, default=trained_length(text))
+    if method == "longrope":
+        return _long_rope(settings, plain, original, trained_length(text), context_length)
     if method in ("linear", "proportional"):
         slowed = [1.0] * len(plain)
     elif method == "llama3":
@@ -179,9 +184,20 @@ def _settings(text: Fields, kind: Kind) -> tuple[Fields, str]:
             parts.append(Fields({k: v for k, v in settings.values.items() if k != "rope_theta"}, text.origin))
     values = _merged(*parts)
     method = values.get("rope_type") or "default"
-    if method in ("llama3", "yarn") and text.has(_ORIGINAL):  # some configs keep it outside, and there it wins
+    if method == "su" or (method == "yarn" and "long_factor" in values):  # its earlier names
+        method = "longrope"
+    if method in ("llama3", "longrope", "yarn") and text.has(_ORIGINAL):  # one outside the settings wins
         values[_ORIGINAL] = text.values[_ORIGINAL]
     return Fields(values, text.origin), method
+
+
+def _long_rope(settings: Fields, plain: list[float], original: int, trained: int, context_length: int) -> Rope:
+    """One set of factors serves all requests, since keys that are cached under one are wrong under the other."""
+    key = "long_factor" if context_length > original else "short_factor"
+    factors = settings.read(list[Positive], key, least=len(plain), most=len(plain))
+    stretch = max(settings.positive("factor", default=trained / original), 1)
+    scale = settings.positive("attention_factor", default=math.sqrt(1 + math.log(stretch, max(original, 2))))
+    return Rope(tuple(value / factor for value, factor in zip(plain, factors, strict=True)), len(plain), scale)
 
 
 def _ramp(value: float, low: float, high: float) -> float:

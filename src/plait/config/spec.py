@@ -148,7 +148,7 @@ class ModelSpec:
 
     @cached_property
     def ropes(self) -> tuple[Rope | None, ...]:
-        rope_of = cache(partial(read_rope, self.fields, rotates_part=self.kin.rotates_part))
+        rope_of = cache(partial(read_rope, self.fields, self.kin.rotates_part, self.context_length))
         return tuple(
             rope_of(kind, self.latent.rotary_dim if self.latent else heads.key_dim) if heads and self.causal else None
             for kind, heads in zip(self.kinds, self.layer_heads, strict=True)

@@ -9,7 +9,7 @@ from plait.config.heads import unread_layer_keys
 from plait.config.installed import find_model_code
 from plait.config.kinds import CHUNKED, FULL, RECURRENT, SLIDING, sparse_list
 from plait.config.length import derived_length
-from plait.config.rope import steady_length
+from plait.config.rope import short_length, steady_length
 from plait.config.spec import ModelSpec
 from plait.protocol.errors import ConfigError, Unsupported, shown
 
@@ -24,7 +24,7 @@ _OTHER_ATTENTION = {
 
 @dataclass(frozen=True)
 class Support:
-    spec: ModelSpec  # as it is served: the fallback may have to shorten the context
+    spec: ModelSpec  # as it is served, perhaps with a shorter context
     fallback: str | None = None  # why transformers' layers serve it
 
 
@@ -36,7 +36,7 @@ def choose_implementation(spec: ModelSpec, config: EngineConfig) -> Support:
     else:
         try:
             _check_native(spec)
-            return Support(spec)
+            return Support(spec if config.context_length else _shortened(spec, short_length(spec.fields)))
         except Unsupported as error:
             if config.model_impl != "auto":
                 raise
@@ -45,7 +45,11 @@ def choose_implementation(spec: ModelSpec, config: EngineConfig) -> Support:
     if obstacle := _fallback_obstacle(spec, config) or unsplit:
         opening = "The" if config.model_impl == "transformers" else f"{reason}, and the"
         raise ConfigError(f"{opening} transformers fallback cannot serve it: {obstacle}.")
-    return Support(replace(spec, context_length=min(spec.context_length, fallback_reach(spec))), reason)
+    return Support(_shortened(spec, fallback_reach(spec)), reason)
+
+
+def _shortened(spec: ModelSpec, length: int | None) -> ModelSpec:
+    return replace(spec, context_length=length) if length and length < spec.context_length else spec
 
 
 def other_attention(spec: ModelSpec) -> dict[str, str]:

@@ -6,9 +6,9 @@ from torch import Tensor
 from plait.config.rope import Rope
 from plait.config.states import Borrowed, Recurrent, SharedFrom, Windowed, stored_state
 from plait.layers.kit import Kit, Norms
-from plait.layers.linear import Around, Contract, Expand, projection
+from plait.layers.linear import Around, Contract, Expand, projection, side_by_side
 from plait.layers.splits import Cut
-from plait.layers.weights import Weight
+from plait.layers.weights import Weight, sections
 from plait.ops.types import Attend
 from plait.protocol.limits import SLACK
 from plait.state.context import StepContext
@@ -19,12 +19,14 @@ class AttentionArgs:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norms: Norms | None = None
+    norms_span_heads: bool = False  # each is over its whole projection, and not over one head
     v_norm: bool = False
     k_is_v: bool = False  # V comes from K's projection, before K's weighted norm and rotation
     gated: bool = False  # each head of Q is followed by a sigmoid gate for its output
     scale: float | None = None  # of the scores; None: head_dim ** -0.5
     cap: float | None = None
     sinks: bool = False
+    fused: str | None = None  # the one module in which a checkpoint holds Q, K and V
 
     def __call__(self, kit: Kit, name: str, layer: int, around: Around, rotary: Tensor | None) -> "Attention":
         return Attention(kit, name, layer, around, rotary, self)
@@ -60,7 +62,11 @@ class Attention:
         per_head, others = dim * (1 + args.gated), (["k_proj"] if args.k_is_v else ["k_proj", "v_proj"]) * stores
         weights = [projection(kit, f"{name}.q_proj", spec.heads * per_head, per_head)]
         weights += [projection(kit, f"{name}.{part}", state.heads * dim, dim) for part in others]
+        weights = sections(f"{name}.{args.fused}.weight", weights) if args.fused else weights
         self._qkv = Expand(kit, weights, around.before, bias=args.qkv_bias)
+        by_head, self._spanning = args.qk_norms, None
+        if args.qk_norms and args.norms_span_heads:
+            by_head, self._spanning = None, _SpanningNorms(args.qk_norms, name, (spec.heads, state.heads), dim)
         self._heads = [width // dim for width in self._qkv.widths]
         self._out = Contract(kit, f"{name}.o_proj", spec.heads * dim, around, Cut(dim), bias=args.output_bias)
         self._attend = Attend(
@@ -68,8 +74,8 @@ class Attention:
             rotary=rotary,
             reach=rope.reach,
             window=state.window if isinstance(state, Windowed) else None,
-            q_norm=args.qk_norms(f"{name}.q_norm", dim) if args.qk_norms else None,
-            k_norm=args.qk_norms(f"{name}.k_norm", dim) if args.qk_norms and stores else None,
+            q_norm=by_head(f"{name}.q_norm", dim) if by_head else None,
+            k_norm=by_head(f"{name}.k_norm", dim) if by_head and stores else None,
             v_norm=args.v_norm,
             cap=args.cap,
             sinks=kit.load([Weight(f"{name}.sinks", (spec.heads,), 0)], torch.float32) if args.sinks else None,
@@ -77,8 +83,36 @@ class Attention:
         )
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:
-        q, *kv = self._qkv(x).view(len(x), -1, self._dim).split_with_sizes(self._heads, dim=1)
+        qkv = self._spanning(self._qkv(x)) if self._spanning else self._qkv(x)
+        q, *kv = qkv.view(len(x), -1, self._dim).split_with_sizes(self._heads, dim=1)
         q, gate = (q[:, ::2], q[:, 1::2]) if self._gated else (q, None)
         cache = context.views.kv[self._place]
         mixed = self._ops.attention(q, (kv[0], kv[-1]) if kv else None, context.batch, cache, self._attend)
         return self._out(mixed if gate is None else self._ops.activate(gate, "sigmoid", mixed), residual=x)
+
+
+class _SpanningNorms:
+    """Of all of Q's heads together, and of all of K's."""
+
+    def __init__(self, norms: Norms, name: str, heads: tuple[int, int], dim: int) -> None:
+        self._ops, self._ranks = norms.kit.ops, norms.kit.ranks
+        self._norms = norms(f"{name}.q_norm", heads[0] * dim, dim), norms(f"{name}.k_norm", heads[1] * dim, dim)
+        queries, keys = (len(norm.weight) for norm in self._norms)
+        self._widths = [queries, keys, keys]
+
+    def __call__(self, qkv: Tensor) -> Tensor:
+        ops = self._ops
+        q, k, v = qkv.split_with_sizes(self._widths, dim=1)
+        if self._ranks.count > 1:
+            qkv = ops.pause(self._across_ranks, qkv)
+        else:  # the attention op takes all three from one buffer
+            qkv = ops.pause(side_by_side, ops.norm(q, self._norms[0]), ops.norm(k, self._norms[1]), v)
+        return qkv
+
+    def _across_ranks(self, qkv: Tensor) -> Tensor:
+        """The mean of the ranks' means is the whole one, also where each KV head is on several ranks."""
+        parts = qkv.split_with_sizes(self._widths, dim=1)[:2]
+        own = torch.stack([part.float().square().mean(1, keepdim=True) for part in parts])  # [2, tokens, 1]
+        for part, total, norm in zip(parts, self._ranks.reduce(own), self._norms, strict=True):
+            part.copy_(part * (total / self._ranks.count + norm.eps).rsqrt() * norm.weight)
+        return qkv

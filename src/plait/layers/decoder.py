@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from plait.config.activation import activation_of
 from plait.config.pooling import Dense, label_count
 from plait.config.states import SharedFrom
-from plait.layers.attention import AttentionArgs, rotary_tables
+from plait.layers.attention import rotary_tables
 from plait.layers.head import Head
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
@@ -66,45 +65,46 @@ class Decoder:
         return self._ops.norm(x, self._norm)
 
 
-def dense_mlp(kit: Kit, name: str, layer: int, around: Around, bias: bool = False) -> Block:
-    return GatedMLP(kit, f"{name}.mlp", around, activation_of(kit.spec.fields), bias=bias)
+def dense_mlp(
+    kit: Kit, name: str, layer: int, around: Around, *, bias: bool = False, fused: str | None = None
+) -> Block:
+    return GatedMLP(kit, f"{name}.mlp", around, bias=bias, fused=fused)
 
 
 @dataclass(frozen=True)
-class PreNorm:
-    """Layers whose blocks each have a norm before them. A layer attends, or is `recurrent`, as its state declares."""
+class NormNames:
+    """Within a layer, of the norms before and after each of its two blocks. None where there is none."""
+
+    mixer: tuple[str | None, str | None] = ("input_layernorm", None)
+    mlp: tuple[str | None, str | None] = ("post_attention_layernorm", None)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Layers of two blocks. The first attends, or is `recurrent`, as the layer's state declares."""
 
     norms: Norms
     attention: Callable[[Kit, str, int, Around, Tensor | None], Block]
-    mlp: BuildBlock = dense_mlp
+    mlp: Callable[[Kit, str, int, Around], Callable[..., Tensor]] = dense_mlp
     recurrent: BuildBlock | None = None
+    names: NormNames = NormNames()
 
     def layer(self, name: str, layer: int, rotary: Tensor | None) -> Layer:
-        kit, around = self.norms.kit, Around(self.norms(f"{name}.input_layernorm"))
+        kit, around = self.norms.kit, self._around(name, self.names.mixer)
         if self.recurrent and rotary is None:
             mixer = self.recurrent(kit, name, layer, around)
         else:
             mixer = self.attention(kit, f"{name}.self_attn", layer, around, rotary)
-        return mixer, self.mlp(kit, name, layer, Around(self.norms(f"{name}.post_attention_layernorm")))
+        return mixer, self.mlp(kit, name, layer, self._around(name, self.names.mlp))
 
-    def decoder(self, unused: str = UNUSED, always_tied: bool = False) -> Decoder:
-        kit = self.norms.kit
-        layers = [self.layer(f"model.layers.{layer}", layer, rotary) for layer, rotary in enumerate(rotary_tables(kit))]
-        return Decoder(kit, Vocabulary(kit, always_tied=always_tied), layers, self.norms, unused)
+    def layers(self) -> list[Layer]:
+        rotaries = enumerate(rotary_tables(self.norms.kit))
+        return [self.layer(f"model.layers.{layer}", layer, rotary) for layer, rotary in rotaries]
 
+    def decoder(self, unused: str = UNUSED, vocabulary: Callable[[Kit], Vocabulary] = Vocabulary) -> Decoder:
+        kit, layers = self.norms.kit, self.layers()
+        return Decoder(kit, vocabulary(kit), layers, self.norms, unused)
 
-def sandwich_attention(kit: Kit, layer: int, norms: Norms, rotary: Tensor | None, attention: AttentionArgs) -> Block:
-    """With a norm before it and one after it, as has the next."""
-    name = f"model.layers.{layer}"
-    around = Around(norms(f"{name}.input_layernorm"), norms(f"{name}.post_attention_layernorm"))
-    return attention(kit, f"{name}.self_attn", layer, around, rotary)
-
-
-def sandwich_mlp(
-    kit: Kit, layer: int, norms: Norms, width: int | None = None, scale: Tensor | None = None, suffix: str = ""
-) -> GatedMLP:
-    """`scale` multiplies the result. `suffix` ends the name of the norm after it."""
-    name = f"model.layers.{layer}"
-    before, after = norms(f"{name}.pre_feedforward_layernorm"), norms(f"{name}.post_feedforward_layernorm{suffix}")
-    gate = activation_of(kit.spec.fields)
-    return GatedMLP(kit, f"{name}.mlp", Around(before, after, scale), gate, width=width)
+    def _around(self, layer: str, names: tuple[str | None, str | None]) -> Around:
+        before, after = (self.norms(f"{layer}.{name}") if name else None for name in names)
+        return Around(before, after)

@@ -11,7 +11,7 @@ from plait.config.states import DeltaShape
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around, Contract, Expand, projection
 from plait.layers.splits import Cut
-from plait.layers.weights import Weight
+from plait.layers.weights import Weight, sections
 from plait.ops.types import Delta, Norm
 from plait.state.context import StepContext
 
@@ -45,18 +45,17 @@ class GatedDelta:
     ) -> None:
         """If `by_head`, the checkpoint has two projections, whose rows go key head by key head."""
         keys, values = shape.key_heads * shape.key_dim, shape.heads * shape.value_dim
-        units = (shape.key_dim, shape.key_dim, shape.value_dim)
-        sections = [range(*ends) for ends in pairwise(accumulate((keys, keys, values), initial=0))]
+        widths = (keys, shape.key_dim), (keys, shape.key_dim), (values, shape.value_dim)
 
-        def by_section(weight: Weight) -> list[Weight]:
-            return [replace(weight, unit=unit, section=section) for unit, section in zip(units, sections, strict=True)]
+        def qkv(tensor: str, *rest: int) -> list[Weight]:
+            return sections(tensor, [Weight(tensor, (width, *rest), 0, unit) for width, unit in widths])
 
-        weights = by_section(projection(kit, f"{name}.in_proj_qkv", shape.channels))
+        weights = qkv(f"{name}.in_proj_qkv.weight", kit.spec.hidden_size)
         weights.append(projection(kit, f"{name}.in_proj_z", values, shape.value_dim))
         weights += [projection(kit, f"{name}.in_proj_{part}", shape.heads) for part in "ab"]
         self._widths = kit.heights(weights)
         self._in = _by_head(kit, name, around, shape) if by_head else Expand(kit, weights, around.before)
-        taps = kit.load(by_section(Weight(f"{name}.conv1d.weight", (shape.channels, 1, shape.taps), 0)))
+        taps = kit.load(qkv(f"{name}.conv1d.weight", 1, shape.taps))
         self._taps = taps.permute(1, 2, 0).contiguous()  # [1, taps, channels]
         out = Contract(kit, f"{name}.out_proj", values, around, Cut(shape.value_dim))
         self._rule = _Rule(kit, name, layer, shape, norms(f"{name}.norm", shape.value_dim), out)

@@ -144,8 +144,10 @@ class Norms:
     def of(cls, kit: Kit, plus_one: bool = False) -> "Norms":
         return cls(kit, kit.spec.fields.positive("rms_norm_eps", default=1e-6), plus_one)
 
-    def __call__(self, name: str, width: int | None = None) -> Norm:
+    def __call__(self, name: str, width: int | None = None, unit: int | None = None) -> Norm:
+        """With a `unit`, ranks split its weight."""
         weight = Weight(f"{name}.weight", (width or self.kit.spec.hidden_size,), neutral=0 if self.plus_one else 1)
+        weight = replace(weight, split=0, unit=unit) if unit else weight
         if self.plus_one:
             return Norm(self.kit.load([weight], torch.float32).add_(1), self.eps)
         return Norm(self.kit.load([weight]), self.eps)

@@ -43,10 +43,10 @@ class Expand:
         if len(self._products) == 1:
             return ops.linear(x, *self._products[0], norm=self._norm, gate=self._gate)
         parts = [ops.linear(x, matrix, bias, norm=self._norm) for matrix, bias in self._products]
-        return ops.activate(parts[0], self._gate, parts[1]) if self._gate else ops.pause(_side_by_side, *parts)
+        return ops.activate(parts[0], self._gate, parts[1]) if self._gate else ops.pause(side_by_side, *parts)
 
 
-def _side_by_side(*parts: Tensor) -> Tensor:
+def side_by_side(*parts: Tensor) -> Tensor:
     return torch.cat(parts, dim=1)
 
 

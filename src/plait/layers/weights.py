@@ -1,7 +1,8 @@
 """What a layer asks of a checkpoint, and where that comes from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import torch
@@ -21,7 +22,7 @@ class Weight:
     split: int | None = None  # the axis that is divided; None: every rank has a copy
     unit: int = 1  # entries of that axis that stay together; with fewer units than ranks, units are copied
     section: range | None = None  # of that axis, where the tensor is several weights in one
-    order: bytes | None = None  # int32; in which that axis is taken, if not in the checkpoint's
+    order: bytes | None = None  # int32; in which that axis, or its section, is taken, if not in the checkpoint's
     neutral: float | None = None  # its value among random weights, if it is a norm's or a scale
     deviation: float = 0.02  # of its numbers otherwise
     ordering: bool = False  # it holds each of its indices once
@@ -46,6 +47,15 @@ class Weight:
         units = -(-len(whole) // self.unit)
         first = rank * units // ranks
         return whole[first * self.unit : max((rank + 1) * units // ranks, first + 1) * self.unit]
+
+
+def sections(name: str, weights: Sequence[Weight]) -> list[Weight]:
+    """The same weights, where a checkpoint holds them one below another as the tensor of that name."""
+    ends = list(accumulate((weight.shape[0] for weight in weights), initial=0))
+    return [
+        replace(weight, name=name, shape=(ends[-1], *weight.shape[1:]), section=range(first, end))
+        for weight, (first, end) in zip(weights, pairwise(ends), strict=True)
+    ]
 
 
 class WeightSource(Protocol):

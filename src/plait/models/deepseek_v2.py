@@ -2,7 +2,7 @@
 
 from plait.config.activation import activation_of
 from plait.config.routing import has_experts
-from plait.layers.decoder import Block, Decoder, PreNorm, dense_mlp
+from plait.layers.decoder import Block, Decoder, Stack, dense_mlp
 from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms
 from plait.layers.latent import LatentAttention
@@ -10,7 +10,7 @@ from plait.layers.linear import Around
 
 
 def build(kit: Kit) -> Decoder:
-    return PreNorm(Norms.of(kit), LatentAttention, mlp).decoder()
+    return Stack(Norms.of(kit), LatentAttention, mlp).decoder()
 
 
 def mlp(kit: Kit, name: str, layer: int, around: Around) -> Block:

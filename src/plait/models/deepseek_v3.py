@@ -1,7 +1,7 @@
 """DeepSeek-V3 and Kimi-K2: DeepSeek-V2, with prediction layers that are numbered on from the model's own."""
 
 from plait.config.prediction import declared_layers
-from plait.layers.decoder import UNUSED, Decoder, PreNorm
+from plait.layers.decoder import UNUSED, Decoder, Stack
 from plait.layers.kit import Kit, Norms
 from plait.layers.latent import LatentAttention
 from plait.layers.prediction import PredictionNames, Predictor
@@ -9,14 +9,14 @@ from plait.models import deepseek_v2
 
 
 def build(kit: Kit) -> Decoder | Predictor:
-    return from_recipe(PreNorm(Norms.of(kit), LatentAttention, deepseek_v2.mlp))
+    return from_stack(Stack(Norms.of(kit), LatentAttention, deepseek_v2.mlp))
 
 
-def from_recipe(recipe: PreNorm) -> Decoder | Predictor:
-    spec = recipe.norms.kit.spec
+def from_stack(stack: Stack) -> Decoder | Predictor:
+    spec = stack.norms.kit.spec
     if spec.follows:
         name = f"model.layers.{spec.follows}"
         names = PredictionNames(f"{name}.enorm", f"{name}.hnorm", f"{name}.eh_proj", name, f"{name}.shared_head.norm")
-        return Predictor(recipe, names)
+        return Predictor(stack, names)
     further = "|".join(str(len(spec.layers) + index) for index in range(declared_layers(spec) or 1))
-    return recipe.decoder(rf"{UNUSED}|model\.layers\.({further})\..*")
+    return stack.decoder(rf"{UNUSED}|model\.layers\.({further})\..*")

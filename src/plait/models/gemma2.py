@@ -3,10 +3,15 @@
 from dataclasses import replace
 
 from plait.config.fields import Fields
-from plait.layers.attention import AttentionArgs, rotary_tables
-from plait.layers.decoder import Decoder, sandwich_attention, sandwich_mlp
+from plait.layers.attention import AttentionArgs
+from plait.layers.decoder import Decoder, NormNames, Stack
 from plait.layers.kit import Kit, Norms
 from plait.layers.vocabulary import Vocabulary
+
+SANDWICH = NormNames(
+    mixer=("input_layernorm", "post_attention_layernorm"),
+    mlp=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+)
 
 
 def build(kit: Kit) -> Decoder:
@@ -17,11 +22,7 @@ def decoder(kit: Kit, attention: AttentionArgs) -> Decoder:
     fields, norms = kit.spec.fields, Norms.of(kit, plus_one=True)
     bias, scale = fields.flag("attention_bias"), fields.positive("query_pre_attn_scalar") ** -0.5
     attention = replace(attention, qkv_bias=bias, output_bias=bias, scale=scale)
-    layers = [
-        (sandwich_attention(kit, layer, norms, rotary, attention), sandwich_mlp(kit, layer, norms))
-        for layer, rotary in enumerate(rotary_tables(kit))
-    ]
-    return Decoder(kit, vocabulary(kit), layers, norms)
+    return Stack(norms, attention, names=SANDWICH).decoder(vocabulary=vocabulary)
 
 
 def vocabulary(kit: Kit) -> Vocabulary:

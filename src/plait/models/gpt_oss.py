@@ -1,7 +1,7 @@
 """gpt-oss: attention with sinks, and experts with biases and clamped gates."""
 
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Decoder, PreNorm
+from plait.layers.decoder import Decoder, Stack
 from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
@@ -10,7 +10,7 @@ from plait.ops.types import Clamp
 
 def build(kit: Kit) -> Decoder:
     bias = kit.spec.fields.flag("attention_bias")
-    return PreNorm(Norms.of(kit), AttentionArgs(bias, bias, sinks=True), _experts).decoder()
+    return Stack(Norms.of(kit), AttentionArgs(bias, bias, sinks=True), _experts).decoder()
 
 
 def _experts(kit: Kit, name: str, layer: int, around: Around) -> Experts:

@@ -1,15 +1,19 @@
 """Jet-Nemotron: Qwen2.5 with JetBlocks in place of most attention layers."""
 
+from functools import partial
+
 from plait.config.families.jet_nemotron import delta_shape, jet_settings
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Decoder, PreNorm
+from plait.layers.decoder import Decoder, Stack
 from plait.layers.delta import DynamicDelta
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
+from plait.layers.vocabulary import Vocabulary
 
 
 def build(kit: Kit) -> Decoder:
-    return PreNorm(Norms.of(kit), AttentionArgs(qkv_bias=True), recurrent=_jet_block).decoder(always_tied=True)
+    stack = Stack(Norms.of(kit), AttentionArgs(qkv_bias=True), recurrent=_jet_block)
+    return stack.decoder(vocabulary=partial(Vocabulary, always_tied=True))
 
 
 def _jet_block(kit: Kit, name: str, layer: int, around: Around) -> DynamicDelta:

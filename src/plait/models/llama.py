@@ -3,11 +3,11 @@
 from functools import partial
 
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Decoder, PreNorm, dense_mlp
+from plait.layers.decoder import Decoder, Stack, dense_mlp
 from plait.layers.kit import Kit, Norms
 
 
 def build(kit: Kit) -> Decoder:
     bias = kit.spec.fields.flag("attention_bias")
     mlp = partial(dense_mlp, bias=kit.spec.fields.flag("mlp_bias"))
-    return PreNorm(Norms.of(kit), AttentionArgs(qkv_bias=bias, output_bias=bias), mlp).decoder()
+    return Stack(Norms.of(kit), AttentionArgs(qkv_bias=bias, output_bias=bias), mlp).decoder()

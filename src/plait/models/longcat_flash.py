@@ -48,7 +48,7 @@ class _Layer:
         self._ops, self._attentions, width = kit.ops, [attention(0), attention(1)], fields.size("ffn_hidden_size")
         self._norm, second = (norms(f"{name}.post_attention_layernorm.{block}") for block in (0, 1))
         self._mlps = [
-            GatedMLP(kit, f"{name}.mlps.{block}", Around(norm), gate, width=width)
+            GatedMLP(kit, f"{name}.mlps.{block}", Around(norm), width=width)
             for block, norm in enumerate((None, second))
         ]
         own, bias = f"{name}.mlp.router", fields.flag("router_bias")

@@ -1,9 +1,9 @@
 """Mistral. Its sliding window comes from the layers' declared state."""
 
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Decoder, PreNorm
+from plait.layers.decoder import Decoder, Stack
 from plait.layers.kit import Kit, Norms
 
 
 def build(kit: Kit) -> Decoder:
-    return PreNorm(Norms.of(kit), AttentionArgs()).decoder()
+    return Stack(Norms.of(kit), AttentionArgs()).decoder()

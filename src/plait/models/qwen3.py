@@ -3,7 +3,7 @@
 from plait.config.activation import activation_of
 from plait.config.routing import has_experts
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Block, Decoder, PreNorm, dense_mlp
+from plait.layers.decoder import Block, Decoder, Stack, dense_mlp
 from plait.layers.experts import Experts, router
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
@@ -11,7 +11,7 @@ from plait.layers.linear import Around
 
 def build(kit: Kit) -> Decoder:
     bias, norms = kit.spec.fields.flag("attention_bias"), Norms.of(kit)
-    return PreNorm(norms, AttentionArgs(qkv_bias=bias, output_bias=bias, qk_norms=norms), mlp).decoder()
+    return Stack(norms, AttentionArgs(qkv_bias=bias, output_bias=bias, qk_norms=norms), mlp).decoder()
 
 
 def mlp(kit: Kit, name: str, layer: int, around: Around) -> Block:

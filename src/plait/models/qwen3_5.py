@@ -3,7 +3,7 @@
 from plait.config.activation import activation_of
 from plait.config.recurrent import gated_delta
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import UNUSED, Decoder, PreNorm
+from plait.layers.decoder import UNUSED, Decoder, Stack
 from plait.layers.delta import GatedDelta
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
@@ -26,7 +26,5 @@ def build(kit: Kit, by_head: bool = False) -> Decoder | Predictor:
 
     bias = fields.flag("attention_bias")
     attention = AttentionArgs(bias, bias, qk_norms=norms, gated=fields.flag("attn_output_gate"))
-    recipe = PreNorm(norms, attention, qwen3.mlp, recurrent)
-    return (
-        Predictor(recipe, _PREDICTION) if kit.spec.follows else recipe.decoder(rf"{UNUSED}|mtp\..*|model\.visual\..*")
-    )
+    stack = Stack(norms, attention, qwen3.mlp, recurrent)
+    return Predictor(stack, _PREDICTION) if kit.spec.follows else stack.decoder(rf"{UNUSED}|mtp\..*|model\.visual\..*")
