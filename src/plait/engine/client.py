@@ -21,7 +21,7 @@ class Client:
     def __init__(self, link: Link) -> None:
         self.keys = count()
         self.ready: Future[Ready] = Future()
-        self.load = Load()
+        self.load, self.used_slabs = Load(), 0
         self.steps = 0  # that have run requests
         self.failure: Failed | None = None
         self._link, self._process = link, os.getpid()
@@ -67,8 +67,8 @@ class Client:
         if self.failure is not None:
             return
         match event:
-            case Progress(outputs, load):
-                self.load, wakers = load, set()
+            case Progress(outputs, load, used_slabs):
+                self.load, self.used_slabs, wakers = load, used_slabs, set()
                 self.steps += bool(load.running or outputs)
                 for output in outputs:
                     if sink := (self._sinks.pop if output.finish else self._sinks.get)(output.key, None):

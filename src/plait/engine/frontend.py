@@ -61,7 +61,8 @@ class Frontend:
         return source
 
     def info(self) -> dict[str, Any]:
-        spec, limits = self.spec, self.ready.limits
+        spec, limits, client = self.spec, self.ready.limits, self.client
+        state = msgspec.structs.asdict(client.load) | {"unfinished": client.unfinished, "used_slabs": client.used_slabs}
         info = msgspec.structs.asdict(self.config) | {
             "model_impl": "transformers" if self._blueprint.target.fallback else "native",
             "is_embedding": spec.task != "generate",
@@ -73,7 +74,7 @@ class Frontend:
             "max_total_num_tokens": self.cache_tokens,
             "max_queued_requests": self.streams.queue_limit,
             "version": __version__,
-            "internal_states": [{"avg_spec_accept_length": self.streams.meter.accept_length}],
+            "internal_states": [state | {"avg_spec_accept_length": self.streams.meter.accept_length}],
         }
         if self.intake.optional_tokenizer:
             info["tool_call_parser"] = self.intake.chat.tool_parser

@@ -32,6 +32,10 @@ class Guides:
         self._keys: list[int] = []  # of the unseen step's samples, if it is guided
         self._seen: list[tuple[list[int], list[list[int]]]] = []
 
+    @property
+    def followed(self) -> int:
+        return len(self._owners)
+
     def open(self, request: Request) -> None:
         """The workers start with the first request, which alone waits for them."""
         assert self.vocabulary

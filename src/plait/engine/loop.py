@@ -80,11 +80,12 @@ def core_for(
 
 
 def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None]) -> None:
-    scheduler = core.scheduler
+    scheduler, guides, pool = core.scheduler, core.guides, core.scheduler.cache.pool
 
     def report(outputs: list[Output]) -> None:
-        waiting = len(scheduler.waiting) + len(core.guides.compiling)
-        send(Progress(outputs, Load(len(scheduler.running), waiting, scheduler.cache.pool.held_bytes)))
+        waiting = len(scheduler.waiting) + len(guides.compiling)
+        load = Load(len(scheduler.running), waiting, pool.held_bytes, scheduler.used_rows, guides.followed)
+        send(Progress(outputs, load, pool.slabs - pool.free_slabs))
 
     while True:
         if not scheduler.busy:

@@ -46,9 +46,13 @@ class Ready(_Message, frozen=True):
 
 
 class Load(msgspec.Struct, frozen=True, array_like=True):
+    """What requests hold. All of it is 0 once they have ended, or something has leaked."""
+
     running: int = 0
     waiting: int = 0
-    held_bytes: int = 0  # of the arena, by running requests
+    held_bytes: int = 0  # of the arena
+    rows: int = 0  # of the token table
+    guides: int = 0  # grammars and budgets that mask workers follow
 
 
 class Progress(_Message, frozen=True):
@@ -56,6 +60,7 @@ class Progress(_Message, frozen=True):
 
     outputs: list[Output]
     load: Load
+    used_slabs: int = 0  # by requests and the prefix cache together
 
 
 class Flushed(_Message, frozen=True):

@@ -47,6 +47,10 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
+    @property
+    def used_rows(self) -> int:
+        return self._limits.rows - len(self._free_rows)
+
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.key] = Sequence(request, next(self._arrivals), self._limits.drafts.depth > 0)
         sequence.cacheable &= self._share_prefixes
