@@ -8,7 +8,7 @@ import pytest
 from plait import ConfigError, ModelSpec
 from plait.config.heads import Heads
 from plait.config.prediction import prediction_spec
-from plait.config.splitting import check_split
+from plait.config.support import check_split
 
 SHAPE = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 6}
 BASE = {"architectures": ["NovelForCausalLM"], **SHAPE, "vocab_size": 200, "max_position_embeddings": 1000}

@@ -11,12 +11,11 @@ import msgspec
 from plait.config.describe import describe
 from plait.config.drafter import Speculation, fitted, prediction_layer, read_wishes, settle
 from plait.config.engine import EngineConfig
-from plait.config.length import derived_length
 from plait.config.memory import MemoryPlan, plan_memory
+from plait.config.rope import derived_length
 from plait.config.source import ModelSource, find_model
 from plait.config.spec import ModelSpec
-from plait.config.splitting import check_split, divides
-from plait.config.support import choose_implementation
+from plait.config.support import check_split, choose_implementation, divides
 from plait.protocol.errors import ConfigError
 
 

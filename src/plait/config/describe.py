@@ -4,19 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from plait.config.conventions import from_mistral_format
 from plait.config.engine import DTYPES, FP8_NAMES, EngineConfig
-from plait.config.families import find_family, find_kin
+from plait.config.families import find_family, find_kin, mistral
 from plait.config.fields import Fields, read_fields
 from plait.config.heads import hidden_size, layer_heads
 from plait.config.kinds import CHUNKED, RECURRENT, Kind, layer_kinds, sliding_window
-from plait.config.latent import latent_shape
-from plait.config.length import context_length, derived_length
+from plait.config.latent import latent_shape, read_indexer
 from plait.config.pooling import pools, read_modules
 from plait.config.quantization import read_quantization
 from plait.config.recurrent import gated_delta, other_rule
-from plait.config.source import MISTRAL_CONFIG, find_config
-from plait.config.sparse import read_indexer
+from plait.config.rope import context_length, derived_length
+from plait.config.source import PARAMS, find_config
 from plait.config.spec import ModelSpec
 from plait.config.task import is_causal, read_media, read_task
 from plait.config.text import architecture_of, model_type_of, overridden, resolved_config, text_config
@@ -33,8 +31,8 @@ def describe_named(config: EngineConfig) -> ModelSpec:
 
 def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> ModelSpec:
     published, generation = read_fields(folder / file), _generation_fields(folder, config.generation_config)
-    if file == MISTRAL_CONFIG:
-        published = from_mistral_format(published)
+    if file == PARAMS:
+        published = mistral.from_params(published)
     overrides = config.overrides
     own_sampling = config.sampling_defaults == "model" and config.generation_config != "vllm"
     top = overridden(published, overrides)
@@ -46,10 +44,11 @@ def describe(folder: Path, config: EngineConfig, file: str = "config.json") -> M
     length, window = context_length(derived, config.context_length), sliding_window(text)
     rule = kin.recurrent or (gated_delta if text.has("linear_num_key_heads") else other_rule)
     assists = bool(kin.assists) or text.has("backbone_hidden_size")
+    embeds = pools(read_modules(folder)) or config.is_embedding or bool(kin.embeds_by)
     eos_ids = {token for fields in (top, text, generation) for token in fields.ids("eos_token_id")}
     return ModelSpec(
         architecture=architecture,
-        task=read_task(architecture, top, text, pools(read_modules(folder)) or config.is_embedding),
+        task=read_task(architecture, top, text, embeds),
         dtype=(dtype := _dtype(top, text, config.dtype)),
         fp8_cache=_fp8_cache(config.kv_cache_dtype, dtype),
         context_length=length,
@@ -89,7 +88,7 @@ def _generation_fields(folder: Path, wanted: str) -> Fields:
 
 def _owners(text: Fields, kinds: tuple[Kind, ...]) -> tuple[int, ...]:
     """The last layers may store nothing. Each then reads the last storing layer of its own kind."""
-    storing = max(len(kinds) - text.size("num_kv_shared_layers", default=0, least=0), 0)
+    storing = max(len(kinds) - text.count("num_kv_shared_layers"), 0)
     last = {kind: layer for layer, kind in enumerate(kinds[:storing])}
     for layer, kind in enumerate(kinds):
         if kind not in last:

@@ -9,8 +9,8 @@ import msgspec
 
 from plait.config.engine import EngineConfig, json_option
 from plait.config.kinds import SLIDING, sliding_window
-from plait.config.length import longer_context_allowed
 from plait.config.prediction import declared_layers, prediction_spec
+from plait.config.rope import longer_context_allowed
 from plait.config.spec import ModelSpec
 from plait.config.states import Borrowed, Recurrent, SharedFrom, stored_state
 from plait.protocol.errors import ConfigError, checked, shown, unknown_name

@@ -58,6 +58,10 @@ class Fields:
     def size(self, *keys: str, default: int = _REQUIRED, least: int = 1, most: int = _LARGEST_SIZE) -> int:
         return int(self.read(Annotated[int, msgspec.Meta(ge=least, le=most)], *keys, default=default))
 
+    def count(self, *keys: str, most: int = _LARGEST_SIZE) -> int:
+        """Of something that a model may lack."""
+        return self.size(*keys, default=0, least=0, most=most)
+
     def within(self, key: str, least: float, most: float, default: float = _REQUIRED) -> float:
         return float(self.read(Annotated[float, msgspec.Meta(ge=least, le=most)], key, default=default))
 

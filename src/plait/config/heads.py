@@ -64,7 +64,7 @@ def _usual(text: Fields, query: int) -> Heads:
     dim = text.size(*_DIM_KEYS, default=width // query, most=_WIDEST)
     kv = text.section("attn_config").size("kv_n_heads", default=text.size(*_KV_KEYS, default=query))
     single = text.flag("multi_query") and not text.flag("new_decoder_architecture")
-    return Heads(query, 1 if single else kv, dim, text.size("v_head_dim", default=0, least=0, most=_WIDEST) or dim)
+    return Heads(query, 1 if single else kv, dim, text.count("v_head_dim", most=_WIDEST) or dim)
 
 
 def _by_layer(text: Fields, kinds: tuple[Kind, ...], usual: Heads) -> list[Heads]:

@@ -128,7 +128,7 @@ def _attention_among_recurrent(text: Fields, layers: int) -> list[Kind]:
         return _picked(text, key, layers, FULL, RECURRENT)
     if not (period := text.size("attn_layer_period", default=0)):
         return []
-    offset = text.size("attn_layer_offset", default=0, least=0)
+    offset = text.count("attn_layer_offset")
     return [FULL if layer % period == offset else RECURRENT for layer in range(layers)]
 
 

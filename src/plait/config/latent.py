@@ -28,4 +28,37 @@ def latent_shape(text: Fields) -> LatentShape | None:
         return None
     rotary = 0 if text.flag("use_mla_nope") else text.size("qk_rope_head_dim", least=0)
     plain = text.size("qk_nope_head_dim")
-    return LatentShape(text.size("kv_lora_rank"), plain, rotary, text.size("v_head_dim", default=0, least=0) or plain)
+    return LatentShape(text.size("kv_lora_rank"), plain, rotary, text.count("v_head_dim") or plain)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """In sparse latent attention, it picks the tokens that a query sees."""
+
+    heads: int
+    dim: int  # of the key that it stores for each token
+    picks: int
+    present: tuple[bool, ...]  # in each layer; the others reuse the pick before
+
+    @property
+    def state(self) -> Paged:
+        return Paged(1, self.dim, planes=1)
+
+
+def read_indexer(text: Fields, layers: int) -> Indexer | None:
+    if not text.has("index_topk"):
+        return None
+    sizes = text.size("index_n_heads", default=1), text.size("index_head_dim", default=128), text.size("index_topk")
+    return Indexer(*sizes, tuple(_present(text, layers)))
+
+
+def _present(text: Fields, layers: int) -> list[bool]:
+    shared_by = text.size("cli_factor", default=1)
+    every, offset = text.size("index_topk_freq", default=1), text.size("index_skip_topk_offset", default=2)
+    if text.has("indexer_types"):
+        return [word != "shared" for word in text.each(list[str], "indexer_types", layers)]
+    if shared_by > 1:
+        return [layer % shared_by == 0 for layer in range(layers)]
+    if text.has("index_topk_pattern"):
+        return [letter != "S" for letter in text.each(str | list[str], "index_topk_pattern", layers)]
+    return [max(layer - offset + 1, 0) % every == 0 for layer in range(layers)]

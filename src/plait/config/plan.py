@@ -9,7 +9,7 @@ from plait.config.gpus import Gpu
 from plait.config.sizing import choose_limits, tables_leave_room, usable_bytes
 from plait.config.source import ModelSource
 from plait.config.spec import ModelSpec
-from plait.config.splitting import check_split
+from plait.config.support import check_split
 from plait.config.weights import count_weights, stored_bytes
 from plait.protocol.errors import ConfigError
 

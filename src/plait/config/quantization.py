@@ -1,6 +1,7 @@
 """The format in which a checkpoint stores its weights. It is never a kernel's name."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any
@@ -9,7 +10,6 @@ from msgspec import Meta
 
 from plait.config.fields import Fields
 from plait.config.formats import AT_LOAD, HEAD_AT_LOAD, Code, Format, has_kernels
-from plait.config.modules import Modules
 from plait.protocol.errors import ConfigError, shown, unknown_name
 
 SERVED = (
@@ -37,6 +37,7 @@ _USUAL: dict[str, dict[str, tuple[str, ...]]] = {
     "gptq": {"checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2"), "pack_dtype": ("int32",)},
     "fp8": {"fmt": ("e4m3",)},
 }
+_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "backbone.")  # of a language model's modules
 _MOST_SCHEMES = 64
 _Size = Annotated[int, Meta(ge=1, le=1 << 28)]
 _SAME_FORMAT = (  # what is asked for, and what the checkpoint says
@@ -46,6 +47,39 @@ _SAME_FORMAT = (  # what is asked for, and what the checkpoint says
     ("w8a8_(int8|fp8)", "compressed-tensors"),
     ("fp8", "modelopt_fp8|fbgemm_fp8"),
 )
+
+
+class Modules:
+    """A list of modules in a quantization's config. No file's regular expression is ever run."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._patterns = [glob.strip("*").split("*") for name in names for glob in _globs(name)]
+        self._known: dict[str, bool] = {}
+
+    def __contains__(self, tensor: str) -> bool:
+        name = re.sub(r"\.experts\.\d+\.", ".experts.0.", tensor)  # a layer's experts are alike
+        if name not in self._known:
+            spellings = {name.replace(_PREFIXES[0], prefix, 1) for prefix in _PREFIXES}
+            found = (parts[0] in own and _in_order(parts, own) for parts in self._patterns for own in spellings)
+            self._known[name] = any(found)
+        return self._known[name]
+
+
+def _globs(name: str) -> list[str]:
+    """Names are spelt as parts, as globs or as simple regular expressions."""
+    if not name.startswith("re:"):
+        return [f"{name}."] if name[-1:].isalnum() else [name] * bool(name)
+    plain = re.sub(r"\.[*+]|\\d\+", "*", name[3:]).replace("\\", "").strip("^").replace("$", ".")
+    choices = re.fullmatch(r"([^()]*)\(([^()]*)\)([^()]*)", plain)
+    return [choices[1] + choice + choices[3] for choice in choices[2].split("|")] if choices else [plain]
+
+
+def _in_order(parts: list[str], text: str) -> bool:
+    for part in parts:
+        if (start := text.find(part)) < 0:
+            return False
+        text = text[start + len(part) :]
+    return True
 
 
 @dataclass(frozen=True)

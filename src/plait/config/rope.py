@@ -1,6 +1,8 @@
-"""Rotary settings, and how they stretch the context."""
+"""Positions: how many a model has, and how its heads turn with them."""
 
+import logging
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +25,7 @@ _KINDS = (FULL, SLIDING)
 _PART = "partial_rotary_factor"
 _LOCAL = "rope_local_base_freq"  # of the sliding layers
 _LONGEST = 1 << 30  # positions are 32-bit
+_OPT_INS = ("PLAIT_ALLOW_LONGER_CONTEXT", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 ROPE_KEYS = ("rope_parameters", "rope_scaling")  # one thing with two names
 
 
@@ -38,7 +41,29 @@ class Rope:
     scale: float = 1.0
 
 
-def trained_length(text: Fields) -> int:
+def derived_length(text: Fields) -> int:
+    return max(_stretched(text, _trained_length(text)) - reserved_positions(text), 1)
+
+
+def reserved_positions(text: Fields) -> int:
+    """RoBERTa and its kin number their tokens on from the padding's id."""
+    return text.size("pad_token_id", default=1, least=0) + 1 if text.flag("positions_follow_padding") else 0
+
+
+def longer_context_allowed() -> bool:
+    return any(os.environ.get(name, "").lower() in ("1", "true") for name in _OPT_INS)
+
+
+def context_length(derived: int, wanted: int | None) -> int:
+    if wanted is not None and wanted > derived:
+        problem = f"context_length {wanted} is more than the {derived} tokens that this model was made for"
+        if not longer_context_allowed():
+            raise ConfigError(f"{problem}; lower it, or set {_OPT_INS[0]}=1 to accept worse output.")
+        logging.getLogger(__name__).warning("%s, so output may be worse.", problem)
+    return wanted or derived
+
+
+def _trained_length(text: Fields) -> int:
     if length := text.limit(*_LENGTH_KEYS):
         return length
     for key in filter(text.has, _LENGTH_KEYS):
@@ -47,7 +72,7 @@ def trained_length(text: Fields) -> int:
     return 2048
 
 
-def stretched(text: Fields, base: int) -> int:
+def _stretched(text: Fields, base: int) -> int:
     """The context that the rope settings make of `base` tokens."""
     if _by_kind(text):
         return base
@@ -65,13 +90,15 @@ def short_length(text: Fields) -> int | None:
     for kind in _KINDS:
         settings, method = _settings(text, kind)
         if method == "longrope":
-            return settings.size(_ORIGINAL, default=trained_length(text))
+            return settings.size(_ORIGINAL, default=_trained_length(text))
     return None
 
 
 def steady_length(text: Fields) -> int | None:
     """In transformers, a sequence that passes this length changes the angles of all its tokens."""
-    return trained_length(text) if any(_settings(text, kind)[1] == "dynamic" for kind in _KINDS) else short_length(text)
+    return (
+        _trained_length(text) if any(_settings(text, kind)[1] == "dynamic" for kind in _KINDS) else short_length(text)
+    )
 
 
 def read_rope(text: Fields, rotates_part: bool, context_length: int, kind: Kind, head_dim: int) -> Rope:
@@ -96,9 +123,9 @@ def read_rope(text: Fields, rotates_part: bool, context_length: int, kind: Kind,
     plain = [theta ** (-2 * pair / span) for pair in range(part // 2)]
     if method == "default":
         return Rope(tuple(plain), span // 2)
-    original = settings.size(_ORIGINAL, default=trained_length(text))
+    original = settings.size(_ORIGINAL, default=_trained_length(text))
     if method == "longrope":
-        return _long_rope(settings, plain, original, trained_length(text), context_length)
+        return _long_rope(settings, plain, original, _trained_length(text), context_length)
     if method in ("linear", "proportional"):
         slowed = [1.0] * len(plain)
     elif method == "llama3":

@@ -97,7 +97,7 @@ def has_experts(text: Fields, layer: int) -> bool:
         (key for key in ("mlp_layer_types", "moe_layer_freq") if isinstance(text.values.get(key), list)), None
     ):
         return text.read(list[str | int], key, least=1)[: layer + 1][-1] not in ("dense", 0, "0")
-    first = text.size("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0, least=0)
+    first = text.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
     step = text.size("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period", default=1, least=0) or 1
     dense = layer < first or layer in text.read(list[int], "mlp_only_layers", default=[])
     return not (dense or (layer + 1) % step or layer % text.size("moe_layer_freq", default=1))

@@ -11,9 +11,9 @@ from plait.config.engine import EngineConfig
 from plait.protocol.errors import ConfigError, cause_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-MISTRAL_CONFIG = "params.json"
+PARAMS = "params.json"
 _CONFIGS = (
-    *("config.json", "generation_config.json", "hf_quant_config.json", MISTRAL_CONFIG),
+    *("config.json", "generation_config.json", "hf_quant_config.json", PARAMS),
     *("modules.json", "[0-9]_*/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     "tokenizer_config.json",
 )
@@ -64,7 +64,7 @@ def find_config(name: str, revision: str | None = None, download_dir: str | None
         source = ModelSource(name, path.parent, on_hub=False)
     else:
         source = _find_folder(name, revision, download_dir)
-    for file in ("config.json", MISTRAL_CONFIG):
+    for file in ("config.json", PARAMS):
         if os.path.isfile(source.folder / file):
             return source.folder / file
     raise _no_config(source)

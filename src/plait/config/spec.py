@@ -13,15 +13,14 @@ from plait.config.families import Family
 from plait.config.fields import Fields
 from plait.config.heads import Heads
 from plait.config.kinds import ATTENDING, CHUNKED, FULL, RECURRENT, SLIDING, Kind
-from plait.config.latent import LatentShape
+from plait.config.latent import Indexer, LatentShape
 from plait.config.memory import token_bytes
-from plait.config.pooling import Pooling, read_pooling
+from plait.config.pooling import Mode, Pooling, read_pooling
 from plait.config.quantization import Quantization
 from plait.config.recurrent import OtherRule
 from plait.config.rope import Rope, read_rope
 from plait.config.routing import Routing
-from plait.config.sparse import Indexer
-from plait.config.states import FP8, DeltaShape, Paged, SharedFrom, State, Windowed
+from plait.config.states import FP8, DeltaShape, GramShape, Paged, SharedFrom, State, Windowed
 from plait.config.task import Media, Task
 
 
@@ -51,7 +50,7 @@ class ModelSpec:
     quantization: Quantization | None
     eos_token_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, Any]
-    family: str | None  # the module that builds it
+    family: str | None  # the name of the one that builds it
     kin: Family  # that family, or else the one whose conventions it follows
     folder: Path
     top: Fields
@@ -161,11 +160,15 @@ class ModelSpec:
         return routing
 
     @cached_property
+    def grams(self) -> GramShape | None:
+        return self.kin.grams(self.fields, self.vocab_size, self.hidden_size) if self.kin.grams else None
+
+    @cached_property
     def pooling(self) -> Pooling:
         if self.task == "classify":
             return Pooling(("lasttoken" if self.causal else "cls",))
-        averages = self.architecture == "Contriever" or self.fields.says("use_bidirectional_attention")
-        return read_pooling(self.folder, "lasttoken" if self.causal else "mean" if averages else "cls")
+        of_encoder: Mode = "mean" if self.fields.says("use_bidirectional_attention") else "cls"
+        return read_pooling(self.folder, self.kin.embeds_by or ("lasttoken" if self.causal else of_encoder))
 
     @property
     def pools_in_chunks(self) -> bool:

@@ -96,3 +96,12 @@ class DeltaShape:
         record = (self.key_dim + self.value_dim) // 4 * 4 + 4  # whole vectors of 16 bytes
         matrices = Buffer((self.heads, self.value_dim, self.key_dim), "float32", (self.heads, record))
         return Recurrent((matrices, Buffer((self.taps - 1, self.channels), logged=(self.channels,), axis=1)))
+
+
+@dataclass(frozen=True)
+class GramShape:
+    """Tables that an embedding looks up by hashes of the last tokens. They need no state but the token table."""
+
+    heights: tuple[int, ...]  # of each table
+    orders: tuple[int, ...]  # the tokens that it hashes
+    eos: int

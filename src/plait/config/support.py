@@ -1,6 +1,7 @@
-"""Whether plait serves a model with its own layers, with transformers' or not at all, and why."""
+"""Whether plait serves a model with its own layers, with transformers' or not at all, and over how many ranks."""
 
 import logging
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from plait.config.activation import activation_of
@@ -8,10 +9,11 @@ from plait.config.engine import EngineConfig
 from plait.config.heads import unread_layer_keys
 from plait.config.installed import find_model_code
 from plait.config.kinds import CHUNKED, FULL, RECURRENT, SLIDING, sparse_list
-from plait.config.length import derived_length
-from plait.config.rope import short_length, steady_length
+from plait.config.rope import derived_length, short_length, steady_length
 from plait.config.spec import ModelSpec
+from plait.config.states import DeltaShape
 from plait.protocol.errors import ConfigError, Unsupported, shown
+from plait.protocol.limits import MOST_RANKS
 
 _OTHER_ATTENTION = {
     **dict.fromkeys(("compress_ratios", "sparse_attention_config"), "sparse attention"),
@@ -147,3 +149,33 @@ def _fallback_obstacle(spec: ModelSpec, config: EngineConfig) -> str | None:
 def fallback_reach(spec: ModelSpec) -> int:
     """transformers' layers see a batch as one sequence, whose length must not change how they rotate."""
     return min(derived := derived_length(spec.fields), steady_length(spec.fields) or derived)
+
+
+def divides(spec: ModelSpec, ranks: int) -> bool:
+    return all(holds(ranks) for holds, _ in _rules(spec, "the"))
+
+
+def check_split(ranks: int, model: ModelSpec, drafters: Sequence[ModelSpec] = ()) -> None:
+    """`drafters` must be split as the model is."""
+    rules = [*_rules(model, "the model's"), *(rule for spec in drafters for rule in _rules(spec, "the drafter's"))]
+    for holds, what in rules:
+        if not holds(ranks):
+            sizes = [str(size) for size in range(1, MOST_RANKS + 1) if all(rule(size) for rule, _ in rules)]
+            raise ConfigError(f"tp_size {ranks} cannot split {what}; use {', '.join(sizes)}.")
+
+
+def _rules(spec: ModelSpec, whose: str) -> Iterator[tuple[Callable[[int], bool], str]]:
+    for heads in dict.fromkeys(filter(None, spec.layer_heads)):
+        yield (
+            heads.divides,
+            f"{whose} {heads.query} query heads and {heads.kv} KV heads: "
+            "it must divide the first, and divide or be a multiple of the second",
+        )
+    if isinstance(rule := spec.recurrent, DeltaShape):
+        yield (
+            lambda ranks: rule.key_heads % ranks == 0,
+            f"{whose} {rule.key_heads} recurrent heads, which it must divide",
+        )
+    if grams := spec.grams:
+        tables = len(grams.heights)
+        yield lambda ranks: ranks <= tables, f"{whose} {tables} n-gram tables, since each rank takes whole ones"

@@ -21,12 +21,12 @@ class Media:
 
 
 def read_task(architecture: str, top: Fields, text: Fields, embeds: bool) -> Task:
-    """`embeds` if the user or a pooling module says so."""
+    """`embeds` if the user, the family or a pooling module says so."""
     if _CLASSIFIES.search(architecture):
         return "classify"
     generates = architecture.endswith(("LMHeadModel", "ChatModel", "DraftModel"))
     bare = architecture.endswith("Model") and not (generates or top.section("auto_map").has("AutoModelForCausalLM"))
-    return "embed" if embeds or bare or _looks_ahead(text) is True or architecture == "Contriever" else "generate"
+    return "embed" if embeds or bare or _looks_ahead(text) is True else "generate"
 
 
 def is_causal(architecture: str, text: Fields) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from plait.config.conventions import NESTED_DEFAULTS, unstated
-from plait.config.families import find_kin
+from plait.config.families import find_kin, strangers
 from plait.config.fields import Fields
 from plait.config.rope import ROPE_KEYS, rope_settings, unscaled, with_one_rope, without_theta
 
@@ -41,9 +40,9 @@ def text_config(published: Fields, architecture: str, overrides: Mapping[str, An
     own = reduce(Fields.section, path, published)
     model_type = model_type_of(own, published)
     kin, values = find_kin(architecture, model_type), dict(own.values)
-    defaults = {**kin.defaults, **unstated(model_type, own)}
+    defaults = {**kin.defaults, **strangers.unstated(model_type, own)}
     if path:
-        defaults = {**NESTED_DEFAULTS.get(model_type, {}), **defaults}
+        defaults = {**kin.nested_defaults, **defaults}
         values |= {key: published.values[key] for key in _OUTER_KEYS + kin.outer_keys if published.has(key)}
     given = {key: value for key, value in values.items() if value is not None or _NULL_IS_A_VALUE.fullmatch(key)}
     return _text_overridden(Fields({**defaults, **given}, published.origin), path, overrides)
@@ -66,7 +65,7 @@ def _text_overridden(text: Fields, path: tuple[str, ...], overrides: Mapping[str
 
 
 def _nesting(top: Fields, architecture: str) -> tuple[str, ...]:
-    if re.fullmatch(r"Llava.*ForCausalLM", architecture):
+    if strangers.is_flat(architecture):
         return ()
     for path in _NESTINGS:
         nested = reduce(Fields.section, path, top)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from plait.config.activation import activation_name
-from plait.config.families.longcat_flash import gram_shape
 from plait.config.fields import Fields
 from plait.config.heads import Heads
 from plait.config.kinds import FULL, MLP, MOE, RECURRENT
@@ -80,14 +79,14 @@ def _outside_layers(spec: ModelSpec) -> Iterator[Matrices]:
         yield Matrices("small", width, width, ways=1)
     if text.has("n_positions") or not spec.causal:
         rows = text.size("n_positions", "max_position_embeddings", default=0)
-        yield Matrices("embedding", rows + text.size("type_vocab_size", default=0, least=0), width, ways=1)
-    if own := text.size("hidden_size_per_layer_input", default=0, least=0) * len(spec.kinds):
+        yield Matrices("embedding", rows + text.count("type_vocab_size"), width, ways=1)
+    if own := text.count("hidden_size_per_layer_input") * len(spec.kinds):
         yield from (Matrices("embedding", vocabulary, own), Matrices("small", own, width, ways=1))
     if spec.assists:
         yield Matrices("small", width, text.size("backbone_hidden_size"), count=3, ways=1)
         if text.flag("use_ordered_embeddings"):
             yield Matrices("small", text.size("num_centroids", default=2048), width, ways=1)
-    if grams := gram_shape(text, vocabulary, width):
+    if grams := spec.grams:
         yield Matrices("table", sum(grams.heights) // (tables := len(grams.heights)), width // tables, tables)
         yield Matrices("small", width, width)
 
@@ -106,7 +105,7 @@ def _layer(spec: ModelSpec, layer: int, experts: Routing | None) -> Iterator[Mat
         yield from _experts(spec, routed)
     if kind == MLP or halves > 1 or text.flag("enable_moe_block") or not (routed or mixers_only):
         yield Matrices("mlp", _mlp_width(spec, layer), width, _projections(text) * halves)
-    if own := text.size("hidden_size_per_layer_input", default=0, least=0):
+    if own := text.count("hidden_size_per_layer_input"):
         yield Matrices("small", own, width, count=2, ways=1)
     sandwiched = text.has("query_pre_attn_scalar")
     yield Matrices("vector", width, 1, (4 if sandwiched else 2 if spec.causal else 13) * halves, ways=1)  # with biases
@@ -116,7 +115,7 @@ def _attention(spec: ModelSpec, layer: int, heads: Heads) -> Iterator[Matrices]:
     text, width = spec.fields, spec.hidden_size
     queries = heads.query * heads.key_dim * (1 + text.flag("attn_output_gate"))
     yield Matrices("attention", width, heads.query * heads.value_dim)
-    if rank := text.size("q_lora_rank", default=0, least=0):
+    if rank := text.count("q_lora_rank"):
         yield Matrices("attention", rank, width, ways=1)
     yield Matrices("attention", queries, rank or width)
     if latent := spec.latent:

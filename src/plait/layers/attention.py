@@ -95,19 +95,18 @@ class _SpanningNorms:
     """Of all of Q's heads together, and of all of K's."""
 
     def __init__(self, norms: Norms, name: str, heads: tuple[int, int], dim: int) -> None:
-        self._ops, self._ranks = norms.kit.ops, norms.kit.ranks
+        self._ops, self._ranks, self._across = norms.kit.ops, norms.kit.ranks, norms.kit.together(self._across_ranks)
         self._norms = norms(f"{name}.q_norm", heads[0] * dim, dim), norms(f"{name}.k_norm", heads[1] * dim, dim)
         queries, keys = (len(norm.weight) for norm in self._norms)
         self._widths = [queries, keys, keys]
 
     def __call__(self, qkv: Tensor) -> Tensor:
-        ops = self._ops
-        q, k, v = qkv.split_with_sizes(self._widths, dim=1)
         if self._ranks.count > 1:
-            qkv = ops.pause(self._across_ranks, qkv)
-        else:  # the attention op takes all three from one buffer
-            qkv = ops.pause(side_by_side, ops.norm(q, self._norms[0]), ops.norm(k, self._norms[1]), v)
-        return qkv
+            return self._across(qkv)
+        q, k, v = qkv.split_with_sizes(self._widths, dim=1)
+        q, k = map(self._ops.norm, (q, k), self._norms)
+        joined: Tensor = self._ops.pause(side_by_side, q, k, v)  # the attention op takes all three from one buffer
+        return joined
 
     def _across_ranks(self, qkv: Tensor) -> Tensor:
         """The mean of the ranks' means is the whole one, also where each KV head is on several ranks."""

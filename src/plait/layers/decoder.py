@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from plait.config.pooling import Dense, label_count
+from plait.config.routing import has_experts
 from plait.config.states import SharedFrom
 from plait.layers.attention import rotary_tables
+from plait.layers.experts import Experts, router
 from plait.layers.head import Head
 from plait.layers.kit import Kit, Norms
 from plait.layers.linear import Around
@@ -65,10 +67,20 @@ class Decoder:
         return self._ops.norm(x, self._norm)
 
 
-def dense_mlp(
-    kit: Kit, name: str, layer: int, around: Around, *, bias: bool = False, fused: str | None = None
-) -> Block:
-    return GatedMLP(kit, f"{name}.mlp", around, bias=bias, fused=fused)
+@dataclass(frozen=True)
+class MlpArgs:
+    """Builds a layer's experts if the description gives it any, and else its MLP. The strings name modules."""
+
+    bias: bool = False  # of the MLP
+    fused: str | None = None  # the one in which a checkpoint holds the MLP's gate and up
+    shared: str = "shared_experts"
+
+    def __call__(self, kit: Kit, layer_name: str, layer: int, around: Around) -> Block:
+        spec, name = kit.spec, f"{layer_name}.mlp"
+        if not (spec.routing and has_experts(spec.fields, spec.follows + layer)):
+            return GatedMLP(kit, name, around, bias=self.bias, fused=self.fused)
+        routes = router(kit, f"{name}.gate", shared_gate=f"{name}.{self.shared}_gate")
+        return Experts(kit, f"{name}.experts", routes, around.before, shared=f"{name}.{self.shared}")
 
 
 @dataclass(frozen=True)
@@ -85,7 +97,7 @@ class Stack:
 
     norms: Norms
     attention: Callable[[Kit, str, int, Around, Tensor | None], Block]
-    mlp: Callable[[Kit, str, int, Around], Callable[..., Tensor]] = dense_mlp
+    mlp: Callable[[Kit, str, int, Around], Callable[..., Tensor]] = MlpArgs()
     recurrent: BuildBlock | None = None
     names: NormNames = NormNames()
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from plait.config.activation import activation_of
-from plait.config.length import reserved_positions
 from plait.config.pooling import Dense
+from plait.config.rope import reserved_positions
 from plait.layers.head import Head
 from plait.layers.kit import Kit
 from plait.layers.linear import Around, Contract, Expand, projection
@@ -29,7 +29,7 @@ class Encoder:
 
         self._ops, self._words = kit.ops, Embedding(kit, "embeddings.word_embeddings", width)
         self._positions = table("position", fields.size("max_position_embeddings"))[reserved_positions(fields) :]
-        types = fields.size("type_vocab_size", default=0, least=0)
+        types = fields.count("type_vocab_size")
         self._types = table("token_type", types) if types else None
         self._norm = _layer_norm(kit, "embeddings")
         self._layers = [_Layer(kit, f"encoder.layer.{layer}") for layer in range(len(kit.spec.kinds))]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from plait.config.activation import activation_of
 from plait.config.routing import Routing
 from plait.layers.kit import Kit
 from plait.layers.splits import can_cut_inputs, cut_of
@@ -59,13 +60,13 @@ class Experts:
         name: str,
         router: Router,
         norm: Norm | None,
-        gate: Activation | Clamp,
         *,
+        clamp: Clamp | None = None,
         shared: str | None = None,
         bias: bool = False,
     ) -> None:
         self._ops, self._reduce, self._leads = kit.ops, kit.reduce, kit.ranks.index == 0
-        routing = router.routing
+        routing, gate = router.routing, clamp or activation_of(kit.spec.fields)
         mlps: list[_Part] = [(f"{name}.{expert}", routing.width, 0) for expert in range(routing.experts)]
         stacks = [(router, mlps)]
         if routing.shared and not _can_stack(kit, f"{name}.0", f"{shared}", routing):

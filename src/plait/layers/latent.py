@@ -38,7 +38,7 @@ class LatentAttention:
             projection(kit, f"{name}.q_proj", spec.heads * self._dim, self._dim),
         )
         self._queries = None
-        if rank := fields.size("q_lora_rank", default=0, least=0):
+        if rank := fields.count("q_lora_rank"):
             second = replace(queries, name=f"{name}.q_b_proj.weight", shape=(queries.shape[0], rank))
             self._queries = Expand(kit, [second], norms(f"{name}.q_a_layernorm", rank))
             queries = Weight(f"{name}.q_a_proj.weight", (rank, spec.hidden_size))

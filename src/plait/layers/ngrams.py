@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from plait.config.families.longcat_flash import GramShape
+from plait.config.states import GramShape
 from plait.layers.kit import Kit
 from plait.layers.vocabulary import LOUD, Embedding
 from plait.layers.weights import Weight

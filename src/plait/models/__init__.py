@@ -1,4 +1,4 @@
-"""One module a family, with a function `build(kit)`: wiring and tensor names only."""
+"""One module for a family and its close relatives, with a function `build(kit)`: wiring and tensor names only."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -48,4 +48,4 @@ class Assistant(Protocol):
 
 def build_model(kit: Kit) -> Any:
     """A `Model`; or if the spec says that it is one, an `Assistant` or a `Predictor`."""
-    return import_module(f"{__name__}.{kit.spec.family}").build(kit)
+    return import_module(f"{__name__}.{kit.spec.kin.built_as or kit.spec.family}").build(kit)

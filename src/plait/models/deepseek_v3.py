@@ -5,11 +5,10 @@ from plait.layers.decoder import UNUSED, Decoder, Stack
 from plait.layers.kit import Kit, Norms
 from plait.layers.latent import LatentAttention
 from plait.layers.prediction import PredictionNames, Predictor
-from plait.models import deepseek_v2
 
 
 def build(kit: Kit) -> Decoder | Predictor:
-    return from_stack(Stack(Norms.of(kit), LatentAttention, deepseek_v2.mlp))
+    return from_stack(Stack(Norms.of(kit), LatentAttention))
 
 
 def from_stack(stack: Stack) -> Decoder | Predictor:

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from plait.config.activation import activation_of
 from plait.config.kinds import FULL
 from plait.config.states import SharedFrom
 from plait.layers.attention import AttentionArgs
@@ -22,7 +21,7 @@ from plait.state.context import StepContext
 
 
 def build(kit: Kit) -> Decoder:
-    norms, width = Norms.of(kit), kit.spec.fields.size("hidden_size_per_layer_input", default=0, least=0)
+    norms, width = Norms.of(kit), kit.spec.fields.count("hidden_size_per_layer_input")
     vocabulary = gemma2.vocabulary(kit)
     inputs = PerLayerInputs(kit, norms, width) if width else None
     unread = rf"model\.layers\.({'|'.join(map(str, _shared(kit)))})\.self_attn\.([kv]_proj|k_norm)\.(weight|bias)"
@@ -64,8 +63,7 @@ class _BesideExperts:
         weight = kit.load([Weight(f"{name}.router.scale", (hidden,), neutral=hidden**0.5)], torch.float32)
         routes = router(kit, f"{name}.router.proj", scales=f"{name}.router.per_expert_scale")
         routes = replace(routes, norm=Norm(weight.mul_(hidden**-0.5), norms.eps))
-        before, gate = norms(f"{name}.pre_feedforward_layernorm_2"), activation_of(kit.spec.fields)
-        self._experts = Experts(kit, f"{name}.experts", routes, before, gate)
+        self._experts = Experts(kit, f"{name}.experts", routes, norms(f"{name}.pre_feedforward_layernorm_2"))
         self._after = norms(f"{name}.post_feedforward_layernorm_2")
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:

@@ -21,7 +21,7 @@ class Gemma4Assistant:
 
     def __init__(self, kit: Kit) -> None:
         spec, fields, norms = kit.spec, kit.spec.fields, Norms.of(kit)
-        if fields.size("hidden_size_per_layer_input", default=0, least=0):
+        if fields.count("hidden_size_per_layer_input"):
             raise ConfigError(f"'hidden_size_per_layer_input' in {fields.origin} must be 0 in an assistant.")
         self._ops, wide = kit.ops, fields.size("backbone_hidden_size")
         self._join = Join(kit, "pre_projection", wide)

@@ -15,5 +15,5 @@ def build(kit: Kit) -> Decoder:
 
 def _experts(kit: Kit, name: str, layer: int, around: Around) -> Experts:
     fields, routes = kit.spec.fields, router(kit, f"{name}.mlp.router", bias=True)
-    gate = Clamp(fields.positive("swiglu_limit", default=7), fields.positive("swiglu_alpha", default=1.702))
-    return Experts(kit, f"{name}.mlp.experts", routes, around.before, gate, bias=True)
+    clamp = Clamp(fields.positive("swiglu_limit", default=7), fields.positive("swiglu_alpha", default=1.702))
+    return Experts(kit, f"{name}.mlp.experts", routes, around.before, clamp=clamp, bias=True)

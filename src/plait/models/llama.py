@@ -1,13 +1,11 @@
 """Llama 2 and 3, and the many models that reuse their architecture."""
 
-from functools import partial
-
 from plait.layers.attention import AttentionArgs
-from plait.layers.decoder import Decoder, Stack, dense_mlp
+from plait.layers.decoder import Decoder, MlpArgs, Stack
 from plait.layers.kit import Kit, Norms
 
 
 def build(kit: Kit) -> Decoder:
     bias = kit.spec.fields.flag("attention_bias")
-    mlp = partial(dense_mlp, bias=kit.spec.fields.flag("mlp_bias"))
+    mlp = MlpArgs(bias=kit.spec.fields.flag("mlp_bias"))
     return Stack(Norms.of(kit), AttentionArgs(qkv_bias=bias, output_bias=bias), mlp).decoder()

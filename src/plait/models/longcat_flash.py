@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from plait.config.activation import activation_of
-from plait.config.families.longcat_flash import gram_shape
 from plait.layers.attention import rotary_tables
 from plait.layers.decoder import UNUSED, Decoder
 from plait.layers.experts import Experts, router
@@ -20,8 +18,7 @@ from plait.state.context import StepContext
 def build(kit: Kit) -> Decoder:
     spec, norms, vocabulary = kit.spec, Norms.of(kit), Vocabulary(kit)
     assert spec.routing
-    shape = gram_shape(spec.fields, spec.vocab_size, spec.hidden_size)
-    embed = NgramEmbedding(kit, "model.ngram_embeddings", shape, vocabulary.embed) if shape else None
+    embed = NgramEmbedding(kit, "model.ngram_embeddings", spec.grams, vocabulary.embed) if spec.grams else None
     layers = [
         (_Layer(kit, layer, norms, rotary), lambda x, context: x) for layer, rotary in enumerate(rotary_tables(kit))
     ]
@@ -35,10 +32,10 @@ class _Layer:
     """Two attentions, each with an MLP. The experts read what the first MLP reads, and join after the second."""
 
     def __init__(self, kit: Kit, layer: int, norms: Norms, rotary: Tensor | None) -> None:
-        fields, name, gate = kit.spec.fields, f"model.layers.{layer}", activation_of(kit.spec.fields)
+        fields, name = kit.spec.fields, f"model.layers.{layer}"
 
         def gain(part: str) -> float:
-            rank = fields.size(f"{part}_lora_rank", default=0, least=0)
+            rank = fields.count(f"{part}_lora_rank")
             return (kit.spec.hidden_size / rank) ** 0.5 if rank and fields.flag(f"mla_scale_{part}_lora") else 1.0
 
         def attention(block: int) -> LatentAttention:
@@ -53,7 +50,7 @@ class _Layer:
         ]
         own, bias = f"{name}.mlp.router", fields.flag("router_bias")
         routes = router(kit, f"{own}.classifier", bias=bias, dtype=torch.float32, preferences=own)
-        self._experts = Experts(kit, f"{name}.mlp.experts", routes, None, gate)
+        self._experts = Experts(kit, f"{name}.mlp.experts", routes, None)
 
     def __call__(self, x: Tensor, context: StepContext) -> Tensor:
         x = self._attentions[0](x, context)

@@ -1,4 +1,4 @@
-"""Mistral. Its sliding window comes from the layers' declared state."""
+"""Mistral and Mixtral. The sliding window and the experts come from the description."""
 
 from plait.layers.attention import AttentionArgs
 from plait.layers.decoder import Decoder, Stack

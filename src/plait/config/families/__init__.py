@@ -1,4 +1,4 @@
-"""One module a family, holding its `FAMILY`. The module of the same name in `plait.models` builds it."""
+"""What sets each family apart before it is built. A module holds a `Family`, and those of its close relatives."""
 
 import pkgutil
 import re
@@ -9,20 +9,31 @@ from importlib import import_module
 from typing import Any
 
 from plait.config.fields import Fields
+from plait.config.pooling import Mode
 from plait.config.routing import Routing
-from plait.config.states import DeltaShape
+from plait.config.states import DeltaShape, GramShape
+
+# Defaults for what no config says, put as the fields that would say it.
+ENCODER = {"is_causal": False}
+PADDED_POSITIONS = {**ENCODER, "positions_follow_padding": True}
+SINKS = {"add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": True}
 
 
 @dataclass(frozen=True)
 class Family:
+    name: str  # its `model_type`
     architectures: tuple[str, ...]
     defaults: Mapping[str, Any]  # for keys that a config leaves out
+    nested_defaults: Mapping[str, Any] = field(default_factory=dict)  # more, which only a nested config may leave out
+    built_as: str | None = None  # the module of `plait.models` that builds it, if not the one of its name
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # shapes to benchmark without a download
     recurrent: Callable[[Fields], DeltaShape] | None = None  # reads the shape of its recurrent layers
+    routing: Callable[[Fields], Routing | None] | None = None  # reads how tokens reach its experts
+    grams: Callable[[Fields, int, int], GramShape | None] | None = None  # likewise; takes the vocabulary and the width
     latent: bool = False  # whether its attention caches a latent
     blocks: int = 1  # of attention in each layer
-    routing: Callable[[Fields], Routing | None] | None = None  # reads how tokens reach its experts
     predicts: bool = False  # whether its checkpoints may have a multi-token prediction layer, to draft with
+    embeds_by: Mode | None = None  # if it is made for embeddings alone: how it pools
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns of tensors' other names, and their usual ones
     rotates_part: bool = False  # whether `partial_rotary_factor` applies to every rope type
     large_activations: bool = False  # they may overflow float16
@@ -31,13 +42,14 @@ class Family:
     outer_keys: tuple[str, ...] = ()  # that it reads from around a nested text config
 
 
-_STRANGER = Family((), {})
+_STRANGER = Family("", (), {})
 _OTHER_HEAD = re.compile(r"(Text)?(Model|ForSequenceClassification)$")
 
 
 @cache
 def all_families() -> dict[str, Family]:
-    return {module.name: import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)}
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return {own.name: own for module in modules for own in vars(module).values() if isinstance(own, Family)}
 
 
 def find_family(architecture: str) -> str | None:
@@ -47,5 +59,5 @@ def find_family(architecture: str) -> str | None:
 
 
 def find_kin(architecture: str, model_type: str) -> Family:
-    """The family whose defaults hold. A module is named after its `model_type`."""
+    """The family whose defaults hold."""
     return all_families().get(find_family(architecture) or model_type.removesuffix("_text"), _STRANGER)

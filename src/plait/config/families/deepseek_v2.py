@@ -20,7 +20,7 @@ def routing(text: Fields) -> Routing:
         group_best=2 if method == "noaux_tc" and groups > 1 else 1,
         renormalize=text.flag("norm_topk_prob"),
         scale=text.positive("routed_scaling_factor", default=1),
-        shared_width=plain.width * text.size("n_shared_experts", default=0, least=0),
+        shared_width=plain.width * text.count("n_shared_experts"),
     )
 
 
@@ -33,6 +33,7 @@ def _own_routing(text: Fields) -> Routing:
 LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
 FAMILY = Family(
+    "deepseek_v2",
     ("DeepseekV2ForCausalLM",),
     defaults={**LATENT, "topk_method": "greedy", "scoring_func": "softmax", "n_shared_experts": 2},
     latent=True,

@@ -3,6 +3,7 @@ from plait.config.families import Family, deepseek_v2
 ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True, "n_shared_experts": 1}
 
 FAMILY = Family(
+    "deepseek_v3",
     ("DeepseekV3ForCausalLM",),
     defaults={
         **deepseek_v2.LATENT,

@@ -14,6 +14,7 @@ COMMON = {  # to every generation
 }
 
 FAMILY = Family(
+    "gemma2",
     ("Gemma2ForCausalLM",),
     defaults={
         **COMMON,

@@ -1,6 +1,7 @@
 from plait.config.families import Family, gemma2
 
 FAMILY = Family(
+    "gemma3",
     ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
     defaults={
         **gemma2.COMMON,

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any
 
 from plait.config.families import Family, gemma2
@@ -20,6 +21,7 @@ _LARGE = {"attention_k_eq_v": True, "sliding_window": 1024, "max_position_embedd
 _EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 
 FAMILY = Family(
+    "gemma4",
     ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
     defaults={
         **gemma2.COMMON,
@@ -33,6 +35,7 @@ FAMILY = Family(
         "rope_local_base_freq": 1e4,
         "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     },
+    built_as="gemma4",
     routing=lambda text: plain_routing(text) if text.flag("enable_moe_block") else None,
     large_activations=True,
     needs_bos=True,
@@ -45,4 +48,26 @@ FAMILY = Family(
         "gemma-4-26b-a4b": _preset(30, 2816, 2112, 16, 8, **_LARGE, **_EXPERTS, num_global_key_value_heads=2),
         "gemma-4-31b": _preset(60, 5376, 21504, 32, 16, **_LARGE, num_global_key_value_heads=4),
     },
+)
+UNIFIED = replace(
+    FAMILY,
+    name="gemma4_unified",
+    architectures=("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"),
+    defaults={**FAMILY.defaults, "sliding_window": 1024, "max_position_embeddings": 262144},
+    presets={},
+)
+ASSISTANT = replace(
+    FAMILY,
+    name="gemma4_assistant",
+    architectures=("Gemma4AssistantForCausalLM",),
+    built_as="gemma4_assistant",
+    presets={},
+    assists=(FAMILY.name, UNIFIED.name),
+    outer_keys=("use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k"),
+)
+UNIFIED_ASSISTANT = replace(
+    ASSISTANT,
+    name="gemma4_unified_assistant",
+    architectures=("Gemma4UnifiedAssistantForCausalLM",),
+    defaults=UNIFIED.defaults,
 )

@@ -1,6 +1,7 @@
 from plait.config.families import Family, deepseek_v2, deepseek_v3
 
 FAMILY = Family(
+    "glm4_moe",
     ("Glm4MoeForCausalLM",),
     defaults={
         **deepseek_v3.ROUTING,

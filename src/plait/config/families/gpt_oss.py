@@ -1,12 +1,12 @@
 from functools import partial
 
-from plait.config.conventions import SINKS
-from plait.config.families import Family
+from plait.config.families import SINKS, Family
 from plait.config.routing import plain_routing
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 
 FAMILY = Family(
+    "gpt_oss",
     ("GptOssForCausalLM",),
     defaults={
         **SINKS,

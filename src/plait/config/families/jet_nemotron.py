@@ -35,6 +35,7 @@ def _preset(layers: int, full: Collection[int], sliding: Collection[int], window
 
 
 FAMILY = Family(
+    "jet_nemotron",
     ("JetNemotronForCausalLM",),
     defaults={"max_position_embeddings": 32768},
     recurrent=delta_shape,

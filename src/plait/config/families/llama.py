@@ -1,8 +1,16 @@
 from plait.config.families import Family
 
 FAMILY = Family(
+    "llama",
     ("LlamaForCausalLM",),
     defaults={},
+    nested_defaults={
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "intermediate_size": 11008,
+        "vocab_size": 32000,
+    },
     presets={
         "llama-3.2-1b": {
             "num_hidden_layers": 16,

@@ -1,17 +1,11 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from plait.config.families import Family, deepseek_v2
 from plait.config.fields import Fields
 from plait.config.routing import MOST_EXPERTS, Routing, plain_routing
+from plait.config.states import GramShape
 from plait.protocol.errors import ConfigError
-
-
-@dataclass(frozen=True)
-class GramShape:
-    heights: tuple[int, ...]  # of each table
-    orders: tuple[int, ...]  # the tokens that it hashes
-    eos: int
 
 
 def gram_shape(text: Fields, vocabulary: int, width: int) -> GramShape | None:
@@ -40,7 +34,7 @@ def routing(text: Fields) -> Routing:
     text.read(Literal["identity"], "zero_expert_type", default="identity")
     return replace(
         plain_routing(text, "expert_ffn_hidden_size"),
-        identities=text.size("zero_expert_num", default=0, least=0, most=MOST_EXPERTS),
+        identities=text.count("zero_expert_num", most=MOST_EXPERTS),
         preferences=True,
         renormalize=False,
         scale=text.positive("routed_scaling_factor"),
@@ -48,6 +42,7 @@ def routing(text: Fields) -> Routing:
 
 
 FAMILY = Family(
+    "longcat_flash",
     ("LongcatFlashForCausalLM", "LongcatFlashNgramForCausalLM"),
     defaults={
         **deepseek_v2.LATENT,
@@ -64,6 +59,7 @@ FAMILY = Family(
     latent=True,
     blocks=2,
     routing=routing,
+    grams=gram_shape,
     renames={
         r"\.oe_embed_tokens(\d+)\.": r".ngram_embeddings.embedders.\1.",
         r"\.oe_embed_proj(\d+)\.": r".ngram_embeddings.post_projs.\1.",

@@ -1,3 +1,3 @@
 from plait.config.families import Family
 
-FAMILY = Family(("Olmo2ForCausalLM",), defaults={"rms_norm_eps": 1e-5})
+FAMILY = Family("olmo2", ("Olmo2ForCausalLM",), defaults={"rms_norm_eps": 1e-5})
