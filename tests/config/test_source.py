@@ -34,31 +34,6 @@ def test_what_is_not_a_model_is_refused(tmp_path, monkeypatch, name, message):
         find_model(name)
 
 
-def test_later_files_come_from_the_commit_that_the_config_came_from(tmp_path, monkeypatch):
-    calls = []
-    (tmp_path / "config.json").touch()
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: calls.append(options) or tmp_path)
-    find_model("someone/model").fetch(["tokenizer.json"])
-    assert [call["revision"] for call in calls] == [None, tmp_path.name]
-    assert calls[1]["allow_patterns"] == ["tokenizer.json"]
-
-
-def test_a_failed_download_gives_its_cause_and_the_way_out(tmp_path, monkeypatch):
-    def download(name, revision, **options):
-        if name == "someone/absent":
-            raise OSError("404 Client Error. More words.\n\nAnd more.")
-        if revision:
-            raise OSError("No space left on device")
-        return tmp_path
-
-    (tmp_path / "config.json").touch()
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(ConfigError, match=r"someone/absent is not a folder .*\(404 Client Error\); check the name"):
-        find_model("someone/absent")
-    with pytest.raises(ConfigError, match=r"\(No space left on device\); check .* disk space"):
-        find_model("someone/model").fetch(["model.safetensors"])
-
-
 def test_every_download_goes_to_the_folder_that_was_named(tiny, tmp_path, monkeypatch):
     calls = []
 

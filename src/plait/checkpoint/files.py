@@ -122,7 +122,7 @@ def _weight_files(source: ModelSource) -> list[Path]:
         raise ConfigError(
             f"{source.name} has only pickled weights, which can run code when loaded; convert them to safetensors."
         )
-    raise ConfigError(
-        f"{source.name} has no safetensors weights (pickled and GGUF ones are not read); "
-        'download or convert them, or use load_format="dummy" for random ones.'
+    raise source.lacks(
+        "safetensors weights (pickled and GGUF ones are not read)",
+        'download or convert them, or use load_format="dummy" for random ones',
     )

@@ -1,5 +1,6 @@
 """Where a model's files are: in a folder, or on the Hugging Face hub."""
 
+import errno
 import os
 import re
 from collections.abc import Sequence
@@ -8,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from plait.config.engine import EngineConfig
-from plait.protocol.errors import ConfigError, cause_of
+from plait.protocol.errors import ConfigError, cause_of, shown
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 PARAMS = "params.json"
 _CONFIGS = (
-    *("config.json", "generation_config.json", "hf_quant_config.json", PARAMS),
+    *("config.json", "generation_config.json", "hf_quant_config.json"),
     *("modules.json", "[0-9]_*/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     "tokenizer_config.json",
 )
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 _GGUF = "{} is in the GGUF format, which plait does not read; give the model's safetensors release instead."
 
 
@@ -31,6 +33,11 @@ class ModelSource:
         """Makes sure that the folder holds the model's files that match."""
         if self.on_hub:  # the folder is named after the commit that the config came from
             _download(self.name, patterns, self.folder.name, self.download_dir)
+
+    def lacks(self, what: str, way_out: str) -> ConfigError:
+        """Without the hub, its client may give a folder that holds only some of the model."""
+        cached = " If the hub is out of reach or HF_HUB_OFFLINE is set, only cached files count." * self.on_hub
+        return ConfigError(f"{self.name} has no {what}; {way_out}.{cached}")
 
 
 def find_model(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelSource:
@@ -64,9 +71,11 @@ def find_config(name: str, revision: str | None = None, download_dir: str | None
         source = ModelSource(name, path.parent, on_hub=False)
     else:
         source = _find_folder(name, revision, download_dir)
-    for file in ("config.json", PARAMS):
-        if os.path.isfile(source.folder / file):
-            return source.folder / file
+    if os.path.isfile(source.folder / "config.json"):
+        return source.folder / "config.json"
+    source.fetch([PARAMS])  # only now, since offline the hub's client refuses a cache that lacks what is asked for
+    if os.path.isfile(source.folder / PARAMS):
+        return source.folder / PARAMS
     raise _no_config(source)
 
 
@@ -87,11 +96,11 @@ def _find_folder(name: str, revision: str | None, download_dir: str | None) -> M
 def _no_config(source: ModelSource) -> ConfigError:
     if any(source.folder.glob("*.gguf")) or "gguf" in os.path.basename(source.name).lower():
         return ConfigError(_GGUF.format(source.name))
-    return ConfigError(f"{source.name} has no config.json; give a model in the Hugging Face format.")
+    return source.lacks("config.json", "give a model in the Hugging Face format")
 
 
 def _download(repository: str, patterns: Sequence[str], revision: str | None, download_dir: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
     from tqdm.auto import tqdm
 
     class OnlyIfSlow(tqdm):  # type: ignore[misc]
@@ -107,11 +116,28 @@ def _download(repository: str, patterns: Sequence[str], revision: str | None, do
             repository, revision=revision, cache_dir=download_dir, allow_patterns=list(patterns), tqdm_class=OnlyIfSlow
         )
         return Path(folder)
-    except errors.GatedRepoError:
-        raise ConfigError(f"{repository} is gated; accept its terms on the hub, then run `hf auth login`.") from None
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        if patterns is _CONFIGS:
-            problem = f"{repository} is not a folder and could not be fetched from the hub ({cause_of(error)})"
-            raise ConfigError(f"{problem}; check the name, the revision, the connection and `hf auth login`.") from None
-        problem = f"Files of {repository} could not be downloaded ({cause_of(error)})"
-        raise ConfigError(f"{problem}; check the connection and the free disk space, then try again.") from None
+        raise ConfigError(_explained(error, repository, revision, download_dir)) from None
+
+
+def _explained(error: Exception, repository: str, revision: str | None, download_dir: str | None) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repository} is gated; accept its terms on the hub, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{repository} is not a folder, and the hub has no such model that you may see; "
+            "check the name, and for a private one run `hf auth login`."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repository} has no revision {shown(revision)}; give a branch, a tag or a commit of it."
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return (
+            f"{repository} cannot be written to {download_dir or constants.HF_HUB_CACHE} ({error.strerror}); "
+            "make room there, or give another download_dir."
+        )
+    problem = f"{repository} is not a folder and could not be fetched from the hub ({cause_of(error)})"
+    if constants.HF_HUB_OFFLINE:
+        return f"{problem}; HF_HUB_OFFLINE is set, so run once without it."
+    return f"{problem}; check the connection and the free disk space, then try again."
