@@ -61,9 +61,10 @@ def test_each_streamed_choice_opens_with_its_role_and_ends_once(server, limit):
         assert "".join(piece.delta.content or "" for piece in own) == whole.message.content
 
 
-def test_usage_on_every_chunk(server):
-    chunks = ask(server, stream=True, max_tokens=6, ignore_eos=True, stream_options={"continuous_usage_stats": True})
-    counts = [chunk.usage.completion_tokens for chunk in chunks]
+def test_every_chunk_has_its_own_choices_usage(server):
+    options = {"continuous_usage_stats": True}
+    chunks = ask(server, stream=True, n=2, max_tokens=6, ignore_eos=True, stream_options=options)
+    counts = [chunk.usage.completion_tokens for chunk in chunks if chunk.choices[0].index == 1]
     assert counts == sorted(counts) and counts[0] >= 1 and counts[-1] == 6
 
 

@@ -2,10 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Callable
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from plait.config.server import ServerConfig
 from plait.engine.frontend import Frontend
@@ -19,7 +23,6 @@ from plait.server.http import Json, parse_body, read_body
 from plait.server.openai.chat import ChatCompletion
 from plait.server.openai.completions import Completion
 from plait.server.openai.embeddings import embeddings
-from plait.server.openai.models import model_routes
 from plait.server.openai.responses import Responses
 from plait.server.operations import operation_routes
 from plait.server.page import chat_page
@@ -45,32 +48,28 @@ _LOGGED_BYTES = 4096
 _log = logging.getLogger(__name__)
 
 
-def create_app(frontend: Frontend, settings: ServerConfig) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for kind in (PlaitError, HTTPException, Exception):
-        app.add_exception_handler(kind, _on_error)
+def create_app(frontend: Frontend, settings: ServerConfig) -> Starlette:
     names = settings.served_model_names or (frontend.config.model_path,)
-    for path, translate in TRANSLATIONS.items():
-        app.add_route(path, _route(frontend, translate, names[0], settings), ["POST"])
-    app.add_route("/", lambda _: chat_page())
-    app.include_router(model_routes(frontend, names))
-    app.include_router(operation_routes(frontend, settings, names[0]))
-    return app
 
-
-def _route(
-    frontend: Frontend, translate: Translate, name: str, settings: ServerConfig
-) -> Callable[[Request], Awaitable[Response]]:
-    async def answer(request: Request) -> Response:
-        data = await read_body(request)
+    async def answer(request: Request) -> Answer:
+        path, data = request.scope["path"], await read_body(request)
         if settings.log_requests:
-            log_request(request.scope["path"], data)
+            log_request(path, data)
         frontend.streams.check_room()
         # Templates and tokenizers run in a thread, so that a long prompt does not hold up other clients.
-        exchange = await asyncio.to_thread(lambda: translate(frontend.intake, parse_body(data), name))
+        exchange = await asyncio.to_thread(lambda: TRANSLATIONS[path](frontend.intake, parse_body(data), names[0]))
         return Answer(frontend.streams, exchange, settings.keep_alive_interval)
 
-    return answer
+    routes = [
+        *(Route(path, answer, methods=["POST"]) for path in TRANSLATIONS),
+        *operation_routes(frontend, settings, names),
+        Route("/", lambda _: chat_page()),
+    ]
+    for route in routes:  # older Starlettes match a path with a line break after it, which the gate would not know
+        route.path_regex = re.compile(route.path_regex.pattern + r"\Z")
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys((PlaitError, HTTPException, Exception), _on_error))
+    app.router.redirect_slashes = False
+    return app
 
 
 def log_request(path: str, data: bytearray) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from fastapi import Response
+from starlette.responses import Response
 
 from plait.protocol.errors import EngineError, RequestError
 from plait.server.http import DONE, Json, framed, json_response

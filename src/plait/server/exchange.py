@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
-from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from plait.engine.reply import Reply, Update
@@ -62,13 +61,12 @@ class Plain(Exchange):
         return self._result()
 
 
-class Answer(Response):
+class Answer:
     """Ends its requests if the client leaves. An error before the first byte gets a status of its own."""
 
     def __init__(self, streams: Streams, exchange: Exchange, keep_alive_seconds: float) -> None:
         self._streams, self._exchange, self._keep_alive_seconds = streams, exchange, keep_alive_seconds
         self._silent = False
-        self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._send_events(send) if self._exchange.stream else self._send_whole(scope, receive, send)

@@ -11,7 +11,7 @@ from plait.engine.reply import Reply, Update
 from plait.engine.scoring import rerank_call, score_call
 from plait.protocol.errors import RequestError, checked
 from plait.server.exchange import Exchange, Plain
-from plait.server.http import Json
+from plait.server.http import Json, picked
 from plait.text.chat import ChatOptions
 from plait.text.tokenizer import MAX_COUNTED
 
@@ -19,14 +19,31 @@ _IGNORED = ("model", "log_metrics", "stream_options")  # which benchmark scripts
 _SHARED = ("priority", "cache_salt", "truncate")
 
 
-class _Tokenize(msgspec.Struct, frozen=True):
+class RerankFields(msgspec.Struct, frozen=True):
+    query: str
+    documents: list[str]
+    top_n: int | None = None
+    return_documents: bool = True
+    truncate: bool | None = None
+
+
+class ScoreFields(msgspec.Struct, frozen=True):
+    query: str | list[int]
+    items: str | list[str | list[int]]
+    label_token_ids: list[int] | None = None
+    apply_softmax: bool = False
+    item_first: bool = False
+    truncate: bool | None = None
+
+
+class TokenizeFields(msgspec.Struct, frozen=True):
     prompt: str | list[str] | None = None
     messages: list[Any] | None = None
     add_special_tokens: bool = True
 
 
-class _Detokenize(msgspec.Struct, frozen=True):
-    tokens: list[Any]
+class DetokenizeFields(msgspec.Struct, frozen=True):
+    tokens: list[int | list[int]]
     skip_special_tokens: bool = True
 
 
@@ -52,8 +69,8 @@ def encode(intake: Intake, body: Json, model: str) -> Exchange:
 
 
 def rerank(intake: Intake, body: Json, model: str) -> Exchange:
-    arguments = (body.get("query"), body.get("documents"), body.get("top_n"), _switch(body, "return_documents", True))
-    return Plain(*rerank_call(intake, *arguments, {key: body.get(key) for key in _SHARED}))
+    own, keywords = parse_options(RerankFields, body), picked(body, *_SHARED)
+    return Plain(*rerank_call(intake, own.query, own.documents, own.top_n, own.return_documents, keywords))
 
 
 def rerank_as_vllm(intake: Intake, body: Json, model: str) -> Exchange:
@@ -70,15 +87,11 @@ def rerank_as_vllm(intake: Intake, body: Json, model: str) -> Exchange:
 
 
 def score(intake: Intake, body: Json, model: str) -> Exchange:
-    switches = _switch(body, "apply_softmax", False), _switch(body, "item_first", False)
-    given = body.get("query"), body.get("items"), body.get("label_token_ids")
-    replies, result = score_call(intake, *given, *switches, {key: body.get(key) for key in _SHARED})
+    own = parse_options(ScoreFields, body)
+    arguments = own.query, own.items, own.label_token_ids, own.apply_softmax, own.item_first
+    replies, result = score_call(intake, *arguments, picked(body, *_SHARED))
     head = {"object": "scoring", "model": model}
     return Plain(replies, lambda: {**head, "scores": result().scores, "usage": prompt_usage(replies)})
-
-
-def _switch(body: Json, name: str, default: bool) -> Any:
-    return default if body.get(name) is None else body[name]
 
 
 def prompt_usage(replies: list[Reply]) -> Json:
@@ -87,7 +100,7 @@ def prompt_usage(replies: list[Reply]) -> Json:
 
 
 def tokenize(intake: Intake, body: Json, model: str) -> Exchange:
-    fields = parse_options(_Tokenize, body)
+    fields = parse_options(TokenizeFields, body)
     if (fields.prompt is None) == (fields.messages is None):
         raise RequestError("Give either a prompt or messages, and not both.")
     if fields.prompt is None:
@@ -101,7 +114,7 @@ def tokenize(intake: Intake, body: Json, model: str) -> Exchange:
 
 
 def detokenize(intake: Intake, body: Json, model: str) -> Exchange:
-    fields, backend = parse_options(_Detokenize, body), intake.tokenizer.backend
+    fields, backend = parse_options(DetokenizeFields, body), intake.tokenizer.backend
     nested = bool(fields.tokens) and isinstance(fields.tokens[0], list)
     token = Annotated[int, msgspec.Meta(ge=0, lt=intake.known_tokens)]
     batch = checked("tokens", fields.tokens if nested else [fields.tokens], list[list[token]], RequestError)

@@ -1,19 +1,22 @@
-"""The routes for operators: probes, settings, metrics, and flushing and aborting."""
+"""The routes that run no request: probes, the model's names and settings, metrics, and flushing and aborting."""
 
 import asyncio
 import time
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
 
 from plait.config.server import ServerConfig
 from plait.engine.calls import TRAINERS_CALLS, generate_call, refuse_training
 from plait.engine.encoding import encode_call
 from plait.engine.frontend import Frontend
 from plait.engine.intake import parse_options
-from plait.protocol.errors import EngineError, RequestError, checked
+from plait.protocol.errors import EngineError, RequestError, checked, shown
+from plait.server.errors import Fault
 from plait.server.http import json_response, parse_body, read_body
 from plait.server.metrics import metrics_response
 
@@ -26,13 +29,29 @@ _POLL_SECONDS = 0.02
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=LONGEST_FLUSH_SECONDS)]
 
 
-class _Abort(msgspec.Struct, frozen=True):
+class Abort(msgspec.Struct, frozen=True):
     rid: str = ""
     abort_all: bool = False
 
 
-def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> APIRouter:
-    client = frontend.client
+def operation_routes(frontend: Frontend, settings: ServerConfig, names: Sequence[str]) -> list[Route]:
+    client, name = frontend.client, names[0]
+    card = {
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "plait",
+        "root": frontend.config.model_path,
+        "max_model_len": frontend.ready.limits.request_tokens,
+    }
+
+    async def models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [{"id": own, **card} for own in names]})
+
+    async def model(request: Request) -> Response:
+        if (asked := request.path_params["name"]) in names:
+            return json_response({"id": asked, **card})
+        fault = Fault(404, f"The model {shown(asked)} is not served here; see /v1/models.", "model_not_found")
+        return fault.response(request.scope["path"])
 
     async def health(request: Request) -> Response:
         client.check()
@@ -69,7 +88,7 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> A
         return PlainTextResponse("Cache flushed.\n")
 
     async def abort_request(request: Request) -> Response:
-        asked = parse_options(_Abort, parse_body(await read_body(request)))
+        asked = parse_options(Abort, parse_body(await read_body(request)))
         if not (asked.rid or asked.abort_all):
             raise RequestError("Name the request with rid, or set abort_all to true.")
         frontend.streams.interrupt(None if asked.abort_all else asked.rid)
@@ -78,8 +97,9 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> A
     async def for_trainers(request: Request) -> Response:
         refuse_training(request.scope["path"])
 
-    router = APIRouter()
-    for paths, methods, route in [
+    table = [
+        (["/v1/models"], ["GET"], models),
+        (["/v1/models/{name:path}"], ["GET"], model),
         (PROBES[:3], ["GET", "POST"], health),
         (PROBES[3:], ["GET"], health_generate),
         (["/model_info", "/get_model_info"], ["GET"], model_info),
@@ -88,10 +108,8 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, name: str) -> A
         (FLUSH_ROUTES, ["GET", "POST"], flush_cache),
         (ADMIN_ROUTES[2:], ["POST"], abort_request),
         ([f"/{call}" for call in TRAINERS_CALLS], ["GET", "POST"], for_trainers),
-    ]:
-        for path in paths:
-            router.add_route(path, route, methods)
-    return router
+    ]
+    return [Route(path, answer, methods=methods) for paths, methods, answer in table for path in paths]
 
 
 def _submit_probe(frontend: Frontend) -> None:

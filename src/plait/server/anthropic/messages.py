@@ -3,23 +3,29 @@
 import uuid
 from collections.abc import Iterator
 
+import msgspec
+
 from plait.engine.intake import Intake, parse_options
 from plait.engine.message import Block
 from plait.engine.reply import Update
-from plait.protocol.errors import RequestError
 from plait.server.anthropic.request import as_chat, output_schema
 from plait.server.blocks import Blocks
 from plait.server.errors import Fault
 from plait.server.exchange import Exchange, Plain
-from plait.server.http import Json
+from plait.server.http import Json, picked
 from plait.text.chat import ChatOptions
 
-_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
+SAMPLING = ("temperature", "top_p", "top_k", "seed")
 _DELTAS = {
     "text": ("text_delta", "text"),
     "thought": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
+
+
+class Ending(msgspec.Struct, frozen=True):
+    max_tokens: int
+    stop_sequences: str | list[str] | None = None
 
 
 def count_tokens(intake: Intake, body: Json, model: str) -> Exchange:
@@ -31,16 +37,16 @@ def count_tokens(intake: Intake, body: Json, model: str) -> Exchange:
 class Messages(Blocks):
     def __init__(self, intake: Intake, body: Json, model: str) -> None:
         asked, messages, options = as_chat(body)
-        if body.get("max_tokens") is None:
-            raise RequestError("The request has no max_tokens; add it.")
+        ending = parse_options(Ending, body)
         # Agents ask every model to think. One that cannot is within any budget.
         thinks = asked.thinking.type != "disabled" and intake.chat.reasoning_parser
-        params = {name: body.get(name) for name in _SAMPLING} | {
-            "stop": body.get("stop_sequences"),
+        params = picked(body, *SAMPLING) | {
+            "max_tokens": ending.max_tokens,
+            "stop": ending.stop_sequences,
             "json_schema": output_schema(asked.output_config.get("format") or body.get("output_format")),
             "thinking_budget": asked.thinking.budget_tokens if thinks else None,
         }
-        keywords = {name: body.get(name) for name in ("priority", "cache_salt")} | {"rid": f"msg_{uuid.uuid4().hex}"}
+        keywords = picked(body, "priority", "cache_salt") | {"rid": f"msg_{uuid.uuid4().hex}"}
         self.stream = asked.stream
         self.ask(intake, messages, params, options | keywords)
         self._head = {"id": self.reply.name, "type": "message", "role": "assistant", "model": model}

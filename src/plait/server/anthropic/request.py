@@ -14,28 +14,28 @@ BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # it changes on eve
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class _Message(msgspec.Struct, frozen=True):
+class Turn(msgspec.Struct, frozen=True):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
 
 
-class _Choice(msgspec.Struct, frozen=True):
+class ToolChoice(msgspec.Struct, frozen=True):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(msgspec.Struct, frozen=True):
+class Thinking(msgspec.Struct, frozen=True):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 class Asked(msgspec.Struct, frozen=True):
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[Turn], msgspec.Meta(min_length=1)]
     system: str | list[Json] = ""
     tools: list[Json] = []
-    tool_choice: _Choice = _Choice()
-    thinking: _Thinking = _Thinking()
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
     output_config: Json = {}
     stream: bool = False
 
@@ -93,7 +93,7 @@ def _result_text(content: Any) -> str:
     return text_of(list(map(as_text, content)) if isinstance(content, list) else content, ("text",))
 
 
-def _turns(message: _Message) -> list[Json]:
+def _turns(message: Turn) -> list[Json]:
     """Each result of a tool is a message of its own, before what the user says beside it."""
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]

@@ -9,13 +9,13 @@ from plait.engine.intake import MAX_LOGPROBS, Intake, parse_options
 from plait.engine.message import Piece
 from plait.engine.reply import Reply, Update
 from plait.protocol.errors import RequestError
-from plait.server.http import Json
+from plait.server.http import Json, picked
 from plait.server.openai.choices import Choices, ending
 from plait.server.openai.fields import refuse_unsupported, sampling_params
 from plait.text.chat import ChatOptions
 
 
-class _Fields(msgspec.Struct, frozen=True):
+class ChatFields(msgspec.Struct, frozen=True):
     messages: list[Json]
     logprobs: bool = False
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
@@ -29,12 +29,12 @@ class ChatCompletion(Choices):
     def __init__(self, intake: Intake, body: Json, model: str) -> None:
         refuse_unsupported(body, {"echo": (), "add_special_tokens": ()})
         super().__init__(intake, body, model)
-        fields = parse_options(_Fields, body)
+        fields = parse_options(ChatFields, body)
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs needs logprobs; set logprobs to true, or leave top_logprobs out.")
         self._top = fields.top_logprobs if fields.logprobs else None
         keywords = self.keywords(body, self._top, scores_prompt=False)
-        keywords |= {name: body.get(name) for name in ChatOptions.__struct_fields__}
+        keywords |= picked(body, *ChatOptions.__struct_fields__)
         params = sampling_params(intake, body, default_limit=None)
         self.replies = chat_call(intake, fields.messages, params, keywords, self.stream).replies
         self.samples = len(self.replies)

@@ -10,17 +10,17 @@ from plait.engine.intake import MAX_LOGPROBS, Intake, parse_options
 from plait.engine.reply import Reply, Update
 from plait.protocol.request import Logprob
 from plait.server.exchange import Exchange
-from plait.server.http import Json
+from plait.server.http import Json, picked
 
 
-class _StreamOptions(msgspec.Struct, frozen=True):
+class StreamOptions(msgspec.Struct, frozen=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class _Delivery(msgspec.Struct, frozen=True):
+class Delivery(msgspec.Struct, frozen=True):
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
     rid: str | None = None
     return_token_ids: bool = False
     prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
@@ -38,7 +38,7 @@ class Choices(Exchange):
     samples: int  # of each prompt
 
     def __init__(self, intake: Intake, body: Json, model: str) -> None:
-        self._asked = asked = parse_options(_Delivery, body)
+        self._asked = asked = parse_options(Delivery, body)
         self.stream, self.gives_ids, self.tokenizer = asked.stream, asked.return_token_ids, intake.tokenizer
         name = asked.rid or f"{self.id_prefix}-{uuid.uuid4().hex}"
         kind = self.chunk_object if self.stream else self.whole_object
@@ -53,7 +53,7 @@ class Choices(Exchange):
     def keywords(self, body: Json, alternatives: int | None, scores_prompt: bool) -> Json:
         """For the engine's call. Without a number of `alternatives`, the route wants no log-probabilities."""
         wanted = [count for count in (alternatives, self._asked.prompt_logprobs) if count is not None]
-        return {name: body.get(name) for name in ("priority", "cache_salt")} | {
+        return picked(body, "priority", "cache_salt") | {
             "rid": self._head["id"],
             "return_logprob": bool(wanted),
             "top_logprobs_num": max(wanted, default=0),
@@ -71,18 +71,17 @@ class Choices(Exchange):
 
     def whole(self) -> Json:
         choices = [self.choice(number, reply) for number, reply in enumerate(self.replies)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+        return {**self._head, "choices": choices, "usage": self._usage(self.replies)}
 
     def events(self, update: Update) -> list[Json]:
-        usage = self._usage() if self._asked.stream_options.continuous_usage_stats else None
+        usage = self._usage([update.reply]) if self._asked.stream_options.continuous_usage_stats else None
         return [{**self._head, "choices": [choice], "usage": usage} for choice in self.chunks(update)]
 
     def closing(self) -> list[Json]:
         wanted = self._asked.stream_options.include_usage
-        return [{**self._head, "choices": [], "usage": self._usage()}] if wanted else []
+        return [{**self._head, "choices": [], "usage": self._usage(self.replies)}] if wanted else []
 
-    def _usage(self) -> Json:
-        replies = self.replies
+    def _usage(self, replies: list[Reply]) -> Json:
         prompt = cached = completion = reasoning = proposed = accepted = 0
         for reply in replies[:: self.samples]:  # a prompt counts once, however many samples it has
             prompt, cached = prompt + len(reply.request.prompt), cached + reply.cached_tokens

@@ -18,7 +18,7 @@ from plait.server.openai.fields import refuse_unsupported, sampling_params, text
 from plait.text.detokenizer import Detokenizer
 
 
-class _Fields(msgspec.Struct, frozen=True):
+class CompletionFields(msgspec.Struct, frozen=True):
     prompt: str | Annotated[list[Any], msgspec.Meta(min_length=1)]
     echo: bool = False
     add_special_tokens: bool = True
@@ -38,7 +38,7 @@ class Completion(Choices):
     def __init__(self, intake: Intake, body: Json, model: str) -> None:
         refuse_unsupported(body, {"top_logprobs": (), "tools": (), "tool_choice": ("none", "auto")})
         super().__init__(intake, body, model)
-        fields = parse_options(_Fields, body)
+        fields = parse_options(CompletionFields, body)
         texts, ids = texts_or_ids(fields.prompt)
         if texts and not fields.add_special_tokens:
             raise RequestError("add_special_tokens cannot be false; send token ids, to which nothing is added.")

@@ -9,14 +9,16 @@ from plait.engine.encoding import encode_call, unit
 from plait.engine.intake import Intake, parse_options
 from plait.protocol.errors import RequestError
 from plait.server.exchange import Exchange, Plain
-from plait.server.http import Json
+from plait.server.http import Json, picked
 from plait.server.native import prompt_usage
 from plait.server.openai.fields import texts_or_ids
 
 
-class _Fields(msgspec.Struct, frozen=True):
+class EmbeddingFields(msgspec.Struct, frozen=True):
     input: str | Annotated[list[Any], msgspec.Meta(min_length=1)]
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool | None = None
 
 
 def embeddings(intake: Intake, body: Json, model: str) -> Exchange:
@@ -24,10 +26,10 @@ def embeddings(intake: Intake, body: Json, model: str) -> Exchange:
         raise RequestError("This model is a classifier, which gives no embeddings; use /v1/score or /v1/rerank.")
     if body.get("truncate_prompt_tokens") is not None:
         raise RequestError("truncate_prompt_tokens is not supported; set truncate to true to cut at the context.")
-    fields = parse_options(_Fields, body)
+    fields = parse_options(EmbeddingFields, body)
     texts, ids = texts_or_ids(fields.input)
-    keywords = {name: body.get(name) for name in ("rid", "priority", "cache_salt", "truncate")}
-    call = encode_call(intake, texts, ids, body.get("dimensions"), keywords)
+    keywords = picked(body, "rid", "priority", "cache_salt", "truncate")
+    call = encode_call(intake, texts, ids, fields.dimensions, keywords)
 
     def result() -> Json:
         rows, packed = unit(call.vectors()).astype("<f4"), fields.encoding_format == "base64"

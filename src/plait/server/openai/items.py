@@ -1,6 +1,7 @@
 """The input of /v1/responses, as the messages and tools of a chat."""
 
-from itertools import takewhile
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from plait.protocol.errors import RequestError, shown
@@ -12,41 +13,37 @@ _TEXT = ("input_text", "output_text", "text")
 
 def conversation(instructions: str | None, items: str | list[Json]) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
-        _add(messages, item)
-    leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-    merged = {"role": "system", "content": "\n\n".join(message["content"] for message in leading)}
-    return [merged, *messages[len(leading) :]] if leading else messages
+    given = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    for role, run in groupby(filter(None, map(_message, given)), key=itemgetter("role")):
+        parts = list(run)
+        messages += [_reply(parts)] if role == "assistant" else parts
+    return messages
 
 
-def _add(messages: list[Json], item: Json) -> None:
-    """The items of one reply become one message again."""
-
-    def reply() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-        return messages[-1]
-
-    match item.get("type") or "message", item.get("role"):
-        case "message", "assistant":
-            reply()["content"] += text_of(item.get("content"), _TEXT)
-        case "message", role:
-            messages.append({"role": role, "content": text_of(item.get("content"), _TEXT)})
-        case "reasoning", _:
+def _message(item: Json) -> Json | None:
+    match item.get("type") or "message":
+        case "message":
+            return {"role": item.get("role"), "content": text_of(item.get("content"), _TEXT)}
+        case "reasoning":
             thought = text_of(item.get("content") or item.get("summary"), ("reasoning_text", "summary_text", "text"))
-            reply()["reasoning_content"] += thought
-        case "function_call", _:
-            reply()["tool_calls"].append(function_call(item.get("call_id"), item.get("name"), item.get("arguments")))
-        case "custom_tool_call", _:
-            arguments = {"input": item.get("input")}
-            reply()["tool_calls"].append(function_call(item.get("call_id"), item.get("name"), arguments))
-        case "function_call_output" | "custom_tool_call_output", _:
-            result = text_of(item.get("output"), _TEXT)
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
-        case str(kind), _ if kind.endswith(("_call", "_call_output")):  # of a tool that is not served
+            return {"role": "assistant", "thought": thought}
+        case "function_call" | "custom_tool_call" as kind:
+            arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
+            return {"role": "assistant", "call": function_call(item.get("call_id"), item.get("name"), arguments)}
+        case "function_call_output" | "custom_tool_call_output":
+            return {"role": "tool", "tool_call_id": item.get("call_id"), "content": text_of(item.get("output"), _TEXT)}
+        case str(kind) if kind.endswith(("_call", "_call_output")):  # of a tool that is not served
             skip_tool(kind)
-        case kind, _:
+            return None
+        case kind:
             raise RequestError(f"An input item of the type {shown(kind)} is not supported; send its text as a message.")
+
+
+def _reply(parts: list[Json]) -> Json:
+    """The items of one reply become one message again."""
+    text, thought = ("".join(part.get(key, "") for part in parts) for key in ("content", "thought"))
+    calls = [part["call"] for part in parts if "call" in part]
+    return {"role": "assistant", "content": text, "reasoning_content": thought, "tool_calls": calls}
 
 
 def served_tools(tools: list[Json]) -> list[Json]:

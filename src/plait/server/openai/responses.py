@@ -13,16 +13,15 @@ from plait.engine.message import Block
 from plait.protocol.errors import RequestError
 from plait.server.blocks import Blocks, function_tool
 from plait.server.errors import Fault
-from plait.server.http import Json
+from plait.server.http import Json, picked
 from plait.server.openai.fields import refuse_unsupported, sampling_params
 from plait.server.openai.items import chat_tool_choice, conversation, served_tools
 
 _STORED = ("previous_response_id", "conversation", "prompt", "background")
 _TEXTS = {"text": "output_text", "thought": "reasoning_text", "call": "function_call_arguments"}
-_ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p")
 
 
-class _Fields(msgspec.Struct, frozen=True):
+class ResponseFields(msgspec.Struct, frozen=True):
     input: str | list[Json]
     instructions: str | None = None
     tools: list[Json] = []
@@ -32,6 +31,7 @@ class _Fields(msgspec.Struct, frozen=True):
     reasoning: Json = {}
     include: list[str] = []
     metadata: dict[str, str] = {}
+    max_output_tokens: int | None = None
     stream: bool = False
 
 
@@ -40,15 +40,15 @@ class Responses(Blocks):
         if stored := next((name for name in _STORED if body.get(name)), None):
             raise RequestError(f"{stored} needs stored responses, which plait does not keep; send the whole input.")
         refuse_unsupported(body, {"top_logprobs": (0,), "n": (1,), "truncation": ("disabled",)})
-        fields = parse_options(_Fields, body)
+        fields = parse_options(ResponseFields, body)
         if "message.output_text.logprobs" in fields.include:
             raise RequestError("Responses have no log-probabilities here; use /v1/chat/completions.")
         self.stream, self._numbers, tools = fields.stream, count(), served_tools(fields.tools)
         wanted = fields.text.get("format")
         if isinstance(wanted, dict) and wanted.get("type") == "json_schema":
             wanted = {"type": "json_schema", "json_schema": wanted}
-        as_chat = {**body, "max_tokens": body.get("max_output_tokens"), "response_format": wanted}
-        keywords = {name: body.get(name) for name in ("priority", "cache_salt", "chat_template_kwargs")} | {
+        as_chat = {**body, "max_tokens": fields.max_output_tokens, "response_format": wanted}
+        keywords = picked(body, "priority", "cache_salt", "chat_template_kwargs") | {
             "rid": f"resp_{uuid.uuid4().hex}",
             "tools": [function_tool(tool, "parameters") for tool in tools],
             "tool_choice": chat_tool_choice(fields.tool_choice),
@@ -57,7 +57,7 @@ class Responses(Blocks):
         }
         messages = conversation(fields.instructions, fields.input)
         self.ask(intake, messages, sampling_params(intake, as_chat, default_limit=None), keywords)
-        self._head = {name: body.get(name) for name in _ECHOED} | {
+        self._head = picked(body, "instructions", "max_output_tokens", "temperature", "top_p") | {
             "id": self.reply.name,
             "object": "response",
             "created_at": int(time.time()),

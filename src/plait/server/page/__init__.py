@@ -5,7 +5,7 @@ from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 
-from fastapi import Response
+from starlette.responses import Response
 
 
 def chat_page(status: int = 200) -> Response:
