@@ -238,8 +238,9 @@ def test_two_checkpoints_in_one_folder_are_not_mixed(folder):
     assert_refused(folder, "is in both .*new.safetensors and old.safetensors")
 
 
-def test_an_index_may_not_name_files_outside_its_folder(sharded):
-    change_json(sharded / INDEX, weight_map={NORM: "../model.safetensors"})
+@pytest.mark.parametrize("name", ["../model.safetensors", "a\0b", "\ud800"], ids=ascii)
+def test_an_index_may_name_only_files_in_its_folder(sharded, name):
+    change_json(sharded / INDEX, weight_map={NORM: name})
     assert_refused(sharded, "outside its folder")
 
 

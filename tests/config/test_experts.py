@@ -51,7 +51,7 @@ def test_a_steps_cost_counts_the_experts_that_it_reads():
         ("longcat-lite", {"oe_ignore_tokens": [1]}, "'oe_ignore_tokens' .* skip ids"),
         ("longcat-lite", {"eos_token_id": None}, "'eos_token_id'"),
         ("longcat-lite", {"ngram_vocab_size_ratio": 1e9}, r"fewer than 2\*\*31 rows"),
-        ("longcat-lite", {"eos_token_id": 10**30}, "'eos_token_id' of the vocabulary"),
+        ("longcat-lite", {"eos_token_id": 300}, "'eos_token_id' of the vocabulary"),
         ("deepseek-v2", {"norm_topk_prob": True}, "'norm_topk_prob' .* no agreed meaning"),
         ("deepseek-v3", {"n_group": 5}, "keeps 2 of 5 groups"),
         ("deepseek-v3", {"topk_group": 4}, "keeps 4 of 3 groups"),

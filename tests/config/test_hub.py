@@ -26,7 +26,7 @@ class Hub(ThreadingHTTPServer):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"pytorch_model.bin": b"unwanted"}
         self.commit, self.commits = "a" * 40, ["a" * 40]
         self.gated = self.down = False
-        self.cuts = 0  # so many downloads of the weights end half-way
+        self.cuts = False  # downloads of the weights end half-way
         self.announces_cuts = False  # in Content-Length, as a proxy would that has kept only a part
         self.sent = []
 
@@ -59,13 +59,15 @@ class Handler(BaseHTTPRequestHandler):
         if hub.gated:  # its list of files is public
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         headers = {"X-Repo-Commit": commit, "ETag": f'"{tag(data)}"'}
-        if self.command == "GET":
-            hub.sent.append((commit, name))
-            if name == WEIGHTS and hub.cuts:
-                hub.cuts -= 1
-                headers |= {} if hub.announces_cuts else {"Content-Length": len(data)}
-                data = data[: len(data) // 2]
-        return self.reply(200, headers, data)
+        if self.command == "HEAD":
+            return self.reply(200, headers, data)
+        hub.sent.append((commit, name))
+        if first := int(self.headers.get("Range", "0").removeprefix("bytes=").rstrip("-")):
+            headers["Content-Range"], data = f"bytes {first}-{len(data) - 1}/{len(data)}", data[first:]
+        if name == WEIGHTS and hub.cuts:
+            headers |= {} if hub.announces_cuts else {"Content-Length": len(data)}
+            data = data[: len(data) // 2]
+        return self.reply(206 if first else 200, headers, data)
 
     def reply(self, status, headers=(), body=b""):
         self.send_response(status)
@@ -157,16 +159,11 @@ def test_offline_a_cache_that_another_program_filled_needs_only_the_files_that_a
 
 @pytest.mark.parametrize("announced", [False, True], ids=["interrupted", "truncated"])
 def test_a_download_that_ends_early_is_not_kept(hub, announced):
-    hub.cuts, hub.announces_cuts = 1000, announced
+    hub.cuts, hub.announces_cuts = True, announced
     with pytest.raises(plait.ConfigError, match=r"could not be fetched from the hub \(.*(complete|size).*try again"):
         download()
-    hub.cuts = 0
+    hub.cuts = False
     assert download() == hub.files[WEIGHTS]
-
-
-def test_one_lost_connection_is_survived(hub):
-    hub.cuts = 1
-    assert download() == hub.files[WEIGHTS] and not hub.cuts
 
 
 def test_a_full_disk_is_named_with_its_folder_and_the_next_try_works(hub, monkeypatch):

@@ -150,7 +150,7 @@ def test_sampling_defaults_come_from_the_generation_config_alone(describe):
         ({"hidden_size": 4}, "8 heads, which do not divide its width of 4"),
         ({"num_attention_heads": 0}, "'num_attention_heads' in .* cannot be 0"),
         ({"num_key_value_heads": 3}, "3 KV heads must divide"),
-        ({"num_hidden_layers": 10**9}, "'num_hidden_layers' in .* <= 4096"),
+        ({"num_hidden_layers": 10**9}, "'num_hidden_layers' in .* <= 512"),
         ({"vocab_size": 10**18}, "'vocab_size' in .* cannot be"),
         ({"eos_token_id": "</s>"}, "'eos_token_id' in .* cannot be '</s>'"),
         ({"layer_types": ["mamba"] * 4}, "has recurrent layers, unlike its family"),

@@ -193,7 +193,8 @@ class Checkpoint(Oracle):
         self.tokenizer.save_pretrained(folder)
 
 
-def _transformers_model(name, folder, by_four):
+def transformers_config(name, by_four=False):
+    """And its model's class."""
     family, changes = VARIANTS[name]
     shape = {**SHAPE, **changes}
     if by_four:
@@ -209,6 +210,11 @@ def _transformers_model(name, folder, by_four):
     else:
         kind = getattr(transformers, f"{family}ForCausalLM")
         config = kind.config_class(**shape)
+    return config, kind
+
+
+def _transformers_model(name, folder, by_four):
+    (config, kind), family = transformers_config(name, by_four), VARIANTS[name][0]
     if family == "Gemma2":
         config._attn_implementation = "eager"  # the only one that caps its scores
     model = unsettled(kind(config), family)

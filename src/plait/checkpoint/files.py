@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from plait.config.fields import read_fields
+from plait.config.fields import inner_path, read_fields
 from plait.config.source import ModelSource
 from plait.protocol.errors import ConfigError, shown
 
@@ -108,9 +108,8 @@ def _weight_files(source: ModelSource) -> list[Path]:
     if (folder / _SINGLE).exists():
         return [folder / _SINGLE]
     if (folder / _INDEX).exists():
-        names = sorted(set(read_fields(folder / _INDEX).read(dict[str, str], "weight_map").values()))
-        if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
-            raise ConfigError(f"{folder / _INDEX} names {shown(outside[0])}, outside its folder; repair the index.")
+        shards = set(read_fields(folder / _INDEX).read(dict[str, str], "weight_map").values())
+        names = [inner_path(name, folder / _INDEX) for name in sorted(shards)]
         source.fetch([glob.escape(name) for name in names])
         return [folder / name for name in names]
     source.fetch(["*.safetensors"])

@@ -3,16 +3,18 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
 import msgspec
 
-from plait.protocol.errors import ConfigError, checked
+from plait.protocol.errors import ConfigError, checked, shown
 
 _REQUIRED: Any = object()
 _LARGEST_SIZE = 1 << 28  # so that a tensor's size in bytes cannot overflow
-Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+# Bounded, so that nothing that is reckoned from them overflows.
+Positive = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
+Whole = Annotated[int, msgspec.Meta(ge=-_LARGEST_SIZE, le=_LARGEST_SIZE)]
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Fields:
 
     def ids(self, key: str) -> list[int]:
         """One token id, a list of them, or none."""
-        ids = self.read(int | list[int], key, default=[])
+        ids = self.read(Whole | list[Whole], key, default=[])
         return [ids] if isinstance(ids, int) else list(ids)
 
     def section(self, *keys: str) -> "Fields":
@@ -102,3 +104,11 @@ def read_fields(path: Path) -> Fields:
     if not isinstance(values := read_json(path, {}), dict):
         raise ConfigError(f"{path} must hold a JSON object; repair it or download it again.")
     return Fields(values, str(path))
+
+
+def inner_path(name: str, origin: Path) -> str:
+    """Of a file or folder that the file `origin` names."""
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not name.isprintable() or len(name) > 255:
+        raise ConfigError(f"{origin} names {shown(name)}, which is no path or is outside its folder; repair it.")
+    return name

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from plait.config.fields import Fields
+from plait.config.fields import Fields, Whole
 from plait.config.kinds import ATTENDING, FULL, SLIDING, Kind
 from plait.config.latent import LatentShape
 from plait.protocol.errors import ConfigError, shown
@@ -40,7 +40,7 @@ def layer_heads(text: Fields, kinds: tuple[Kind, ...], latent: LatentShape | Non
         return (None,) * len(kinds)
     if (layout := text.read(str, "attention_projection_layout", default="fused_qkv")) != "fused_qkv":
         raise ConfigError(f"'attention_projection_layout' in {text.origin} cannot be {shown(layout)}; only fused_qkv.")
-    counts = text.each(list[int], key, len(kinds)) if text.has(key := "num_attention_heads_per_layer") else None
+    counts = text.each(list[Whole], key, len(kinds)) if text.has(key := "num_attention_heads_per_layer") else None
     query = text.size(*_QUERY_KEYS, default=max(counts)) if counts else text.size(*_QUERY_KEYS)
     if latent:
         shapes = [Heads(query, 1, latent.plain_dim + latent.rotary_dim, latent.value_dim)] * len(kinds)

@@ -16,7 +16,7 @@ MLP: Kind = "mlp"  # and nothing else, as in the next
 MOE: Kind = "moe"
 ATTENDING = (FULL, SLIDING, CHUNKED)
 
-_MOST_LAYERS = 4096
+_MOST_LAYERS = 512
 _LISTS = ("layer_types", "layers_block_type")
 _SPARSE = ("deepseek_sparse_attention", "indexed_attention")
 _WORDS: dict[str, Kind] = {

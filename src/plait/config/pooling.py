@@ -1,11 +1,11 @@
 """How a text's hidden states become one vector, as the files of sentence-transformers say."""
 
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
 from plait.config.activation import Activation
-from plait.config.fields import Fields, read_fields, read_json
+from plait.config.fields import Fields, inner_path, read_fields, read_json
 from plait.protocol.errors import ConfigError, checked, shown
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "lasttoken"]
@@ -78,10 +78,8 @@ def read_pooling(folder: Path, usual: Mode) -> Pooling:
 
 
 def _settings(folder: Path, module: Module) -> Fields:
-    own = PurePosixPath(module.folder)
-    if own.is_absolute() or ".." in own.parts:
-        raise ConfigError(f"'path' in {folder / 'modules.json'} is {shown(module.folder)}, outside it; repair it.")
-    if not (settings := read_fields(folder / own / "config.json")).values:
+    settings = read_fields(folder / inner_path(module.folder, folder / "modules.json") / "config.json")
+    if not settings.values:
         raise ConfigError(f"{settings.origin}, which modules.json names, is missing; download the model again.")
     return settings
 

@@ -1,9 +1,10 @@
 """A checkpoint's multi-token prediction layers, which are a model of their own."""
 
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
+
+import msgspec
 
 from plait.config.fields import read_fields
 from plait.config.kinds import FULL, SLIDING
@@ -44,6 +45,7 @@ def _tensor_names(folder: Path) -> list[str]:
         return list(index)
     try:
         with (folder / "model.safetensors").open("rb") as file:
-            return list(json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER))))
-    except (OSError, ValueError, TypeError):  # it is missing, or is still being downloaded
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER))
+        return list(msgspec.json.decode(header, type=dict[str, msgspec.Raw]))
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):  # it is missing, or is still being downloaded
         return []

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from plait.config.fields import Fields
+from plait.config.fields import Fields, Whole
 from plait.config.formats import AT_LOAD, HEAD_AT_LOAD, Code, Format, has_kernels
 from plait.protocol.errors import ConfigError, shown, unknown_name
 
@@ -233,7 +233,7 @@ def _schemes(settings: Fields) -> Quantization:
 def _details(method: str, settings: Fields, weights: Fields) -> Quantization:
     bits, group = _FORMATS.get(method, (4 if settings.flag("load_in_4bit") else None, None))
     bits = weights.size("bits", "w_bit", "num_bits", default=8 if settings.flag("load_in_8bit") else bits or 0, most=32)
-    group = weights.read(int, "group_size", "q_group_size", default=group or 0)  # -1 is a whole row
+    group = weights.read(Whole, "group_size", "q_group_size", default=group or 0)  # -1 is a whole row
     block = weights.read(tuple[_Size, _Size], "weight_block_size", "block_structure", default=None)
     skipped = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules")
     experts = settings.read(str, "routed_experts_quant_method", "moe_quant_algo", default="").lower()

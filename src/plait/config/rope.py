@@ -50,6 +50,11 @@ def reserved_positions(text: Fields) -> int:
     return text.size("pad_token_id", default=1, least=0) + 1 if text.flag("positions_follow_padding") else 0
 
 
+def embedded_positions(text: Fields) -> int:
+    """Those that an encoder's table has a row for, whatever other keys say of its length."""
+    return text.size("max_position_embeddings") - reserved_positions(text)
+
+
 def longer_context_allowed() -> bool:
     return any(os.environ.get(name, "").lower() in ("1", "true") for name in _OPT_INS)
 
@@ -144,7 +149,7 @@ def latent_sharpening(text: Fields) -> float:
     applies = all(settings.flag(key, default=True) for key in ("apply_yarn_scaling", "apply_scale"))
     if method == "default" or not (applies and settings.has("factor")):
         return 1.0
-    return _magnitude(settings.read(float, "mscale_all_dim", default=0), settings.positive("factor")) ** 2
+    return _magnitude(settings.within("mscale_all_dim", 0, 1000, default=0), settings.positive("factor")) ** 2
 
 
 def rope_settings(*configs: Fields) -> Mapping[str, Any]:
@@ -249,7 +254,7 @@ def _magnitude(weight: float, factor: float) -> float:
 
 
 def _yarn_scale(settings: Fields, factor: float) -> float:
-    weight, all_dims = (settings.read(float, key, default=0) for key in ("mscale", "mscale_all_dim"))
+    weight, all_dims = (settings.within(key, 0, 1000, default=0) for key in ("mscale", "mscale_all_dim"))
     derived = (
         _magnitude(weight, factor) / _magnitude(all_dims, factor) if weight and all_dims else _magnitude(1, factor)
     )

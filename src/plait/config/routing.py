@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from plait.config.fields import Fields
+from plait.config.fields import Fields, Whole
 from plait.protocol.errors import ConfigError
 
 MOST_EXPERTS = 4096
@@ -75,12 +75,12 @@ def plain_routing(text: Fields, width_key: str = "moe_intermediate_size") -> Rou
 def expert_shape(text: Fields) -> Routing | None:
     """The sizes alone, of any model's experts."""
     own = Fields({**text.values, **text.section("ffn_config").values}, text.origin)
-    counts = own.read(int | list[int], *COUNT_KEYS, "moe_num_experts", default=0)
+    counts = own.read(Whole | list[Whole], *COUNT_KEYS, "moe_num_experts", default=0)
     if (experts := _first(counts)) < 2 or not own.flag("enable_moe_block", default=True):
         return None
 
     def size(*keys: str, default: int) -> int:
-        return max(_first(own.read(int | list[int], *keys, default=default)), 0)
+        return max(_first(own.read(Whole | list[Whole], *keys, default=default)), 0)
 
     widths = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size")
     width = size(*widths, default=0) or 1

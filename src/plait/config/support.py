@@ -6,15 +6,16 @@ from dataclasses import astuple, dataclass, replace
 
 from plait.config.activation import activation_of
 from plait.config.engine import EngineConfig
-from plait.config.heads import unread_layer_keys
+from plait.config.heads import Heads, unread_layer_keys
 from plait.config.installed import find_model_code
 from plait.config.kinds import CHUNKED, FULL, RECURRENT, SLIDING, sparse_list
-from plait.config.rope import derived_length, short_length, steady_length
+from plait.config.rope import derived_length, embedded_positions, short_length, steady_length
 from plait.config.spec import ModelSpec
 from plait.config.states import DeltaShape
 from plait.protocol.errors import ConfigError, Unsupported, shown
 from plait.protocol.limits import MOST_RANKS
 
+_MOST_EXPERTS_IN_ALL = 1 << 16  # each is listed by name before a model is known to fit
 _OTHER_ATTENTION = {
     **dict.fromkeys(("compress_ratios", "sparse_attention_config"), "sparse attention"),
     **dict.fromkeys(("index_topk", "index_n_heads", "index_head_dim"), "sparse attention"),
@@ -88,7 +89,12 @@ def _check_native(spec: ModelSpec) -> None:
         spec.fields.read(list[str], "layer_types")
     if not spec.causal and spec.task == "generate":
         raise ConfigError(f"A {spec.architecture} is an encoder, which cannot generate; give is_embedding.")
-    _ = activation_of(spec.fields), spec.ropes, spec.routing
+    _ = activation_of(spec.fields), spec.ropes
+    if spec.routing and spec.routing.experts * len(spec.kinds) > _MOST_EXPERTS_IN_ALL:
+        raise ConfigError(
+            f"{origin} has {len(spec.kinds)} layers of {spec.routing.experts} experts; "
+            f"use a model with {_MOST_EXPERTS_IN_ALL:,} in all at most."
+        )
 
 
 def _differences(spec: ModelSpec) -> list[tuple[object, str]]:
@@ -96,6 +102,7 @@ def _differences(spec: ModelSpec) -> list[tuple[object, str]]:
     family, text, latent, heads = spec.kin, spec.fields, spec.latent, set(filter(None, spec.layer_heads))
     kinds = set(spec.kinds) - {FULL, SLIDING, *([RECURRENT] if family.recurrent else [])}
     encoder, unread = "is_causal" in family.defaults, unread_layer_keys(text)
+    dim = spec.hidden_size // max(spec.heads, 1)
     return [
         (spec.causal == encoder, f"makes this {'a decoder' if encoder else 'an encoder'}"),
         (kinds, f"has {' and '.join(sorted(kinds))} layers"),
@@ -109,7 +116,8 @@ def _differences(spec: ModelSpec) -> list[tuple[object, str]]:
         (spec.sinks and "add_swa_attention_sink_bias" not in family.defaults, "has attention sinks"),
         (spec.assists and not family.assists, "is an assistant's"),
         (encoder and spec.sliding_window, "has a sliding window"),
-        (encoder and spec.context_length > derived_length(text), "has no embeddings for so many positions"),
+        (encoder and spec.context_length > embedded_positions(text), "has no embeddings for so many positions"),
+        (encoder and heads != {Heads(spec.heads, spec.heads, dim, dim)}, "has heads that do not fill its width"),
         (
             encoder and text.read(str, "position_embedding_type", default="absolute") != "absolute",
             "has relative positions",

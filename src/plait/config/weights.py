@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from plait.config.activation import activation_name
-from plait.config.fields import Fields
+from plait.config.fields import Fields, Whole
 from plait.config.heads import Heads
 from plait.config.kinds import FULL, MLP, MOE, RECURRENT
 from plait.config.memory import ITEM_BYTES
@@ -161,7 +161,7 @@ def _mlp_width(spec: ModelSpec, layer: int) -> int:
         return 0 if own.flag("no_op") else int(own.positive("ffn_mult", default=4) * width * 2 / 3)
     key = text.key(*_WIDTH_KEYS)
     if key and isinstance(text.values[key], list):
-        return int(text.each(list[int], key, len(spec.kinds))[layer])
+        return max(int(text.each(list[Whole], key, len(spec.kinds))[layer]), 0)
     doubled = spec.owners[layer] != layer and text.flag("use_double_wide_mlp")
     return text.size(*_WIDTH_KEYS, default=4 * width, least=0) * (1 + doubled)
 
