@@ -107,7 +107,7 @@ def test_an_encoder_gives_vectors(batch, tmp_path, architecture):
         ("prompts .", "not a regular file"),
         ("prompts missing/out", "No such file"),
         ("prompts out --ray-address nowhere", "not a Ray address"),
-        ("prompts out --dp-size 2 --device cuda:1", "Ray chooses"),
+        ("prompts out --dp-size 2 --device cuda:1", "Ray gives each"),
     ],
 )
 def test_a_wrong_flag_stops_the_job_and_fails_no_row(batch, tmp_path, monkeypatch, line, words):

@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -227,7 +228,7 @@ def test_ranks(launch, flag):
 
 @pytest.mark.parametrize("flag", ["--dp-size", "--data-parallel-size", "--dp", "-dp"])
 def test_only_several_replicas_need_ray(launch, monkeypatch, flag):
-    monkeypatch.setattr("plait.cluster.connect.find_spec", lambda _: None)
+    monkeypatch.setattr("plait.cluster.connect.version", lambda _: version("no-such-package"))
     assert launch(f"m {flag} 1") == {"model_path": "m"}
     status, error = launch(f"m {flag} 2")
     assert status == 1 and "plait[ray]" in error

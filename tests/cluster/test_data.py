@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+import tomllib
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -217,7 +218,9 @@ def test_a_job_shares_this_machine_as_the_server_does(tiny, monkeypatch):
     assert (started["num_cpus"], threads, config.device) == (6, "4", "cpu") and config.max_total_tokens
 
 
-def test_without_ray(batch, monkeypatch):
-    monkeypatch.setattr(connect, "find_spec", lambda _: None)
+def test_a_ray_whose_internals_may_differ_is_refused_as_by_the_extra(batch, monkeypatch):
+    extras = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert extras["optional-dependencies"]["ray"] == [f"ray[data,serve]=={connect.RAY_RELEASE}.*"]
+    monkeypatch.setattr(connect, "version", lambda _: "2.610.0")
     status, said = batch("in", "out", "--ray-address", "auto")
-    assert status == 1 and "plait[ray]" in said
+    assert status == 1 and "and 2.610.0 is installed" in said and "plait[ray]" in said

@@ -57,8 +57,8 @@ class Cluster(Caller):
     def await_running(self, count):
         eventually(lambda: sum(self.each("num_running_reqs").values()) == count)
 
-    def process(self, replica):
-        details = serve.context._get_global_client().get_serve_details()["applications"]["default"]["deployments"]
+    def process(self, replica, application="default"):
+        details = serve.context._get_global_client().get_serve_details()["applications"][application]["deployments"]
         [pid] = [own["pid"] for own in details["replica"]["replicas"] if own["replica_id"] == replica]
         return psutil.Process(pid)
 
@@ -178,8 +178,9 @@ def test_the_kuberay_example_fits_rays_schema_and_builds():
 
 def test_args_may_be_text_as_serve_run_gives_them():
     args = {"model": "7", "tp-size": "2", "data_parallel_size": "3", "enforce-eager": "true", "enable-metrics": "true"}
-    replica = replica_deployment(build(args))
-    assert replica.init_args[0] == EngineConfig(model_path="7", tp_size=2, disable_cuda_graph=True, device="cuda")
+    replica = replica_deployment(build(args | {"mem-fraction-static": ".5"}))
+    expected = {"model_path": "7", "tp_size": 2, "disable_cuda_graph": True, "mem_fraction_static": 0.5}
+    assert replica.init_args[0] == EngineConfig(**expected, device="cuda")
     assert (replica.num_replicas, replica.ray_actor_options["num_gpus"]) == (3, 2)
 
 
@@ -381,13 +382,14 @@ class TestCluster:
         assert len({replica_of(cluster, f"after the {victim}, {n}") for n in range(2)} - {dead}) == 2
         eventually(lambda: all(map(has_ended, processes)))
 
-    def test_load_adds_a_replica_which_takes_what_a_full_one_refuses(self, cluster, tiny):
+    def test_replicas_come_with_load_take_what_a_full_one_refuses_and_go_when_their_streams_end(self, cluster, tiny):
         def states():
             time.sleep(0.2)
             deployments = serve.status().applications["small"].deployments
             return deployments["replica"].replica_states if deployments else {}
 
         args = {"model": str(tiny().folder), "device": "cpu", "max-running-requests": 2, "max-queued-requests": 1}
+        args |= {"drain-timeout": PATIENCE}
         scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 0.5, "metrics_interval_s": 0.2}
         scaling |= {"look_back_period_s": 0.5, "upscale_delay_s": 0, "downscale_delay_s": 10 * PATIENCE}
         replica = {"name": "replica", "autoscaling_config": scaling, "ray_actor_options": {"num_cpus": 0}}
@@ -414,3 +416,17 @@ class TestCluster:
         with ExitStack() as stack:
             first, second, third = [stack.enter_context(endless(small, "hot"))[0] for _ in range(3)]
             assert first == second != third
+        small.await_running(0)
+        with endless(small, "left") as (one, left), endless(small, "right") as (two, right):
+            streams, processes = {one: left, two: right}, {own: small.process(own, "small") for own in (one, two)}
+            scaling["max_replicas"] = 1
+            serve.context._get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
+            eventually(lambda: states() == {"RUNNING": 1, "STOPPING": 1})
+            [staying] = eventually(lambda: len(answering := small.each("num_running_reqs")) == 1 and answering)
+            [leaving] = streams.keys() - {staying}
+            assert {replica_of(small, text) for text in ("left", "right")} == {staying}
+            assert all("error" not in json.loads(next(streams[leaving])[6:]) for _ in range(50))
+            gone = family(processes[leaving].pid)
+            assert any("plait.engine.child" in process.cmdline() for process in gone)
+        eventually(lambda: states() == {"RUNNING": 1} and all(map(has_ended, gone)))
+        assert replica_of(small, "left") == staying

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import sys
 import time
 from collections import Counter
 from contextlib import aclosing
@@ -10,16 +9,12 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
+import uvloop
 
 from plait.bench.client import Client, Completion, Failure, Target, TimedOut
 from plait.bench.workloads import Workload, sized
 
 PERCENTILES = (50, 90, 99)
-
-if sys.platform == "win32":
-    from asyncio import run
-else:
-    from uvloop import run
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ def measure_load(
             model = target.model or await client.first_model()
             return await _Load(client, model, workload, target.vocabulary).measure(concurrency, rate)
 
-    return run(measure())
+    return uvloop.run(measure())
 
 
 def warm_up(target: Target) -> Target:

@@ -10,11 +10,9 @@ from plait.batch.job import Answer, run_job
 from plait.batch.rows import Source
 from plait.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, SERVE_GROUPS, require_model, with_flags
 from plait.cli.terminal import print_text
-from plait.cli.text import System
+from plait.cli.text import Raw, System, check_prompting
 from plait.config.engine import EngineConfig
 from plait.config.flags import as_flag
-from plait.protocol.errors import RequestError
-from plait.protocol.params import SamplingParams
 
 _REQUEST_FLAGS = {
     name: SERVE_GROUPS["requests"][name]
@@ -42,7 +40,7 @@ def batch(
         str | None, typer.Option(help="What becomes custom_id. Default: custom_id, id, or the row's number.")
     ] = None,
     system: System = None,
-    raw: Annotated[bool, typer.Option("--raw", "--no-chat-template", help="Do not apply the chat template.")] = False,
+    raw: Raw = False,
     ray_address: Annotated[str | None, typer.Option(help="Run on the Ray cluster at HOST:PORT, or auto.")] = None,
     dp_size: Annotated[
         int | None,
@@ -52,9 +50,7 @@ def batch(
     ] = None,
 ) -> None:
     """Answer every row of a file."""
-    SamplingParams.parse(sampling)
-    if raw and system is not None:
-        raise RequestError("A system message needs the chat template; leave out --system or --raw.")
+    check_prompting(sampling, system, raw)
     config = EngineConfig.parse({**require_model(engine), **requests}, as_flag)
     given = {"max_tokens": sampling.pop("max_new_tokens"), **sampling, "system": system, "raw": raw or None}
     style = {name: value for name, value in given.items() if value is not None}
@@ -70,7 +66,8 @@ def _answerer(config: EngineConfig, ray_address: str | None, dp_size: int | None
 
         return partial(answer_here, config)
     from plait.cluster.connect import require_ray
-    from plait.cluster.data import answer_on_ray
 
     require_ray()
+    from plait.cluster.data import answer_on_ray
+
     return partial(answer_on_ray, ray_address, dp_size, config)

@@ -14,6 +14,7 @@ from plait.cli.launch_file import read_yaml
 from plait.cli.options import SERVE_GROUPS, one_model
 from plait.config.engine import json_option
 from plait.config.flags import NAMES, AlwaysOn, Choice, Ignored, Refused, Values, as_flag, option_of, treatment_of
+from plait.config.launch import from_text
 from plait.config.server import SECRETS
 from plait.protocol.errors import ConfigError
 
@@ -62,8 +63,9 @@ def read_launch(words: Sequence[str]) -> tuple[dict[str, Any], str | None]:
         earlier = [options.pop(other) for other in list(options) if _subject(other) == _subject(name)]
         if keys and not isinstance(treatment_of(name), Ignored):
             value = _with_key(json_option(name, earlier[0] or {}) if earlier else {}, keys, value)
-        value = _typed(name, value)
-        options[name.removeprefix("no_")] = not value if name.startswith("no_") and isinstance(value, bool) else value
+        if name.startswith("no_") and isinstance(value := from_text(_subject(name), value), bool):
+            value = not value
+        options[name.removeprefix("no_")] = value
     options.pop("config", None)
     return options, file
 
@@ -155,18 +157,6 @@ def _full_name(written: str) -> str:
             return only
         case several:
             raise UsageError(f"{as_flag(name)} is ambiguous: it could be {', '.join(map(as_flag, several))}")
-
-
-def _typed(name: str, value: Any) -> Any:
-    """Text that is not of the flag's type stays as it is, for the config to read or refuse."""
-    if not isinstance(value, str):
-        return value
-    if _values(name) == 0:
-        return {"true": True, "false": False}.get(value.lower(), value)
-    with suppress(ValueError):
-        if (kind := _KINDS.get(option_of(name))) in (int, float):
-            return kind(value)
-    return value
 
 
 def _with_key(outer: Mapping[str, Any], keys: list[str], value: Any) -> dict[str, Any]:

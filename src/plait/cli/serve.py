@@ -8,9 +8,7 @@ import typer
 from plait.cli.launch import read_launch
 from plait.cli.options import require_model
 from plait.cli.terminal import print_text
-from plait.config.engine import EngineConfig
-from plait.config.flags import as_flag
-from plait.config.logs import start_logging
+from plait.config.launch import launch_configs
 from plait.config.server import ServerConfig
 from plait.protocol.errors import ConfigError, size_text
 from plait.protocol.limits import Limits
@@ -20,7 +18,8 @@ def serve(context: typer.Context) -> None:
     """Serve a model over HTTP. It takes SGLang's flags and vLLM's."""
     options, file = read_launch(context.args)
     try:
-        config, settings = _configs(options)
+        require_model({"model_path": options.get("model_path", options.get("model"))})
+        config, settings = launch_configs(options)
     except ConfigError as error:
         raise ConfigError(f"In {file} or on the command line: {error}") if file else error from None
     if settings.dp_size == 1:
@@ -31,13 +30,6 @@ def serve(context: typer.Context) -> None:
         require_ray()
         from plait.cluster.local import serve as run
     run(config, settings, partial(_announce, settings))
-
-
-def _configs(options: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
-    settings = ServerConfig.take(options)
-    start_logging(settings.log_level)
-    require_model({"model_path": options.get("model_path", options.get("model"))})
-    return EngineConfig.parse(options, as_flag), settings
 
 
 def _announce(settings: ServerConfig, info: dict[str, Any], limits: Limits, url: str) -> None:

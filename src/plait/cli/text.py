@@ -14,6 +14,14 @@ from plait.protocol.errors import RequestError
 from plait.protocol.params import SamplingParams
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
+Raw = Annotated[bool, typer.Option("--raw", "--no-chat-template", help="Do not apply the chat template.")]
+
+
+def check_prompting(sampling: dict[str, Any], system: str | None, raw: bool) -> None:
+    """Before the model loads."""
+    SamplingParams.parse(sampling)
+    if raw and system is not None:
+        raise RequestError("A system message needs the chat template; leave out --system or --raw.")
 
 
 @with_flags(engine=ENGINE_FLAGS, sampling=SAMPLING_FLAGS)
@@ -22,12 +30,10 @@ def generate(
     sampling: dict[str, Any],
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
     system: System = None,
-    raw: Annotated[bool, typer.Option("--raw", "--no-chat-template", help="Do not apply the chat template.")] = False,
+    raw: Raw = False,
 ) -> None:
     """Answer one prompt."""
-    SamplingParams.parse(sampling)
-    if raw and system is not None:
-        raise RequestError("A system message needs the chat template; leave out --system or --raw.")
+    check_prompting(sampling, system, raw)
     if prompt == "-":
         prompt = "".join(input_lines())
     with plait.Engine(**require_model(engine), incremental_streaming_output=True) as model:

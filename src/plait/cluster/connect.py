@@ -1,8 +1,8 @@
 """The one place where plait starts Ray or joins it.
 
 Left alone, Ray asks the clouds' metadata services where it runs, even with usage reports off, and listens on every
-interface. It has no options for some of that, so a few of its internals are patched. Should a later Ray rename one,
-the patch fails, and Ray is not started.
+interface. It has no options for some of that, so a few of its internals are patched. Another release could probe from
+a new place unnoticed, and so is refused.
 """
 
 import logging
@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 from unittest.mock import patch
@@ -24,14 +24,21 @@ from urllib.parse import urlsplit
 from plait.protocol.errors import ConfigError, shown
 from plait.runner.children import start_module
 
+RAY_RELEASE = "2.61"  # as in pyproject.toml
 NO_TPUS = {"TPU": 0}  # Ray takes any /dev/vfio device for one, and asks Google's metadata service about it
 _REACH_SECONDS = 5  # Ray itself would try for minutes
 _SOCKET_PATH_BYTES = 103 if sys.platform == "darwin" else 107
 
 
 def require_ray() -> None:
-    if find_spec("ray") is None:
-        raise ConfigError("This needs Ray, which is not installed; install plait with its extra, as plait[ray].")
+    try:
+        found = version("ray")
+    except PackageNotFoundError:
+        found = "none"
+    if not found.startswith(f"{RAY_RELEASE}."):
+        raise ConfigError(
+            f"This needs Ray {RAY_RELEASE}, and {found} is installed; install plait with its extra, as plait[ray]."
+        )
 
 
 @contextmanager

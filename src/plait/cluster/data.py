@@ -8,15 +8,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import msgspec
+import pyarrow
+import ray
+from ray.data import ActorPoolStrategy, Dataset, Datasource, ReadTask, read_datasource
+from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data.block import BlockMetadata
 
 from plait.batch.rows import Row, Source
 from plait.batch.worker import Worker, start_engine
 from plait.cluster.connect import connect
-from plait.cluster.machine import share_machine
+from plait.cluster.machine import check_placement, share_machine
 from plait.config.engine import EngineConfig
 from plait.protocol.errors import ConfigError, EngineError, PlaitError, cause_of
 
@@ -36,8 +42,7 @@ def answer_on_ray(
     write: Callable[[bytes], None],
 ) -> None:
     """Answers the rows after the `skipped` first. With no address, Ray is started on this machine."""
-    if config.device.startswith("cuda:"):
-        raise ConfigError("Ray chooses each engine's GPUs; leave out --base-gpu-id, and the number in --device.")
+    check_placement(config)
     # Ray's workers start in another folder.
     paths = {name: os.path.abspath(path) for name in _PATHS if os.path.exists(path := getattr(config, name) or "")}
     config, source = msgspec.structs.replace(config, **paths), replace(source, path=source.path.absolute())
@@ -67,8 +72,6 @@ def _connected(address: str | None, config: EngineConfig, dp_size: int | None) -
 
 def _lines(config: EngineConfig, dp_size: int | None, source: Source, skipped: int, lost: str) -> Iterator[bytes]:
     """One attempt, on the nodes that live now. `lost` says what ended the one before."""
-    import ray
-
     nodes = [node for node in ray.nodes() if node["Alive"]]
     try:
         engines, cpus, gpus = divide_nodes([node["Resources"] for node in nodes], config, dp_size, or_fewer=bool(lost))
@@ -87,7 +90,7 @@ def _lines(config: EngineConfig, dp_size: int | None, source: Source, skipped: i
         batch_format="pyarrow",
         num_cpus=cpus,
         num_gpus=gpus,
-        compute=ray.data.ActorPoolStrategy(
+        compute=ActorPoolStrategy(
             size=engines,
             max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
             max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
@@ -114,8 +117,6 @@ class _Watch:
         self._ids, self._due = {node["NodeID"] for node in nodes}, 0.0
 
     def check(self) -> None:
-        import ray
-
         if time.monotonic() >= self._due:
             for node in ray.nodes():
                 if node["NodeID"] in self._ids and not node["Alive"]:
@@ -124,8 +125,6 @@ class _Watch:
 
     def fetch(self, block: Any) -> Any:
         """A finished block may have gone with its node."""
-        import ray
-
         while not ray.wait([block], timeout=_WATCH_SECONDS)[0]:
             self.check()
         return ray.get(block)
@@ -165,9 +164,7 @@ class BatchEngine:
         except PlaitError as error:
             self._worker = error
 
-    async def __call__(self, batch: Any) -> Any:
-        import pyarrow
-
+    async def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
         lines, failure = list[bytes](), None
         try:
             if isinstance(self._worker, PlaitError):
@@ -179,31 +176,28 @@ class BatchEngine:
         return pyarrow.table({"lines": [b"".join(lines).decode()], **ending})
 
 
-def _dataset(source: Source, skipped: int, rows: int, watch: _Watch) -> Any:
-    import pyarrow
-    from ray.data import DataContext, Datasource, ReadTask, read_datasource
-    from ray.data._internal.execution.execution_callback import ExecutionCallback
-    from ray.data.block import BlockMetadata
+class _Input(Datasource):  # type: ignore[misc]
+    supports_distributed_reads = False  # which keeps its one task on this node
 
-    def blocks() -> Iterator[Any]:
-        return (pyarrow.table({"rows": [json.dumps(chunk)]}) for chunk in _chunks(source, skipped, rows))
+    def __init__(self, chunks: Callable[[], Iterator[pyarrow.Table]]) -> None:
+        super().__init__()
+        self._chunks = chunks
 
-    class BatchInput(Datasource):  # type: ignore[misc]
-        supports_distributed_reads = False  # which keeps its one task on this node
+    def estimate_inmemory_data_size(self) -> None:
+        return None
 
-        def estimate_inmemory_data_size(self) -> None:
-            return None
+    def get_read_tasks(self, *arguments: Any, **keywords: Any) -> list[ReadTask]:
+        return [ReadTask(self._chunks, BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None))]
 
-        def get_read_tasks(self, *arguments: Any, **keywords: Any) -> list[Any]:
-            return [ReadTask(blocks, BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None))]
 
+def _dataset(source: Source, skipped: int, rows: int, watch: _Watch) -> Dataset:
     class Watching(ExecutionCallback):  # type: ignore[misc]
         def on_execution_step(self, executor: Any) -> None:
             watch.check()  # what it raises ends the dataset, and reaches its reader
 
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    dataset = read_datasource(BatchInput(), override_num_blocks=1, num_cpus=0)
-    context: DataContext = dataset.context
+    dataset = read_datasource(_Input(partial(_chunks, source, skipped, rows)), override_num_blocks=1, num_cpus=0)
+    context = dataset.context
     context.execution_options.preserve_order = True
     context.target_max_block_size = 1  # bytes; or Ray would join chunks
     context.execution_no_progress_timeout_s = -1  # a chunk may take hours, and each engine has a watchdog
@@ -212,13 +206,13 @@ def _dataset(source: Source, skipped: int, rows: int, watch: _Watch) -> Any:
     return dataset
 
 
-def _chunks(source: Source, skipped: int, rows: int) -> Iterator[list[Row]]:
+def _chunks(source: Source, skipped: int, rows: int) -> Iterator[pyarrow.Table]:
     chunk, characters = list[Row](), 0
     for row in islice(source, skipped, None):
         chunk.append(row)
         characters += len(row.body)
         if len(chunk) == rows or characters > _CHUNK_CHARACTERS:
-            yield chunk
+            yield pyarrow.table({"rows": [json.dumps(chunk)]})
             chunk, characters = [], 0
     if chunk:
-        yield chunk
+        yield pyarrow.table({"rows": [json.dumps(chunk)]})

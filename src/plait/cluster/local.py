@@ -11,9 +11,9 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from plait.cluster.machine import share_machine
+from plait.cluster.machine import check_placement, share_machine
 from plait.cluster.relay import Relay
-from plait.cluster.serve import check_placement, replicas
+from plait.cluster.serve import replicas
 from plait.config.engine import EngineConfig
 from plait.config.server import ServerConfig
 from plait.protocol.errors import ConfigError, EngineError

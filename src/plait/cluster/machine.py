@@ -8,6 +8,7 @@ from importlib.metadata import version
 from unittest.mock import patch
 
 import psutil
+import ray
 from msgspec.structs import replace
 
 from plait.cluster.connect import connect
@@ -21,6 +22,14 @@ _OBJECT_STORE_BYTES = 1 << 30  # only large bodies and a job's waiting rows pass
 _MOST_TOKENS = 1 << 22  # a tiny model has no use for its whole share
 
 
+def check_placement(config: EngineConfig) -> None:
+    if config.device.startswith("cuda:"):
+        raise ConfigError(
+            "Ray gives each engine its GPUs, so leave out base_gpu_id and the device's number; "
+            "choose among them with CUDA_VISIBLE_DEVICES."
+        )
+
+
 @contextmanager
 def share_machine(config: EngineConfig, count: int) -> Iterator[EngineConfig]:
     """Starts Ray with room for `count` engines, and gives the config of each."""
@@ -31,8 +40,6 @@ def share_machine(config: EngineConfig, count: int) -> Iterator[EngineConfig]:
         patch.dict(os.environ, _environment(count)),
         connect(num_cpus=count * config.tp_size, object_store_memory=_OBJECT_STORE_BYTES),
     ):
-        import ray
-
         yield _fitted(blueprint, count, ray.cluster_resources())
 
 

@@ -20,9 +20,9 @@ from plait.cluster.replica import Call, Whole, is_last
 from plait.config.server import ServerConfig
 from plait.protocol.errors import EngineError, PlaitError, RequestError
 from plait.server.app import TRANSLATIONS, log_request
-from plait.server.errors import Fault
+from plait.server.errors import CODE_HEADER, QUEUE_FULL, Fault
 from plait.server.exchange import until_hang_up
-from plait.server.http import encoded, json_response, parse_body, read_body
+from plait.server.http import json_response, parse_body, read_body
 from plait.server.operations import (
     ADMIN_ROUTES,
     FLUSH_ROUTES,
@@ -33,6 +33,7 @@ from plait.server.operations import (
 )
 
 _CACHED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate")
+_QUEUE_FULL = (CODE_HEADER.encode(), QUEUE_FULL.encode())  # any other 503 may come from a request that has run
 _NONE_READY = "No replica is ready; try again shortly."
 _LOST = "The replica that held this request has died; send it again."
 _ANSWER_SECONDS = 5  # half of what Prometheus gives a scrape
@@ -65,7 +66,7 @@ class Relay:
             while True:
                 response = self._stream.remote(call, ticket=ticket)
                 async for messages in response:
-                    if _is_queue_full(messages):
+                    if _QUEUE_FULL in messages[0].get("headers", ()):
                         refusal = messages
                         continue
                     for message in messages:
@@ -89,7 +90,7 @@ class Relay:
             if not begun:
                 raise EngineError(_LOST if ticket.replica else _NONE_READY) from None
             if not ticket.done:
-                await send({"type": "http.response.body", "body": _last_event(call.path, Fault(503, _LOST))})
+                await send({"type": "http.response.body", "body": Fault(503, _LOST).last_event(call.path)})
         except asyncio.CancelledError:
             if not ticket.done:
                 response.cancel()
@@ -137,11 +138,6 @@ class Relay:
         return Response(chosen.body, chosen.status, _headers(chosen))
 
 
-def _is_queue_full(messages: list[Message]) -> bool:
-    """Any other 503 may come from a request that has run."""
-    return messages[0].get("status") == 503 and b"queue is full" in messages[-1].get("body", b"")
-
-
 def _patience(call: Call) -> float:
     """Seconds for the replicas to answer in, which include those that the route itself may wait."""
     if call.path == "/health_generate":
@@ -173,13 +169,3 @@ def _merged_metrics(answers: list[Whole]) -> bytes:
             for sample in family.samples:
                 merged.add_sample(sample.name, sample.labels | {"replica": answer.replica}, sample.value)
     return generate_latest(cast(Collector, SimpleNamespace(collect=families.values)))
-
-
-def _last_event(path: str, fault: Fault) -> bytes:
-    """For a stream whose replica can no longer end it."""
-    if path == "/v1/messages":
-        return b"event: error\ndata: %s\n\n" % encoded(fault.as_anthropic())
-    if path == "/v1/responses":
-        event = {"type": "error", "code": "server_error", "message": fault.message, **fault.as_openai()}
-        return b"event: error\ndata: %s\n\n" % encoded(event)
-    return b"data: %s\n\ndata: [DONE]\n\n" % encoded(fault.as_openai())

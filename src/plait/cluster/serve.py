@@ -1,23 +1,22 @@
 """The Ray Serve application, whose import path is `plait.cluster.serve:build`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-import msgspec
 from fastapi import Request, Response
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
-from plait.cluster.connect import keep_replica_on_loopback
+from plait.cluster.connect import keep_replica_on_loopback, require_ray
+from plait.cluster.machine import check_placement
 from plait.cluster.relay import Relay
 from plait.cluster.replica import Replica
 from plait.cluster.router import PrefixRouter
 from plait.config.engine import EngineConfig
-from plait.config.flags import option_of
+from plait.config.launch import launch_configs
 from plait.config.logs import start_logging
 from plait.config.server import ServerConfig
 from plait.protocol.errors import ConfigError
@@ -26,7 +25,6 @@ from plait.server.gate import Gate
 __all__ = ["build"]
 
 _UNLIMITED = 1 << 16  # requests at once: an engine has a queue of its own, which knows priorities and prefixes
-_TYPES = {field.name: field.type for config in (EngineConfig, ServerConfig) for field in fields(config)}
 _REFUSED = {
     **dict.fromkeys(("host", "port", "ssl_certfile", "ssl_keyfile"), "Serve has the port; set it in http_options"),
     **dict.fromkeys(("api_key", "api_keys"), "Ray logs and shows them; set PLAIT_API_KEY in its environment"),
@@ -36,12 +34,11 @@ _REFUSED = {
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the flags of `plait serve`. The deployments are named `ingress` and `replica`."""
+    require_ray()
     flags = {name.replace("-", "_"): value for name, value in args.items()}
     if name := next(filter(flags.__contains__, _REFUSED), None):
         raise ConfigError(f"{name} cannot be among the application's args, since {_REFUSED[name]}.")
-    flags = {name: _typed(name, value) for name, value in flags.items()}
-    settings = ServerConfig.take(flags)
-    config = EngineConfig.parse(flags)
+    config, settings = launch_configs(flags)
     ingress = serve.deployment(Ingress, name="ingress", ray_actor_options={"num_cpus": 0}, **_shared_options(settings))
     return ingress.bind(replicas(config, settings), settings)
 
@@ -65,14 +62,6 @@ def replicas(config: EngineConfig, settings: ServerConfig, **options: Any) -> se
     return deployment.bind(replace(config, device="cuda" if gpus else "cpu"), keyless)
 
 
-def check_placement(config: EngineConfig) -> None:
-    if config.device not in ("auto", "cpu", "cuda"):
-        raise ConfigError(
-            "Ray gives each replica its GPUs, so leave out base_gpu_id and the device's number; "
-            "choose among them with CUDA_VISIBLE_DEVICES."
-        )
-
-
 def _shared_options(settings: ServerConfig) -> dict[str, Any]:
     return {
         "max_ongoing_requests": _UNLIMITED,
@@ -80,15 +69,6 @@ def _shared_options(settings: ServerConfig) -> dict[str, Any]:
         "graceful_shutdown_wait_loop_s": 0.2,  # a failed replica holds its GPUs for at least this long
         "logging_config": {"enable_access_log": False},
     }
-
-
-def _typed(name: str, value: Any) -> Any:
-    """`serve run` gives every value as text."""
-    if not isinstance(value, str):
-        return value
-    with suppress(KeyError, msgspec.ValidationError):
-        return msgspec.convert(value, _TYPES[option_of(name)], strict=False)
-    return {"true": True, "false": False}.get(value.lower(), value)
 
 
 class Ingress:

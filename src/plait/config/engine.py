@@ -94,6 +94,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             unused, value = translated(name, given, label)
             if option == "log_level":
                 start_logging(level_named(value))
+            elif option == "dp_size":
+                if str(value) != "1":
+                    raise ConfigError(
+                        f"{label} {shown(value)} is not supported: an engine is one replica, and "
+                        "`plait serve --dp-size` runs several; give 1, or leave it out."
+                    )
             elif option in SERVER_OPTIONS and re.search("key|ssl", option):
                 raise ConfigError(f"{label} protects a port, and an Engine opens none; use `plait serve`.")
             elif unused or option in SERVER_OPTIONS:

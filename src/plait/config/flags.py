@@ -103,7 +103,6 @@ TREATMENTS: Mapping[str, Treatment] = {
         Ignored(values=0),
     ),
     **_each("pp_size nnodes", Refused(_ONE_MACHINE, ("1",))),
-    "dp_size": Refused("an engine is one replica, and `plait serve --dp-size` runs several", ("1",)),
     "node_rank": Refused(_ONE_MACHINE, ("0",)),
     "enable_lora": Refused(_NO_ADAPTERS, values=0),
     **_each("lora_paths lora_modules", Refused(_NO_ADAPTERS, values="+")),

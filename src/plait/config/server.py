@@ -48,8 +48,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
             if name in SECRETS:  # even if None: a key that went missing must not leave the server open
                 values[option] = _keys(flag, value) if name == "api_key" else _keys(flag, [value])[0]
             elif value is not None:
-                if option != "dp_size":  # whose treatment is an engine's refusal
-                    value = level_named(value) if option == "log_level" else translated(name, value, flag)[1]
+                value = level_named(value) if option == "log_level" else translated(name, value, flag)[1]
                 values[option] = checked(flag, value, types[option], ConfigError)
         if "api_keys" not in values and (variable := next(filter(os.environ.__contains__, _KEY_VARIABLES), None)):
             values["api_keys"] = _keys(variable, [os.environ[variable]])
@@ -62,19 +61,13 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
                 raise ConfigError(f"{as_flag(name)} is {shown(values[name])}, which is not a file; give a PEM file.")
         return cls(**values)
 
-    @classmethod
-    def take(cls, flags: dict[str, Any]) -> Self:
-        """Leaves those that are the engine's."""
-        own = [name for name in flags if option_of(name) in (*SERVER_OPTIONS, "dp_size")]
-        return cls.parse({name: flags.pop(name) for name in own})
-
     def redacted(self) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self)
         keys = {"api_key": fields.pop("api_keys"), "admin_api_key": self.admin_api_key}
         return fields | {name: "<redacted>" if key else None for name, key in keys.items()}
 
 
-SERVER_OPTIONS = {*ServerConfig.__struct_fields__, *_LISTS} - {"dp_size"}  # those that an `Engine` may ignore
+SERVER_OPTIONS = {*ServerConfig.__struct_fields__, *_LISTS}
 
 
 def _listed(option: str, value: Any) -> Any:
