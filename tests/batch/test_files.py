@@ -34,6 +34,8 @@ def read(path, data=None, **columns):
         ("in.jsonl", JSON_LINES),
         ("in.txt", "\r\n" + JSON_LINES.replace("\n", "\r\n \r\n\ufeff").rstrip("\ufeff\r\n ")),
         *[("in.csv", CSV.replace("#", sign)) for sign in (",", ";", "\t", "|", ", ")],
+        ("in.csv", "sep=;\r\n" + CSV.replace("#", ";").replace("other", '"two\nlines"')),
+        ("in.csv", ",,\n" + CSV.replace("#", ",").replace("1\n", "1,,\n")),
         ("IN.TSV", "\n" + CSV.replace("#", "\t").replace("prompt", "Prompt ").replace("1\n", "1\r\n\t\t\r\n\r\n")),
     ],
 )
@@ -113,8 +115,21 @@ def test_a_tsv_from_a_spreadsheet_warns_where_its_quotes_could_be_strays(tmp_pat
 
 
 def test_an_unquoted_separator_does_not_cut_a_prompt_silently(tmp_path):
-    first, bad, last = read(tmp_path / "in.csv", '\nprompt\n"a\nb"\nc, d\n e\n')
-    assert (first, last) == (("1", "a\nb"), ("3", " e")) and "Line 5 has 2 fields" in bad[1]
+    first, bad, end, last = read(tmp_path / "in.csv", '\nprompt\n"a\nb"\nc, d\nDear Ada,\n e\n')
+    assert (first, last) == (("1", "a\nb"), ("4", " e"))
+    assert "Line 5 has 2 fields" in bad[1] and "Line 6 has 2 fields" in end[1]
+
+
+def test_two_stray_quotes_in_a_csv_bring_a_warning(tmp_path, capsys):
+    assert len(read(tmp_path / "in.csv", 'id,prompt\n1,"open\n2,second\n3,size 5"\n4,last\n')) == 2
+    assert "Double quotes join lines 2 to 4" in capsys.readouterr().err
+
+
+def test_quotes_that_never_close_take_one_reading_of_the_file(tmp_path, monkeypatch):
+    reader, parsed = csv.reader, []
+    monkeypatch.setattr(csv, "reader", lambda lines, **form: reader((parsed.append(x) or x for x in lines), **form))
+    (path := tmp_path / "in.tsv").write_text("id\tprompt\n" + '5"\t"open\n' * 1000)
+    assert list(files.records(path, ["prompt"])) == [{"prompt": '"open'}] * 1000 and len(parsed) < 1010
 
 
 @pytest.mark.parametrize(
@@ -132,6 +147,7 @@ def test_an_unquoted_separator_does_not_cut_a_prompt_silently(tmp_path):
         ("in.csv", 'id\tprompt\n1\t"Hi" she said\n', r"line 2 \('\\t' expected"),
         ("in.tsv", 'id\tprompt\n1\t"open quote\n2\tsecond\n3\tsize 5"\n4\tlast\n', "lines 2 to 4 .* look like several"),
         ("in.csv", "prompt\n" + "x" * 10_001, "over the limit"),
+        ("in.csv", 'prompt\n"' + 'x","\n' * 3000, "from line 2 .*over the limit"),
         ("in.parquet", "prompt\nx\n", "cannot be read as Parquet"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

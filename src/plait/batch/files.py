@@ -3,13 +3,13 @@
 import csv
 import io
 import json
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
 from plait.text.encoding import encoding_of
@@ -18,6 +18,7 @@ MAX_LINE = 32 << 20  # characters, as many as the server takes bytes
 _TOO_LONG = f"is over the limit of {MAX_LINE:,} characters"
 _SEPARATORS = ",;\t|"
 _QUOTE_IT = "if a quote is part of the text, double it and put its field in double quotes"
+_ONE_A_LINE = "write each row whole, on one line, and put plain text in double quotes"
 _PARQUET_ROWS, _PARQUET_BUFFER = 256, 1 << 20
 
 Record = str | dict[str, Any] | RequestError  # a line not yet parsed, a table's row, or why one cannot be read
@@ -49,7 +50,7 @@ def parsed(record: Record) -> Any:
     except UnicodeError:
         raise RequestError("The line is not UTF-8 text; save the file again as UTF-8.") from None
     except ValueError as error:
-        raise RequestError(f"The line is not valid JSON ({error}); write each row whole, on one line.") from None
+        raise RequestError(f"The line is not valid JSON ({error}); {_ONE_A_LINE}.") from None
 
 
 def _text(path: Path, **options: Any) -> io.TextIOWrapper:
@@ -70,71 +71,96 @@ def _json_lines(path: Path) -> Iterator[Record]:
 
 def _csv(path: Path, columns: Sequence[str], warn: Warn) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
-    tsv = path.suffix.lower() == ".tsv"
-    signs = "\t" * tsv + _SEPARATORS  # among equals, the first is taken
     with closing(_whole_lines(path)) as lines:
-        blank, first = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
-        # The separator is the one that sets the wanted name apart. Sniffing would be misled by the prompts' commas.
-        headers = {sign: next(csv.reader([first], delimiter=sign, skipinitialspace=True)) for sign in signs}
-        sign = max(headers, key=lambda sign: (_key(columns[0]) in map(_key, headers[sign]), len(headers[sign])))
-        places, width = _places(path, headers[sign], columns), len(headers[sign])
-        if tsv and sign == "\t":
-            rows = _tsv_rows(path, lines, blank + 2, width, warn)
-        else:
-            rows = _csv_rows(path, chain([first], lines), blank + 1, sign, f"{sign} " in first)
-            next(rows, None)
-        for number, cells in rows:
-            if not any(map(str.strip, cells)):
-                continue
-            if len(cells) < width or any(cells[width:]):
+        table = _Table(path, lines, columns[0])
+        rows = (row for row in table.rows() if any(map(str.strip, row.cells)))
+        header = next(rows, _Row(0, [], [])).cells
+        places, width, warned = _places(path, header, columns), len(header), False
+        for row in rows:
+            if len(row.lines) > 1 and (doubt := table.doubt(row, width)) and not warned:
+                warn(doubt)
+                warned = True
+            # With one column, a comma at a line's end is more likely the prompt's own.
+            padded = 1 < width < len(row.cells) and not any(row.cells[width:])
+            if len(row.cells) != width and not padded:
                 yield RequestError(
-                    f"Line {number} has {len(cells)} fields, but the header has {width}; "
-                    f"put a field that holds {sign!r} or a line break in double quotes."
+                    f"Line {row.number} has {len(row.cells)} fields, but the header has {width}; "
+                    f"put a field that holds {table.sign!r} or a line break in double quotes."
                 )
             else:
-                yield {name: cells[place] or None for name, place in places.items()}
+                yield {name: row.cells[place] or None for name, place in places.items()}
 
 
-def _csv_rows(path: Path, lines: Iterator[str], first: int, sign: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of its first line."""
-    reader, number = csv.reader(lines, delimiter=sign, skipinitialspace=spaced, strict=True), first
-    try:
-        for cells in reader:
-            yield number, cells
-            number = first + reader.line_num
-    except csv.Error as error:  # past a stray quote, nobody can tell where the next row begins
-        cause = str(error).replace("\t", r"\t")
-        raise ConfigError(
-            f"{path} is not valid CSV from line {number} ({cause}); check that row's double quotes."
-        ) from None
+class _Row(NamedTuple):
+    number: int  # of its first line
+    cells: list[str]
+    lines: list[str]
 
 
-def _tsv_rows(path: Path, lines: Iterator[str], number: int, width: int, warn: Warn) -> Iterator[tuple[int, list[str]]]:
-    """Spreadsheets quote fields as in CSV, and other programs quote none. docs/batch.md has the rule."""
-    again, taken, warned = deque[str](), list[str](), False
+class _Table:
+    """Cuts the lines of a CSV or TSV file into rows. docs/batch.md has the rules."""
 
-    def take() -> str:
-        taken.append(again.popleft() if again else next(lines, ""))
-        return taken[-1]
+    def __init__(self, path: Path, lines: Iterator[str], column: str) -> None:
+        tsv = path.suffix.lower() == ".tsv"
+        number, first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (1, ""))
+        if named := re.fullmatch(rf"sep=([{_SEPARATORS}])\W*", first, re.IGNORECASE):  # Excel's convention
+            self.sign, number, first = named[1], number + 1, next(lines, "")
+        else:
+            self.sign = _separator(first, column, "\t" * tsv + _SEPARATORS)
+        self._path, self._number, self._lines = path, number, chain([first], lines)
+        self._may_be_unquoted = tsv and self.sign == "\t"  # spreadsheets quote as in CSV, and other programs do not
+        self._spaced = not self._may_be_unquoted and f"{self.sign} " in first
 
-    while line := take():
-        try:
-            cells = next(csv.reader(chain([line], iter(take, "")), delimiter="\t", strict=True))
-        except csv.Error:  # so its quotes are text
-            cells = line.rstrip("\r\n").split("\t")
-            again.extendleft(reversed(taken[1:]))
-            del taken[1:]
-        # Two stray quotes that join rows have tabs between them, unless there is only one column.
-        if len(taken) > 1 and (width == 1 or any("\t" in cell for cell in cells)):
-            joined = f"Double quotes join lines {number} to {number + len(taken) - 1} of {path} into one row"
-            if width > 1 and sum(own.lstrip("\t").count("\t") == width - 1 for own in taken) > 1:
-                raise ConfigError(f"{joined}, but they look like several. If they are one, use .csv; {_QUOTE_IT}.")
-            if not warned:
-                warn(f"{joined}, and may join later lines too. That is right for a spreadsheet's file; {_QUOTE_IT}.")
-                warned = True
-        yield number, cells
-        number += len(taken)
-        taken.clear()
+    def rows(self) -> Iterator[_Row]:
+        number, taken = self._number, list[str]()
+        while taken or (taken := list(islice(self._lines, 1))):
+            try:
+                row = next(csv.reader(self._on(taken), delimiter=self.sign, skipinitialspace=self._spaced, strict=True))
+                found = [_Row(number, row, taken)]
+            except csv.Error as error:
+                if not self._may_be_unquoted:  # past a stray quote, nobody can tell where the next row begins
+                    cause = str(error).replace("\t", r"\t")
+                    raise ConfigError(
+                        f"{self._path} is not valid CSV from line {number} ({cause}); check that row's double quotes."
+                    ) from None
+                plain = taken[:-1] or taken  # a later line that ended the attempt may begin a quoted row of its own
+                found = [_Row(number + n, line.rstrip("\r\n").split("\t"), [line]) for n, line in enumerate(plain)]
+            yield from found
+            used = sum(len(row.lines) for row in found)
+            number, taken = number + used, taken[used:]
+
+    def _on(self, taken: list[str]) -> Iterator[str]:
+        """The line that was taken, and then as many more as its row asks for, which are added to it."""
+        yield taken[0]
+        size = len(taken[0])
+        for line in self._lines:
+            taken.append(line)
+            if (size := size + len(line)) > MAX_LINE:
+                raise csv.Error(f"its row {_TOO_LONG}")
+            yield line
+
+    def doubt(self, row: _Row, width: int) -> str | None:
+        """Two stray quotes look like one field of several lines. But those lines then each have a row's separators."""
+
+        def look_like_rows(lines: Iterable[str]) -> bool:
+            return sum(line.count(self.sign) == width - 1 for line in lines) > 1
+
+        joined = f"Double quotes join lines {row.number} to {row.number + len(row.lines) - 1} of {self._path} into one"
+        if self._may_be_unquoted and width > 1 and look_like_rows(line.lstrip("\t") for line in row.lines):
+            raise ConfigError(f"{joined} row, but they look like several. If they are one, use .csv; {_QUOTE_IT}.")
+        if look_like_rows(row.lines):
+            return f"{joined} row, and may join later lines too. That is right for a spreadsheet's file; {_QUOTE_IT}."
+        return None
+
+
+def _separator(header: str, column: str, signs: str) -> str:
+    """The first that sets the wanted name apart. Sniffing would be misled by the prompts' commas."""
+
+    def fit(sign: str) -> tuple[bool, int]:
+        names = next(csv.reader([header], delimiter=sign, skipinitialspace=True))
+        return _key(column) in map(_key, names), len(names)
+
+    return max(signs, key=fit)
 
 
 def _whole_lines(path: Path) -> Generator[str, None, None]:
