@@ -190,6 +190,9 @@ def test_spellings(launch, line, changed):
         ("--drain-timeout -1", 1, "--drain-timeout"),
         ("--served-model-name ''", 1, "--served-model-name"),
         ("--allowed-origins [a]", 1, "not valid JSON"),
+        pytest.param("--allowed-origins " + "[" * 5000, 1, "not valid JSON", id="nested"),
+        pytest.param("--hf-overrides" + ".a" * 5000 + " 1", 1, "over 64 dots", id="dotted"),
+        ("--config.a 1", 1, "Unknown option 'config'"),
         ("--ssl-keyfile key.pem", 1, "give --ssl-certfile too"),
         ("--ssl-certfile absent.pem", 1, "not a file"),
         ("--config absent.yaml", 1, "Cannot read absent.yaml (No such file"),
@@ -249,6 +252,12 @@ def test_a_file(launch, encoding, newline):
     }
 
 
+def test_a_files_values_mean_what_they_would_on_the_line(launch):
+    file = "port: 010\nmodel: &name 0123\ntokenizer: *name\nrevision: 2024-05-01\nhf-overrides: {a: -1_000}"
+    expected = {"port": 10, "model_path": "0123", "tokenizer_path": "0123", "revision": "2024-05-01"}
+    assert launch("", file) == {**expected, "json_model_override_args": {"a": -1000}}
+
+
 def test_the_command_line_wins_under_any_spelling(launch):
     line = """m --context-length 5 --no-trust-remote-code --enable-prefix-caching --tp 1 --served-model-name n
         --speculative-config.prompt_lookup_max 4"""
@@ -277,11 +286,13 @@ def test_an_empty_file(launch, file):
         ("- port\n- 1", "does not map flags to values"),
         ("port: 1\n\thost: a", "not valid YAML at line 2"),
         ("port: 1\n---\nport: 2", "not valid YAML at line 2"),
-        ("revision: 2024-13-01", "quote it"),
+        ("port: !!float x", "take out its tag"),
+        ("port: &a [*a]", "an alias may repeat only one value"),
+        pytest.param("#" * 300_000, "over the limit of 256 KiB", id="long"),
         ("model: !!python/name:os.getcwd", "not valid YAML"),
         (b"# caf\xe9\nport: 1", "save it as UTF-8"),
         ("api-key:", "--api-key is empty"),
-        ("api-key: 0123", "put it in quotes"),
+        ("api-key: 123", "put it in quotes"),
         (f"api-key: *{SECRET}", "undefined alias"),
         (f"api-key: '{SECRET}", "not valid YAML"),
         (f"api-key:{SECRET}", "does not map"),

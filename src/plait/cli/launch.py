@@ -33,6 +33,7 @@ _SHORT = {
     "-O": "optimization_level",
 }
 _FLAG = re.compile(rf"(--\w[\w-]*|{'|'.join(_SHORT)})((?:\.[\w-]+)*)(=.*)?", re.DOTALL)  # name, JSON keys, value
+_MOST_KEYS = 64
 _EPILOG = (
     "Other flags of SGLang's and vLLM's are always on, ignored with a notice if they only tune speed, or refused with "
     "the reason. A flag may be cut to a unique prefix. docs/flags.md is the reference."
@@ -59,6 +60,8 @@ def read_launch(words: Sequence[str]) -> tuple[dict[str, Any], str | None]:
     file = dict(line).get("config")
     options: dict[str, Any] = {}
     for name, value in [*(_read_file(file) if file is not None else ()), *line]:
+        if name == "config":
+            continue
         name, *keys = name.split(".")
         earlier = [options.pop(other) for other in list(options) if _subject(other) == _subject(name)]
         if keys and not isinstance(treatment_of(name), Ignored):
@@ -66,7 +69,6 @@ def read_launch(words: Sequence[str]) -> tuple[dict[str, Any], str | None]:
         if name.startswith("no_") and isinstance(value := from_text(_subject(name), value), bool):
             value = not value
         options[name.removeprefix("no_")] = value
-    options.pop("config", None)
     return options, file
 
 
@@ -162,6 +164,8 @@ def _full_name(written: str) -> str:
 def _with_key(outer: Mapping[str, Any], keys: list[str], value: Any) -> dict[str, Any]:
     """vLLM's `--flag.key.key value`, whose value is JSON or else text."""
     key, *deeper = keys
+    if len(keys) > _MOST_KEYS:
+        raise ConfigError(f"A flag's name has over {_MOST_KEYS} dots; give its value as JSON.")
     if deeper:
         return {**outer, key: _with_key(inner if isinstance(inner := outer.get(key), dict) else {}, deeper, value)}
     with suppress(TypeError, ValueError, RecursionError):

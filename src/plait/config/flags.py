@@ -119,6 +119,7 @@ TREATMENTS: Mapping[str, Treatment] = {
     ),
 }
 NAMES = [name for name in TREATMENTS if "*" not in name]
+_PATTERNS = [name for name in TREATMENTS if "*" in name]
 
 _LENGTHS = ("context_length", "chunked_prefill_size", "max_total_tokens")
 _UNITS = {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}  # as vLLM reads them
@@ -129,7 +130,7 @@ def as_flag(name: str) -> str:
 
 
 def treatment_of(name: str) -> Treatment | None:
-    matching = (treatment for pattern, treatment in TREATMENTS.items() if fnmatchcase(name, pattern))
+    matching = (TREATMENTS[pattern] for pattern in _PATTERNS if fnmatchcase(name, pattern))
     return TREATMENTS.get(name) or next(matching, None)
 
 

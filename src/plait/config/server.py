@@ -76,7 +76,7 @@ def _listed(option: str, value: Any) -> Any:
         case "allowed_origins", [str(text)] if text.lstrip().startswith("["):
             try:
                 return msgspec.json.decode(text)
-            except (ValueError, msgspec.DecodeError):
+            except (ValueError, RecursionError, msgspec.DecodeError):
                 raise ConfigError("""--allowed-origins is not valid JSON; write '["https://a.example"]'.""") from None
     return items
 
