@@ -14,6 +14,7 @@ import asyncio
 import json
 import random
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -404,18 +405,21 @@ def write_model(config: Json, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 0, "transformers_version": "5.0.0"}))
 
 
-@contextmanager
-def model_flags(model: str) -> Iterator[list[str]]:
-    presets = {
+def presets() -> dict[str, Json]:
+    configs = {
         name: {"architectures": family.architectures[:1], **shape}
         for family in all_families().values()
         for name, shape in family.presets.items()
     }
-    presets["small-hybrid"] = presets["jet-nemotron-2b"] | SMALL_HYBRID
+    return configs | {"small-hybrid": configs["jet-nemotron-2b"] | SMALL_HYBRID}
+
+
+@contextmanager
+def model_flags(model: str) -> Iterator[list[str]]:
     with TemporaryDirectory() as folder:
-        if model in presets:
-            write_model(presets[model], Path(folder))
-        yield [folder, "--load-format=dummy"] if model in presets else [model]
+        if config := presets().get(model):
+            write_model(config, Path(folder))
+        yield [folder, "--load-format=dummy"] if config else [model]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -462,4 +466,5 @@ def lingers(process: psutil.Process) -> bool:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its server is stopped too
     sys.exit(main())

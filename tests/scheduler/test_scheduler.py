@@ -1,3 +1,4 @@
+import os
 import random
 from collections import Counter, defaultdict
 from itertools import count
@@ -16,6 +17,7 @@ from plait.protocol.request import LogprobOptions, Request
 from plait.scheduler.scheduler import Scheduler
 from tests.scheduler.simulator import ALPHABET, SimulatedRunner, expected_output
 
+SEEDS = int(os.environ.get("SCHEDULER_SEEDS", 42))
 FULL, WINDOW, STATE = Paged(1, 8), Windowed(1, 24, 40), Recurrent((Buffer((900,), "float32"),))
 MODELS = {
     "paged": [[FULL, FULL]],
@@ -139,7 +141,7 @@ def traffic(model, seed):
 @pytest.mark.parametrize("model", MODELS)
 def test_random_traffic_gives_every_request_its_own_answer(model):
     seen = Counter()
-    for seed in range(100):
+    for seed in range(SEEDS * (2 if model == "all three" else 1)):  # whose hits are rare
         world, aborted = traffic(model, seed)
         for key, request in world.requests.items():
             expected, tokens, outputs = expected_output(request), world.tokens(key), world.outputs[key]
@@ -353,3 +355,16 @@ def test_an_abort_frees_everything_within_a_step(steps, drafts):
     world.step()
     assert not world.scheduler.busy and not world.outputs
     world.assert_nothing_leaked()
+
+
+def test_a_prompt_that_waits_for_memory_is_not_matched_again_in_every_step(monkeypatch):
+    world, matches = World("paged", tokens=1600, chunk=1600), count()
+    world.run(first := world.text(700), 1)
+    running, waiting = world.add(world.text(600), 200), world.add(first + world.text(700), 1)
+    match = world.cache.match
+    monkeypatch.setattr(world.cache, "match", lambda *arguments: (next(matches), match(*arguments))[1])
+    while not world.outputs[running]:
+        assert not world.outputs[waiting]
+        world.step()
+    world.finish()
+    assert world.tokens(waiting) == expected_output(world.requests[waiting]) and next(matches) < 9

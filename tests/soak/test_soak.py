@@ -1,6 +1,6 @@
 """A few seconds of benchmarks/soak.py, which is also the long form."""
 
-from benchmarks import soak
+import soak
 
 
 def test_a_short_soak_on_a_hybrid_with_a_drafter(capsys):

@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from plait.engine.embeds import embeds_prompt, is_batch
 from plait.engine.intake import CallOptions, Intake, parse_options
 from plait.engine.quota import charge
-from plait.engine.reply import Reply, Update
-from plait.engine.results import Result, partial_result, whole_result
+from plait.engine.results import Call
 from plait.protocol.errors import RequestError, unknown_name, unwrapped
 from plait.protocol.params import ALIASES, SamplingParams
 from plait.text.chat import ChatOptions, Prompt
@@ -24,21 +22,6 @@ TRAINERS_CALLS = (
 
 def refuse_training(name: str) -> NoReturn:
     raise RequestError(f"{name} is not supported; to change weights or free memory, stop plait and start it again.")
-
-
-@dataclass(frozen=True)
-class Call:
-    replies: list[Reply]
-    single: bool  # it is answered by one result and not by a list
-
-    def results(self) -> Result | list[Result]:
-        return whole_result(self.replies[0]) if self.single else [whole_result(reply) for reply in self.replies]
-
-    def streamed(self, update: Update, incremental: bool) -> Result:
-        result = (
-            partial_result(update.reply, update.text, update.first_token) if incremental else whole_result(update.reply)
-        )
-        return result if self.single else {**result, "index": update.number}
 
 
 def generate_call(intake: Intake, text: Any, ids: Any, params: Any, keywords: Mapping[str, Any], stream: bool) -> Call:

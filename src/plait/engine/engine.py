@@ -9,12 +9,12 @@ from contextlib import aclosing, closing
 from typing import Any, Self
 
 from plait.config.engine import EngineConfig
-from plait.engine.calls import TRAINERS_CALLS, Call, chat_call, generate_call, refuse_training
+from plait.engine.calls import TRAINERS_CALLS, chat_call, generate_call, refuse_training
 from plait.engine.encoding import encode_call
 from plait.engine.frontend import Frontend
 from plait.engine.link import ThreadLink
 from plait.engine.reply import Reply, Update
-from plait.engine.results import FlushResult, Result
+from plait.engine.results import Call, FlushResult, Result
 from plait.engine.scoring import Scores, rerank_call, score_call
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None

@@ -3,6 +3,7 @@
 import json
 import uuid
 from dataclasses import dataclass, field
+from io import StringIO
 from typing import Any, Literal, NamedTuple
 
 from plait.text.dialects.frame import Frame
@@ -14,9 +15,14 @@ class Block:
     kind: Literal["thought", "text", "call"]
     number: int  # among the message's blocks
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
-    text: str = ""  # a call's arguments, in JSON
+    written: StringIO = field(default_factory=StringIO)
     name: str = ""  # of a call's function
     call_number: int = 0  # among the message's calls
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments in JSON."""
+        return self.written.getvalue()
 
     @property
     def arguments(self) -> dict[str, Any] | None:
@@ -89,7 +95,7 @@ class Message:
             return
         if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
             self._open(Block(kind, len(self.blocks)))
-        self.blocks[-1].text += text
+        self.blocks[-1].written.write(text)
         if self._pieces and self._pieces[-1].text:
             text = self._pieces.pop().text + text
         self._pieces.append(Piece(self.blocks[-1], text))

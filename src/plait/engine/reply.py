@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from io import StringIO
 from typing import NamedTuple
 
 from plait.engine.message import Message, Piece
@@ -25,7 +26,6 @@ class Reply:
     ) -> None:
         self.request, self.name = request, name
         self.token_namer = tokenizer if names_tokens else None  # for log-probabilities
-        self.text = ""
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
         self.offsets: list[int] = []  # where each token's text begins; kept only beside log-probabilities
@@ -39,12 +39,16 @@ class Reply:
         self.latency = self.waited = 0.0
         self.message = message  # which the text is also read into
         self._started = time.monotonic()
-        self._decoded = 0
+        self._text, self._decoded = StringIO(), 0  # adding to a string would copy all of it for each token
         params = request.params
         kept = message.markers if message and params.skip_special_tokens else frozenset()
         self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, params.skip_special_tokens, kept)
         self._unseen = [tokenizer.token_text(token) for token in kept] if tokenizer else []  # by all but the message
         self._stops = stops
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
 
     @property
     def reasoning_tokens(self) -> int:
@@ -81,7 +85,7 @@ class Reply:
             self.rounds = Rounds(rounds.count, rounds.proposed, rounds.accepted - max(sent - len(self.tokens) - 1, 0))
         for marker in self._unseen:
             text = text.replace(marker, "")
-        self.text += text
+        self._text.write(text)
         self.latency, self.waited = time.monotonic() - self._started, output.waited
         return text, message.take() if message else []
 

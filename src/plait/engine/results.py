@@ -1,9 +1,9 @@
 """Replies in the shape that SGLang's Engine and native routes give them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from plait.engine.reply import Reply
+from plait.engine.reply import Reply, Update
 from plait.protocol.request import Logprob
 
 Result = dict[str, Any]
@@ -17,11 +17,31 @@ class FlushResult:
         return self.success
 
 
-def whole_result(reply: Reply) -> Result:
-    return partial_result(reply, reply.text, 0)
+@dataclass(frozen=True)
+class Call:
+    """Of `generate` or `chat`."""
+
+    replies: list[Reply]
+    single: bool  # it is answered by one result and not by a list
+    _so_far: dict[tuple[int, str], list[Any]] = field(default_factory=dict)  # by a reply's number and a field's name
+
+    def results(self) -> Result | list[Result]:
+        results = [_result(reply, reply.text, 0) for reply in self.replies]
+        return results[0] if self.single else results
+
+    def streamed(self, update: Update, incremental: bool) -> Result:
+        """It must be given every update. Earlier log-probabilities are kept, since writing them again is slow."""
+        result = _result(update.reply, update.text, update.first_token)
+        if not incremental:
+            result |= {"text": update.reply.text, "output_ids": list(update.reply.tokens)}
+            for name, value in (meta := result["meta_info"]).items():
+                if name.endswith("_logprobs"):
+                    (earlier := self._so_far.setdefault((update.number, name), [])).extend(value)
+                    meta[name] = list(earlier)
+        return result if self.single else {**result, "index": update.number}
 
 
-def partial_result(reply: Reply, text: str, first_token: int) -> Result:
+def _result(reply: Reply, text: str, first_token: int) -> Result:
     meta: dict[str, Any] = {
         "id": reply.name,
         "finish_reason": _finish_reason(reply),

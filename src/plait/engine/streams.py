@@ -22,6 +22,7 @@ from plait.text.trial import Trials
 
 _WOKEN_AT_ONCE, _PAUSE_SECONDS = 32, 0.001  # so many streams take about as long to write
 _FEW_STREAMS, _SHORT_BACKLOG = 4, 64  # within both, writing every update takes a few milliseconds at most
+_NUMBER = re.compile(r"_\d+\Z")
 
 _Unfinished = dict[int, tuple[int, Reply]]  # by key, with each one's number in its call
 
@@ -30,7 +31,8 @@ class Streams:
     def __init__(self, client: Client, intake: Intake, queue_limit: int | None) -> None:
         self.meter, self.queue_limit = Meter(), queue_limit
         self._client, self._intake = client, intake
-        self._open: dict[int, _Unfinished] = {}
+        self._open = defaultdict[str | None, set[Reply]](set)  # of coroutines, by each name that `interrupt` takes
+        self._readers: set[asyncio.Event] = set()
         self._wakers = WeakValueDictionary[asyncio.AbstractEventLoop, _Waker]()
         self._trials: Trials | None = None
         self._preparing = threading.Lock()
@@ -72,16 +74,13 @@ class Streams:
 
     def interrupt(self, rid: str | None) -> None:
         """Ends the call of that name, or one of its samples, or else all. Their callers get what they have so far."""
-        named = re.compile(".*" if rid is None else re.escape(rid) + r"(_\d+){0,2}", re.DOTALL)
-        replies = [reply for unfinished in self._open.values() for _, reply in unfinished.values()]
-        replies = [reply for reply in replies if named.fullmatch(reply.name)]
-        for reply in replies:
+        for reply in (replies := self._open.get(rid, set())):
             reply.interrupted = True  # in case its grammar is still on trial
         self._client.interrupt([reply.request.key for reply in replies])
 
     def updates(self, replies: list[Reply]) -> Generator[Update, None, None]:
         queue = SimpleQueue[Output | Failed]()
-        with self._opened(replies) as unfinished, self._submitted(unfinished, queue.put):
+        with self._submitted(replies, queue.put) as unfinished:
             while unfinished:
                 yield from self._apply([queue.get()], unfinished)
 
@@ -99,9 +98,9 @@ class Streams:
                 waker.due.append(arrived)
             return waker
 
-        with self._opened(replies) as unfinished:
+        with self._opened(replies, arrived):
             await self.async_vet(replies)
-            with self._submitted(unfinished, sink):
+            with self._submitted(replies, sink) as unfinished:
                 yield []
                 while unfinished:
                     if not backlog:
@@ -110,7 +109,7 @@ class Streams:
                     else:
                         await asyncio.sleep(0)  # or one stream could hold the event loop
                     if backlog:
-                        behind = merged and (len(self._open) > _FEW_STREAMS or len(backlog) > _SHORT_BACKLOG)
+                        behind = merged and (len(self._readers) > _FEW_STREAMS or len(backlog) > _SHORT_BACKLOG)
                         yield self._apply([backlog.popleft() for _ in range(len(backlog) if behind else 1)], unfinished)
 
     async def finish(self, replies: list[Reply]) -> None:
@@ -126,22 +125,28 @@ class Streams:
                 yield trials.begin(grammar)
 
     @contextmanager
-    def _opened(self, replies: list[Reply]) -> Generator[_Unfinished, None, None]:
-        unfinished = {reply.request.key: (number, reply) for number, reply in enumerate(replies)}
-        self._open[id(unfinished)] = unfinished
+    def _opened(self, replies: list[Reply], reader: asyncio.Event) -> Generator[None, None, None]:
+        self._readers.add(reader)
+        for name, reply in _by_name(replies):
+            self._open[name].add(reply)
         try:
-            yield unfinished
+            yield
         finally:
-            del self._open[id(unfinished)]
+            self._readers.remove(reader)
+            for name, reply in _by_name(replies):
+                (named := self._open[name]).discard(reply)
+                if not named:
+                    self._open.pop(name, None)
 
     @contextmanager
-    def _submitted(self, unfinished: _Unfinished, sink: Sink) -> Generator[None, None, None]:
-        self.check_room(len(unfinished))
+    def _submitted(self, replies: list[Reply], sink: Sink) -> Generator[_Unfinished, None, None]:
+        self.check_room(len(replies))
+        unfinished = {reply.request.key: (number, reply) for number, reply in enumerate(replies)}
         try:
-            self._client.submit([reply.request for _, reply in unfinished.values()], sink)
-            if early := [key for key, (_, reply) in unfinished.items() if reply.interrupted]:
+            self._client.submit([reply.request for reply in replies], sink)
+            if early := [reply.request.key for reply in replies if reply.interrupted]:
                 self._client.interrupt(early)
-            yield
+            yield unfinished
         finally:
             self._client.abort(unfinished)
             for _, reply in unfinished.values():
@@ -166,6 +171,13 @@ class Streams:
         if failure and unfinished:
             raise EngineError(failure.message)
         return updates
+
+
+def _by_name(replies: list[Reply]) -> Iterator[tuple[str | None, Reply]]:
+    """A reply answers to its own name, its prompt's and its call's, and to None."""
+    for reply in replies:
+        prompt = _NUMBER.sub("", reply.name)
+        yield from ((name, reply) for name in {reply.name, prompt, _NUMBER.sub("", prompt), None})
 
 
 class _Waker:

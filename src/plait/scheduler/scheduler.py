@@ -1,9 +1,9 @@
 """Admission, the token budget and preemption."""
 
 import time
-from bisect import bisect, insort
+from bisect import bisect
 from collections import deque
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
 from plait.cache.manager import CacheManager, Match
@@ -12,7 +12,7 @@ from plait.protocol.limits import GRAPHED_DECODES, Limits
 from plait.protocol.request import FinishReason, Output, Request
 from plait.protocol.step import Join, Score, StepPlan, StepResult
 from plait.scheduler.depth import AdaptiveDepth
-from plait.scheduler.sequence import Run, Sequence
+from plait.scheduler.sequence import Queue, Run, Sequence
 
 _LONGEST_LAG = 2 * PAGE  # tokens that an idle stateful drafter may fall behind, to take them in one pass
 _LONGEST_BACKLOG = 4  # full steps of prompts; with more, throughput matters more than a steady stream
@@ -29,7 +29,7 @@ class Scheduler:
 
     def __init__(self, cache: CacheManager, limits: Limits, share_prefixes: bool = True) -> None:
         self.cache = cache
-        self.waiting: list[Sequence] = []
+        self.waiting = Queue()
         self.running: list[Run] = []
         self._limits = limits
         self._depths = AdaptiveDepth(limits.drafts.depth) if limits.drafts.adaptive else None
@@ -42,6 +42,7 @@ class Scheduler:
         self._chunked: list[Run] = []  # whose newest chunk is not yet confirmed
         self._budget = 0  # tokens that prompts may still bring to the step being planned
         self._ending = False  # whether any of the running has finished
+        self._refused: Sequence | None = None  # for lack of memory, which only a release or a chunk can change
 
     @property
     def busy(self) -> bool:
@@ -55,16 +56,15 @@ class Scheduler:
         sequence = self._sequences[request.key] = Sequence(request, next(self._arrivals), self._limits.drafts.depth > 0)
         sequence.cacheable &= self._share_prefixes
         if self.cache.pool.free_slabs < self.cache.pool.slabs // 2:  # a miss would evict what those behind it can use
-            uncached = 1 - self._match(sequence).length / len(sequence.tokens)
-            sequence.rank = (sequence.rank[0], sequence.rank[1] + _OVERTAKERS * uncached)
-        self._enqueue(sequence)
+            sequence.delay = _OVERTAKERS * (1 - self._match(sequence).length / len(sequence.tokens))
+        self.waiting.add(sequence)
 
     def abort(self, keys: list[int]) -> list[Sequence]:
         """Ends requests, and gives those that had not ended before. No step reports on them again."""
         ended = [sequence for key in keys if (sequence := self._sequences.pop(key, None))]
         for sequence in ended:
             sequence.finish = "abort"
-        self.waiting = [sequence for sequence in self.waiting if not sequence.finish]
+            self.waiting.discard(sequence)
         self._retire()
         return ended
 
@@ -169,8 +169,9 @@ class Scheduler:
     def _prompt_budget(self, decodes: int, prefilling: list[Run]) -> int:
         """Streams wait for each step, so it is short beside them. One prompt, however long, makes no backlog."""
         full, short = self._limits.step_tokens, self._limits.short_step_tokens
-        waiting = self.waiting[: len(self._free_rows)]
-        if (prefilling or waiting) and any(run.sequence.request.streamed for run in self._decoding):
+        admissible = self.waiting and self._free_rows
+        if (prefilling or admissible) and any(run.sequence.request.streamed for run in self._decoding):
+            waiting = islice(self.waiting, len(self._free_rows))
             lengths = [run.prefill - run.bound for run in prefilling] + [len(sequence.tokens) for sequence in waiting]
             if sum(min(length, full) for length in lengths) <= _LONGEST_BACKLOG * full:
                 return min(full - decodes, max(short - decodes, short // 2))
@@ -193,8 +194,9 @@ class Scheduler:
             run.unfollowed = (0 if plan.unfollowed else run.unfollowed) + min(tokens, 1 + plan.depth)
 
     def _admit(self, plan: StepPlan, runs: list[Run]) -> None:
-        while self.waiting and self._free_rows and self._budget > 0 and not self._solitary:
-            sequence = self.waiting[0]
+        while self._free_rows and self.waiting and self._budget > 0 and not self._solitary:
+            if (sequence := self.waiting.first) is self._refused:  # matching a long prompt takes longer than a step
+                return
             request, known = sequence.request, len(sequence.tokens)
             budget = self._limits.step_tokens - sum(plan.counts) if request.whole else self._budget
             if (request.whole and known > budget) or (sequence.solitary and self.running):
@@ -204,23 +206,30 @@ class Scheduler:
             match = self._match(sequence)
             if runs and runs[-1].will_share(sequence, match.length + _WORTH_A_STEP):
                 return
-            if self.running and not self.cache.has_room(match, known, budget, len(self.running)):
-                return
-            lease = self.cache.open(match, sequence.namespace, sequence.tokens, request)
-            run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length, sequence.limit - known)
-            if not self._add_chunk(plan, runs, run, budget):
-                self.cache.close(lease)
-                if self.running:
-                    return
+            if self._start(plan, runs, sequence, match, budget):
+                self.waiting.discard(sequence)
+            elif self.running:
+                self._refused = sequence
+            else:
                 assert not sequence.solitary, "a request was accepted that does not fit an empty arena"
                 self._start_afresh(sequence)
-                continue
-            if not sequence.preemptions:
-                sequence.cached_tokens, sequence.waited = match.length, time.monotonic() - sequence.arrived
-            self._free_rows.pop()
-            self.waiting.pop(0)
-            self.running.append(run)
-            plan.joins.append(Join(run.row, request, list(sequence.tokens)))
+
+    def _start(self, plan: StepPlan, runs: list[Run], sequence: Sequence, match: Match, budget: int) -> bool:
+        """Gives it a row and its first chunk, unless memory is short."""
+        known = len(sequence.tokens)
+        if self.running and not self.cache.has_room(match, known, budget, len(self.running)):
+            return False
+        lease = self.cache.open(match, sequence.namespace, sequence.tokens, sequence.request)
+        run = Run(sequence, self._free_rows[-1], lease, known, match.length, match.length, sequence.limit - known)
+        if not self._add_chunk(plan, runs, run, budget):
+            self.cache.close(lease)
+            return False
+        if not sequence.preemptions:
+            sequence.cached_tokens, sequence.waited = match.length, time.monotonic() - sequence.arrived
+        self._free_rows.pop()
+        self.running.append(run)
+        plan.joins.append(Join(run.row, sequence.request, list(sequence.tokens)))
+        return True
 
     def _match(self, sequence: Sequence) -> Match:
         return self.cache.match(sequence.namespace, sequence.tokens, sequence.hit_limit)
@@ -254,6 +263,7 @@ class Scheduler:
         for run in self._chunked:
             run.confirmed = run.bound
             self.cache.advance(run.lease, run.confirmed)
+            self._refused = None
         self._chunked = []
 
     def _record_rounds(self, plan: StepPlan, runs: list[Run], result: StepResult, seconds: float) -> list[list[int]]:
@@ -294,16 +304,13 @@ class Scheduler:
         run.sequence.preemptions += 1
         if not self.running:
             self._start_afresh(run.sequence)
-        self._enqueue(run.sequence)
+        self.waiting.add(run.sequence)
 
     def _start_afresh(self, sequence: Sequence) -> None:
         """A request that fits, but not even alone: its pages lie scattered over slabs that other groups need."""
         self.cache.flush()
         sequence.cacheable = False
         sequence.restarts += 1
-
-    def _enqueue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda waiting: waiting.rank)
 
     def _retire(self) -> None:
         """A finished run takes part in no further step, and is released once its last has returned."""
@@ -315,7 +322,7 @@ class Scheduler:
                 self._release(run)
 
     def _release(self, run: Run) -> None:
-        run.room = 0
+        run.room, self._refused = 0, None
         self.running.remove(run)
         self._free_rows.append(run.row)
         self.cache.close(run.lease)

@@ -1,6 +1,9 @@
-"""A request as the scheduler follows it."""
+"""A request as the scheduler follows it: from arrival to end, in the queue, and on the device."""
 
+import heapq
 import time
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -14,7 +17,7 @@ class Sequence:
 
     def __init__(self, request: Request, arrival: int, drafted: bool) -> None:
         self.request = request
-        self.rank: tuple[int, float] = (-request.priority, arrival)  # lower is served first
+        self.arrival, self.delay = arrival, 0.0  # as if it had come so many requests later
         self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.max_tokens
         self.finish: FinishReason | None = None
@@ -32,6 +35,11 @@ class Sequence:
         self.arrived, self.waited = time.monotonic(), 0.0
         self._reported = len(request.prompt)
         self.due = self._reported + 1 if request.incremental else self.limit  # the length at which to report next
+
+    @property
+    def rank(self) -> tuple[int, float, int]:
+        """Lower is served first. No two are equal."""
+        return -self.request.priority, self.arrival + self.delay, self.arrival
 
     @property
     def solitary(self) -> bool:
@@ -79,6 +87,37 @@ class Sequence:
         return output
 
 
+class Queue:
+    """The sequences that wait. However many they are, adding or removing one costs about the same."""
+
+    def __init__(self) -> None:
+        self._ranks = OrderedDict[Sequence, tuple[int, float, int]]()
+        self._heap: list[tuple[tuple[int, float, int], Sequence]] = []  # also of some that have left
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        """In the order in which they were added."""
+        return iter(self._ranks)
+
+    @property
+    def first(self) -> Sequence:
+        while self._heap[0][1] not in self._ranks:
+            heapq.heappop(self._heap)
+        return self._heap[0][1]
+
+    def add(self, sequence: Sequence) -> None:
+        rank = self._ranks[sequence] = sequence.rank
+        heapq.heappush(self._heap, (rank, sequence))
+
+    def discard(self, sequence: Sequence) -> None:
+        self._ranks.pop(sequence, None)
+        if len(self._heap) > 2 * len(self._ranks):  # or the prompts of those that have left would stay in memory
+            self._heap = [(rank, waiting) for waiting, rank in self._ranks.items()]
+            heapq.heapify(self._heap)
+
+
 @dataclass(slots=True, eq=False)
 class Run:
     """A sequence's stay on the device."""
@@ -87,9 +126,7 @@ class Run:
     row: int
     lease: Lease
     prefill: int  # tokens that were known when it was admitted
-    confirmed: (
-        int  # tokens that are sure to be computed: by chunks that are planned, and decodes that the host has seen
-    )
+    confirmed: int  # tokens that are sure to be computed: by planned chunks, and decodes that the host has seen
     bound: int  # the most that can be computed once all its steps have run
     room: int  # the most tokens that it can have a use for after those steps
     lag: int = 0  # of the confirmed tokens, those that a stateful drafter has not computed
