@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import plait
+from plait.config.blueprint import draw_up
+from plait.config.engine import EngineConfig
 from tests.support.checkpoints import HYBRIDS, MIXTURES, RECURRENT, VARIANTS, greedy, random_ids
-from tests.support.cores import OpenEngine, assert_replayed, meta, spec_of
+from tests.support.cores import OpenEngine, assert_replayed, meta
+from tests.support.drafters import CHAIN, drafted_by
 from tests.support.kernels import GPU, tuned
 from tests.support.ranks import split_engine
 
@@ -34,11 +37,15 @@ def test_fused_projections_and_norms_that_span_heads_on_more_ranks_than_kv_heads
         checkpoint.assert_greedy(prompt, engine.generate(prompt, greedy(8), return_logprob=True))
 
 
-def test_longrope_takes_its_long_factors_only_where_a_longer_context_is_asked_for(tiny):
+def test_longrope_takes_its_long_factors_only_where_a_longer_context_is_asked_for(tiny, caplog):
     checkpoint, prompt = tiny("phi3-longrope"), random_ids(1030)
-    assert spec_of(checkpoint.folder).context_length == 1024
-    engine = OpenEngine(checkpoint.folder, context_length=2048, chunked_prefill_size=500)
-    checkpoint.assert_greedy(prompt, engine.generate(prompt, greedy(8), return_logprob=True))
+    assert draw_up(EngineConfig(model_path=str(checkpoint.folder))).target.spec.context_length == 1024
+    assert "For up to 4096, give context_length" in caplog.text
+    engine = OpenEngine(
+        checkpoint.folder, context_length=2048, chunked_prefill_size=500, **drafted_by(checkpoint.folder, CHAIN)
+    )
+    checkpoint.assert_greedy(prompt, result := engine.generate(prompt, greedy(8), return_logprob=True))
+    assert result["meta_info"]["spec_accept_length"] > 2
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed", *HYBRIDS, *MIXTURES])

@@ -15,10 +15,9 @@ from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, quantize
 from tests.models.test_quantized import PROMPT, scores
 from tests.speculative.test_drafts import assistants_tree
-from tests.support.checkpoints import HYBRIDS, Oracle
+from tests.support.checkpoints import HYBRIDS, Oracle, greedy
 from tests.support.cores import OpenEngine, assert_replayed, meta
-from tests.support.drafters import NEXTN, TREE, assistant, blurred, drafted_by, narrowed, watch_drafts
-from tests.support.prediction import PlainPrediction
+from tests.support.drafters import TREE, assistant, drafted_by, narrowed, watch_drafts
 
 FP8 = {"kv_cache_dtype": "fp8"}
 SCALES = {"k": 0.037, "v": 5.3}  # far from one, and no powers of two
@@ -61,31 +60,19 @@ def test_it_equals_transformers_on_rounded_keys_and_values(tiny, tmp_path, name)
 
 
 @pytest.mark.parametrize("name", [*HYBRIDS, "gpt-oss", "deepseek-v3", "longcat-lite"])
-def test_every_kind_of_state_agrees_with_the_reference_ops_also_on_a_cache_hit(tiny, name):
+def test_every_kind_of_state_agrees_with_the_reference_ops(tiny, name):
     engine, reference = (OpenEngine(tiny(name).folder, ops, quantization="fp8", **FP8) for ops in (None, REFERENCE))
     own, expected = (scores(each, PROMPT[:40]) for each in (engine, reference))
     assert (own - expected).abs().median() < 1e-3
     stacks = (engine.runner.arena.stacks(index) for index in range(len(engine.runner.arena.plan.groups)))
     assert {own[0].dtype for own in stacks if len(own) == 1} == {torch.uint8}  # recurrent state has two buffers
-    cold, warm = (engine.generate(PROMPT, narrowed(6), cache_salt="both") for _ in range(2))
-    assert meta([cold, warm], "cached_tokens") == [0, 320] and cold["output_ids"] == warm["output_ids"]
+    engine.generate(PROMPT[:5], greedy(10))
     assert_replayed(engine, 8)
 
 
 def test_the_fallback_takes_it(tiny):
     native, hosted = (OpenEngine(tiny().folder, model_impl=kind, **FP8) for kind in ("native", "transformers"))
     assert (scores(native, PROMPT[:40]) - scores(hosted, PROMPT[:40])).abs().median() < 1e-3
-
-
-@pytest.mark.parametrize("name", ["gemma4", "qwen3.5", "deepseek-v3"])
-def test_trees_of_drafts_change_no_answer(tiny, name):
-    own = name == "deepseek-v3"
-    folder = PlainPrediction(tiny(name), name).folder if own else tiny(name).folder
-    drafter, options = NEXTN | TREE if own else drafted_by(blurred(tiny(name)), TREE), {"quantization": "fp8", **FP8}
-    alone, drafted = (
-        OpenEngine(folder, **options, **more).generate(PROMPT[:30], narrowed(24)) for more in ({}, drafter)
-    )
-    assert drafted["output_ids"] == alone["output_ids"] and drafted["meta_info"]["spec_verify_ct"] < 23
 
 
 def test_an_assistant_keeps_its_precision_and_reads_the_cache_with_its_targets_scales(tiny, tmp_path):

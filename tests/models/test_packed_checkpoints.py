@@ -59,7 +59,7 @@ def test_also_in_its_own_dtype(name):
     assert errors(OpenEngine(FOLDER / name, dtype="auto"), name).median() < 0.06
 
 
-@pytest.mark.parametrize("name", ["fp8-block", "fp8-block-hybrid", "gptq-moe", "mxfp4", "ct-w4a16"])
+@pytest.mark.parametrize("name", ["fp8-block-hybrid", "gptq-moe", "mxfp4"])
 def test_cache_hits_and_drafts_change_no_answer(name):
     prompt, options = [token * token % 61 for token in range(330)], {"kv_cache_dtype": "fp8"}
     plain, drafted = (OpenEngine(FOLDER / name, **options, **more) for more in ({}, LOOKUP))

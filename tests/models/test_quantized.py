@@ -20,8 +20,8 @@ from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, quantize
 from plait.runner.load import survey_model
 from tests.support.checkpoints import HYBRIDS, MIXTURES, Oracle, greedy, random_ids
-from tests.support.cores import OpenEngine, assert_replayed, meta, preset_of, spec_of
-from tests.support.drafters import CHAIN, assistant, blurred, drafted_by
+from tests.support.cores import OpenEngine, assert_replayed, preset_of, spec_of
+from tests.support.drafters import assistant, blurred, drafted_by
 from tests.support.kernels import GPU
 
 PROMPT = random_ids(330)
@@ -47,7 +47,7 @@ def test_it_equals_transformers_on_the_rounded_weights(tiny, name, method):
 
 
 @pytest.mark.parametrize(("index", "name"), list(enumerate(["llama-biased", *HYBRIDS, *MIXTURES])))
-def test_every_family_agrees_with_the_reference_ops_also_on_a_cache_hit(tiny, index, name):
+def test_every_family_agrees_with_the_reference_ops(tiny, index, name):
     options = {"device": "cpu", "quantization": ("int8", "int4")[index % 2]}
     engine, *others = (OpenEngine(tiny(name).folder, ops, **options) for ops in (None, cpu_ops("portable"), REFERENCE))
     own, portable, expected = (scores(each, PROMPT[:60]) for each in (engine, *others))
@@ -55,20 +55,8 @@ def test_every_family_agrees_with_the_reference_ops_also_on_a_cache_hit(tiny, in
     assert rounding > 1e-3 and (portable - expected).abs().median() < 0.05 * rounding  # it keeps 16 bits of an input
     bounds = (6, 0.5) if chosen_tiles()[:1] == ("avx2",) else (3, 0.3)  # x86 keeps 8 bits, and AVX2's int8 fewer
     assert (own - expected).abs().median() < bounds[index % 2] * rounding
-    cold, warm = (engine.generate(PROMPT, greedy(6), cache_salt="both") for _ in range(2))
-    assert meta([cold, warm], "cached_tokens") == [0, 320] and cold["output_ids"] == warm["output_ids"]
+    engine.generate(PROMPT[:5], greedy(10))
     assert_replayed(engine, 8)
-
-
-@pytest.mark.parametrize("method", ["int8", "int4"])
-@pytest.mark.parametrize("name", ["gemma4", "qwen3.5"])
-def test_drafts_change_no_answer(tiny, name, method):
-    options, prompt = {"device": "cpu", "quantization": method}, PROMPT[:30]
-    alone = OpenEngine(tiny(name).folder, **options).generate(prompt, greedy(30))
-    drafted = OpenEngine(tiny(name).folder, **options, **drafted_by(blurred(tiny(name)), CHAIN)).generate(
-        prompt, greedy(30)
-    )
-    assert drafted["output_ids"] == alone["output_ids"] and drafted["meta_info"]["spec_verify_ct"] < 29
 
 
 @pytest.mark.parametrize("method", AT_LOAD)

@@ -9,14 +9,15 @@ from pathlib import Path
 import msgspec
 
 from plait.config.describe import describe
-from plait.config.drafter import Speculation, fitted, prediction_layer, read_wishes, settle
+from plait.config.drafter import Speculation, Wishes, fitted, prediction_layer, read_wishes, settle
 from plait.config.engine import EngineConfig
 from plait.config.memory import MemoryPlan, plan_memory
-from plait.config.rope import derived_length
 from plait.config.source import ModelSource, find_model
 from plait.config.spec import ModelSpec
 from plait.config.support import check_split, choose_implementation, divides
 from plait.protocol.errors import ConfigError
+
+_LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -85,43 +86,53 @@ def draw_up(config: EngineConfig, found: Sequence[ModelSource] = ()) -> Blueprin
         check_split(target.ranks, spec)
         return Blueprint(config, (target,), settle(wishes, spec, None) if wishes else None)
     with _about_the_drafter():
-        part = target
         if wishes.path is not None:
             source = found[1] if found else find_model(wishes.path, wishes.revision, config.download_dir)
-        if wishes.named != "NEXTN" or not source.folder.samefile(target.source.folder):
-            own = EngineConfig(model_path=source.name, dtype=spec.dtype, trust_remote_code=config.trust_remote_code)
-            part = _part(source, own)
-        drafter = part.spec
-        if part is not target and not part.fallback:  # under LongRoPE it takes the factors for its target's context
-            drafter = replace(drafter, context_length=derived_length(drafter.fields))
-        if drafter.task != "generate":
-            raise ConfigError(f"{source.name} does not generate text; use a model that does.")
-        if wishes.named == "NEXTN" and not part.fallback:
-            drafter = prediction_layer(drafter) or drafter
-        if wishes.path is None and not drafter.follows:
-            raise ConfigError(
-                f"plait reads no multi-token prediction layer of a {spec.architecture}; "
-                "give speculative_draft_model_path, or use NGRAM."
-            )
-        if target.fallback and (drafter.assists or drafter.follows):
-            raise ConfigError("it needs plait's own layers in its target; leave out model_impl, or use NGRAM.")
-        if spec.quantization and spec.quantization.at_load and not (part.fallback or drafter.assists):
-            # Or a draft model could be slower than its rounded target.
-            drafter = replace(drafter, quantization=drafter.quantization or spec.quantization)
-        part = Part(source, fitted(drafter, spec), part.fallback, drafts=True)
+        part = _drafter(source, wishes, target, config.trust_remote_code)
+        drafter, part = part.spec, replace(part, spec=fitted(part.spec, spec))
     # A draft model that is not made for its target may have other heads, and is then whole on every rank.
     check_split(target.ranks, spec, [drafter] * bool(drafter.assists or drafter.follows))
     part = replace(part, ranks=target.ranks if divides(drafter, target.ranks) and not part.fallback else 1)
     return Blueprint(config, (target, part), settle(wishes, spec, drafter))
 
 
-def _part(source: ModelSource, config: EngineConfig) -> Part:
-    support = choose_implementation(describe(source.folder, config), config)
-    if (spec := support.spec).dtype == "float16" and spec.kin.large_activations:
-        logging.getLogger(__name__).warning(
-            "%s can overflow float16 and then writes nonsense; use bfloat16.", spec.architecture
+def _drafter(source: ModelSource, wishes: Wishes, target: Part, trust_remote_code: bool) -> Part:
+    part = target
+    if wishes.named != "NEXTN" or not source.folder.samefile(target.source.folder):
+        own = EngineConfig(model_path=source.name, dtype=target.spec.dtype, trust_remote_code=trust_remote_code)
+        part = _part(source, own, drafts=True)
+    spec, rounding = part.spec, target.spec.quantization
+    if spec.task != "generate":
+        raise ConfigError(f"{source.name} does not generate text; use a model that does.")
+    if wishes.named == "NEXTN" and not part.fallback:
+        spec = prediction_layer(spec) or spec
+    if wishes.path is None and not spec.follows:
+        raise ConfigError(
+            f"plait reads no multi-token prediction layer of a {target.spec.architecture}; "
+            "give speculative_draft_model_path, or use NGRAM."
         )
-    return Part(source, spec, support.fallback, ranks=config.tp_size)
+    if target.fallback and (spec.assists or spec.follows):
+        raise ConfigError("it needs plait's own layers in its target; leave out model_impl, or use NGRAM.")
+    if rounding and rounding.at_load and not (part.fallback or spec.assists):
+        # Or a draft model could be slower than its rounded target.
+        spec = replace(spec, quantization=spec.quantization or rounding)
+    return Part(source, spec, part.fallback, drafts=True)
+
+
+def _part(source: ModelSource, config: EngineConfig, drafts: bool = False) -> Part:
+    described = describe(source.folder, config)
+    support = choose_implementation(described, config)
+    # Under LongRoPE, a drafter takes the factors for its target's context.
+    spec = described if drafts and not support.fallback else support.spec
+    if spec.context_length < described.context_length and not support.fallback:
+        _LOG.warning(
+            "The context is %d tokens, with LongRoPE's short factors. For up to %d, give context_length.",
+            spec.context_length,
+            described.context_length,
+        )
+    if spec.dtype == "float16" and spec.kin.large_activations:
+        _LOG.warning("%s can overflow float16 and then writes nonsense; use bfloat16.", spec.architecture)
+    return Part(source, spec, support.fallback, drafts, config.tp_size)
 
 
 @contextmanager

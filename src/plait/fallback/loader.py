@@ -11,7 +11,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from plait.checkpoint.contents import Contents
-from plait.checkpoint.files import list_tensors
+from plait.checkpoint.files import list_tensors, mismatched
 from plait.checkpoint.sources import FileWeights, RandomWeights, some_names
 from plait.config.blueprint import Part
 from plait.config.installed import find_model_code
@@ -61,11 +61,10 @@ class FallbackLoader:
         options = {"dtype": self._dtype, "attn_implementation": "eager", "output_loading_info": True}
         whole, report = self._class.from_pretrained(None, config=self._config, state_dict=tensors, **options)
         needs_head = self._part.spec.task == "generate"
-        way_out = "check that config.json and the weights belong together and are complete"
         if missing := sorted(name for name in report["missing_keys"] if needs_head or "lm_head" not in name):
-            raise ConfigError(f"the checkpoint lacks {some_names(missing)}; {way_out}")
+            raise mismatched(f"the checkpoint lacks {some_names(missing)}")
         if spare := sorted(name for name in report["unexpected_keys"] if "lm_head" not in name):
-            raise ConfigError(f"it has no place for the checkpoint's {some_names(spare)}; {way_out}")
+            raise mismatched(f"it has no place for the checkpoint's {some_names(spare)}")
         return whole
 
     @contextmanager
@@ -83,7 +82,7 @@ class FallbackLoader:
                 error if isinstance(error, ConfigError) else f"it raised {type(error).__name__} ({cause_of(error)})"
             )
             raise ConfigError(
-                f"The transformers fallback cannot serve {self._part.spec.architecture}: {reason}."
+                f"The transformers fallback cannot serve {self._part.spec.architecture}: {str(reason).rstrip('.')}."
             ) from error
         finally:
             if bars:
