@@ -1,13 +1,13 @@
-"""The arguments of `generate` and `chat`: one prompt or a batch, with options for all or for each."""
+"""The arguments of a call: one prompt or a batch, with options for all or for each."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from plait.engine.embeds import embeds_prompt, is_batch
-from plait.engine.intake import CallOptions, Intake, parse_options
-from plait.engine.quota import charge
+from plait.engine.intake import MAX_NAME, CallOptions, Intake, parse_options
+from plait.engine.quota import charge, within
+from plait.engine.reply import Reply
 from plait.engine.results import Call
 from plait.protocol.errors import RequestError, unknown_name, unwrapped
 from plait.protocol.params import ALIASES, SamplingParams
@@ -24,61 +24,73 @@ def refuse_training(name: str) -> NoReturn:
     raise RequestError(f"{name} is not supported; to change weights or free memory, stop plait and start it again.")
 
 
+class Inputs(NamedTuple):
+    items: Sequence[Any]
+    batch: bool  # whether they came as one
+    to_prompt: Callable[[Any], Prompt]
+
+
 def generate_call(intake: Intake, text: Any, ids: Any, params: Any, keywords: Mapping[str, Any], stream: bool) -> Call:
     refuse_unknown(keywords, (*CallOptions.__struct_fields__, "input_embeds"))
-    embeds = keywords.get("input_embeds")
-    if (text is None) == (ids is None and embeds is None):
-        raise RequestError("Give either a prompt of text or input_ids (or input_embeds), and not both.")
-    if text is None:
-        return _call(intake, *given_prompts(intake, ids, embeds), params, {}, keywords, stream)
-    batch = is_list(text := unwrapped(text))
-    return _call(intake, intake.text_prompt, text if batch else [text], batch, params, {}, keywords, stream)
-
-
-def given_prompts(intake: Intake, ids: Any, embeds: Any) -> tuple[Callable[[Any], Prompt], Sequence[Any], bool]:
-    """For ids, embeddings or both: what makes a prompt of an item, the items, and whether they came as a batch."""
-    ids = unwrapped(ids)
-    if embeds is None:
-        batch = is_list(ids) and bool(ids) and is_list(unwrapped(ids[0]))
-        return intake.ids_prompt, ids if batch else [ids], batch
-
-    def to_prompt(item: tuple[Any, Any]) -> Prompt:
-        return embeds_prompt(intake.spec, item[0], None if ids is None else intake.ids_prompt(item[1]).ids)
-
-    if not is_batch(embeds):
-        return to_prompt, [(embeds, ids)], False
-    return to_prompt, list(zip(embeds, _for_each("input_ids", ids, len(embeds)), strict=True)), True
+    return _call(intake, given_inputs(intake, text, ids, keywords.get("input_embeds")), params, {}, keywords, stream)
 
 
 def chat_call(intake: Intake, messages: Any, params: Any, keywords: Mapping[str, Any], stream: bool) -> Call:
     refuse_unknown(keywords, CallOptions.__struct_fields__ + ChatOptions.__struct_fields__)
     options = parse_options(ChatOptions, keywords)
     batch = is_list(messages) and bool(messages) and is_list(messages[0])
-    items, defaults = messages if batch else [messages], intake.spec.sampling_defaults
-    return _call(
-        intake, lambda item: intake.chat.prompt(item, options), items, batch, params, defaults, keywords, stream
-    )
+    inputs = Inputs(messages if batch else [messages], batch, lambda item: intake.chat.prompt(item, options))
+    return _call(intake, inputs, params, intake.spec.sampling_defaults, keywords, stream)
 
 
 def _call(
-    intake: Intake,
-    to_prompt: Callable[[Any], Prompt],
-    items: Sequence[Any],
-    batch: bool,
-    params: Any,
-    defaults: Mapping[str, Any],
-    keywords: Mapping[str, Any],
-    stream: bool,
+    intake: Intake, inputs: Inputs, params: Any, defaults: Mapping[str, Any], keywords: Mapping[str, Any], stream: bool
 ) -> Call:
-    given = {name: keywords.get(name) for name in CallOptions.__struct_fields__} | {"sampling_params": params}
-    replies, spent, defaults, patience = [], Counter[str](), {**defaults, **intake.preferred}, Patience()
-    for index, (item, values) in enumerate(zip(items, options_for_each(given, len(items), batch), strict=True)):
-        with numbered(index, len(items)):
-            own = SamplingParams.parse(values["sampling_params"], defaults)
-            replies += intake.replies(to_prompt(item), own, parse_options(CallOptions, values), stream, patience)
+    defaults, patience, parsed = {**defaults, **intake.preferred}, Patience(), dict[int, SamplingParams]()
+
+    def samples(item: Any, values: Mapping[str, Any]) -> list[Reply]:
+        if id(own := values["sampling_params"]) not in parsed:  # a batch's prompts mostly share theirs
+            parsed[id(own)] = SamplingParams.parse(own, defaults)
+        options = parse_options(CallOptions, values)
+        return intake.replies(inputs.to_prompt(item), parsed[id(own)], options, stream, patience)
+
+    replies = replies_for(intake, inputs, {**keywords, "sampling_params": params}, samples)
+    return Call(replies, single=not inputs.batch and len(replies) == 1)
+
+
+def given_inputs(intake: Intake, text: Any, ids: Any, embeds: Any) -> Inputs:
+    if (text is None) == (ids is None and embeds is None):
+        raise RequestError("Give either a prompt of text or input_ids (or input_embeds), and not both.")
+    if text is not None:
+        batch = is_list(text := unwrapped(text))
+        inputs = Inputs(text if batch else [text], batch, intake.text_prompt)
+    elif embeds is None:
+        batch = _is_nested(ids, 2)
+        inputs = Inputs(list(ids) if batch else [ids], batch, intake.ids_prompt)
+    else:
+        batch = _is_nested(embeds, 3)
+        pairs = list(zip(embeds, _for_each("input_ids", ids, len(embeds)), strict=True)) if batch else [(embeds, ids)]
+        inputs = Inputs(pairs, batch, lambda pair: intake.embeds_prompt(*pair))
+    if intake.quota:
+        within(len(inputs.items), "samples", intake.quota)  # before any of them is tokenized
+    return inputs
+
+
+def replies_for(
+    intake: Intake, inputs: Inputs, given: Mapping[str, Any], samples: Callable[[Any, Mapping[str, Any]], list[Reply]]
+) -> list[Reply]:
+    """`samples` makes those of an item, with its own options."""
+    count, names = len(inputs.items), (*CallOptions.__struct_fields__, "sampling_params")
+    columns = {name: _for_each(name, given.get(name), count) for name in names}
+    if inputs.batch and isinstance(rid := given.get("rid"), str):
+        columns["rid"] = [f"{rid[: MAX_NAME + 1]}_{index}" for index in range(count)]
+    replies, spent = list[Reply](), Counter[str]()
+    for index, item in enumerate(inputs.items):
+        with numbered(index, count):
+            replies += samples(item, {name: column[index] for name, column in columns.items()})
         if intake.quota:
             charge(spent, replies[-1].request, intake.quota)
-    return Call(replies, single=not batch and len(replies) == 1)
+    return replies
 
 
 @contextmanager
@@ -90,17 +102,9 @@ def numbered(index: int, prompts: int) -> Iterator[None]:
         raise RequestError(f"Prompt {index}: {error}" if prompts > 1 else str(error)) from None
 
 
-def options_for_each(given: Mapping[str, Any], prompts: int, batch: bool) -> Iterator[dict[str, Any]]:
-    columns = {name: _for_each(name, value, prompts) for name, value in given.items()}
-    if batch and isinstance(given["rid"], str):
-        columns["rid"] = [f"{given['rid']}_{index}" for index in range(prompts)]
-    return ({name: column[index] for name, column in columns.items()} for index in range(prompts))
-
-
 def _for_each(name: str, value: Any, prompts: int) -> Sequence[Any]:
     value = unwrapped(value)
-    one_list = name == "token_ids_logprob" and is_list(value) and all(isinstance(unwrapped(x), int) for x in value)
-    if one_list or not is_list(value):
+    if not is_list(value) or (name == "token_ids_logprob" and all(isinstance(unwrapped(x), int) for x in value)):
         return [value] * prompts
     if len(value) != prompts:
         raise RequestError(f"{name} has {len(value)} entries for {prompts} prompts; give one for all or one for each.")
@@ -118,3 +122,12 @@ def refuse_unknown(keywords: Mapping[str, Any], known: tuple[str, ...]) -> None:
 
 def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
+
+
+def _is_nested(value: Any, levels: int) -> bool:
+    """Of lists, arrays or tensors, by their first entries alone, since converting all of a huge one is slow."""
+    for _ in range(levels):
+        if not (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0)):
+            return False
+        value = next(iter(value), None)
+    return True

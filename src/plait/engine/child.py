@@ -7,6 +7,8 @@ import shutil
 import sys
 import threading
 import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 import msgspec
@@ -18,32 +20,25 @@ from plait.protocol.messages import Command, Event, Ready
 from plait.runner.early import brief_spinning, collector_paused, wake_gpu
 
 
-def main() -> None:
-    if not (line := sys.stdin.buffer.readline()):
-        return  # the parent is already gone
-    launch = msgspec.json.decode(line, type=Launch)
-    context, inbox = zmq.Context(), SimpleQueue[Command]()
+def main(parent: Connection) -> None:
+    launch, inbox = msgspec.json.decode(parent.recv_bytes(), type=Launch), SimpleQueue[Command]()
 
-    def exit_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
+    def receive() -> None:
+        decoder = msgspec.msgpack.Decoder(Command)
+        with suppress(EOFError, OSError):
+            while True:
+                inbox.put(decoder.decode(parent.recv_bytes()))
         shutil.rmtree(launch.socket_folder, ignore_errors=True)
         os._exit(0)  # at once, whatever the step loop is in the middle of
 
-    def receive() -> None:
-        socket, decoder = open_socket(context, zmq.PULL), msgspec.msgpack.Decoder(Command)
-        socket.bind(f"ipc://{launch.socket_folder}/commands")
-        while True:
-            inbox.put(decoder.decode(socket.recv()))
-
     threading.excepthook = _exit_with_thread
-    threading.Thread(target=exit_with_parent, daemon=True).start()
     threading.Thread(target=receive, daemon=True).start()
     with collector_paused(), brief_spinning():
         wake_gpu(launch.recipe.config.device)
         from plait.engine.loop import run_engine  # slow, so only now that the parent is watched
 
-    events, turn = open_socket(context, zmq.PUSH), threading.Lock()
-    events.connect(f"ipc://{launch.socket_folder}/events")
+    events, turn = open_socket(zmq.Context(), zmq.PUSH), threading.Lock()
+    events.connect(launch.address)
 
     def send(event: Event) -> None:
         if isinstance(event, Ready):
@@ -65,4 +60,5 @@ def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with suppress(EOFError):  # the parent is already gone
+        main(Connection(sys.stdin.fileno()))

@@ -1,6 +1,5 @@
 """The arguments and the results of `encode`."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -11,12 +10,11 @@ from numpy.typing import NDArray
 
 from plait.config.spec import ModelSpec
 from plait.config.task import allowed_dimensions
-from plait.engine.calls import given_prompts, is_list, numbered, options_for_each, refuse_unknown
+from plait.engine.calls import Inputs, given_inputs, is_list, numbered, refuse_unknown, replies_for
 from plait.engine.intake import CallOptions, Intake, parse_options
-from plait.engine.quota import charge, within
 from plait.engine.reply import Reply
 from plait.engine.results import Result
-from plait.protocol.errors import RequestError, checked, shown, unwrapped
+from plait.protocol.errors import RequestError, checked, shown
 from plait.text.chat import Prompt
 from plait.text.passages import Passage, tokenize_passages
 
@@ -57,31 +55,20 @@ def unit(rows: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def encode_call(intake: Intake, text: Any, ids: Any, dimensions: Any, keywords: Mapping[str, Any]) -> Encoding:
     refuse_unknown(keywords, (*_KEYWORDS, "input_embeds", "truncate"))
-    spec, embeds = intake.spec, keywords.get("input_embeds")
-    dimensions, truncate = (
-        _dimensions(spec, dimensions),
-        checked("truncate", keywords.get("truncate"), bool | None, RequestError),
-    )
-    if (text is None) == (ids is None and embeds is None):
-        raise RequestError("Give either a prompt of text, or input_ids or input_embeds, and not both.")
-    if text is None:
-        if truncate:
-            raise RequestError("truncate cuts text, and keeps its special tokens; cut ids and embeddings yourself.")
-        to_prompt, items, batch = given_prompts(intake, ids, embeds)
-    else:
-        batch = is_list(text := unwrapped(text))
+    spec, dimensions = intake.spec, _dimensions(intake.spec, dimensions)
+    truncate = checked("truncate", keywords.get("truncate"), bool | None, RequestError)
+    inputs = given_inputs(intake, text, ids, keywords.get("input_embeds"))
+    if text is not None:
         truncate = intake.config.allow_auto_truncate or None if truncate is None else truncate
-        if intake.quota and batch:
-            within(len(text), "samples", intake.quota)  # before all of them are tokenized
-        items, to_prompt = _text_prompts(intake, text if batch else [text], truncate), lambda prompt: prompt
-    columns, replies = options_for_each({name: keywords.get(name) for name in _KEYWORDS}, len(items), batch), []
-    spent = Counter[str]()
-    for index, (item, values) in enumerate(zip(items, columns, strict=True)):
-        with numbered(index, len(items)):
-            replies.append(intake.pooled_reply(to_prompt(item), parse_options(CallOptions, values)))
-        if intake.quota:
-            charge(spent, replies[-1].request, intake.quota)
-    return Encoding(replies, not batch, dimensions, spec.pooling.normalize, by_length=not spec.causal)
+        inputs = Inputs(_text_prompts(intake, inputs.items, truncate), inputs.batch, lambda prompt: prompt)
+    elif truncate:
+        raise RequestError("truncate cuts text, and keeps its special tokens; cut ids and embeddings yourself.")
+
+    def samples(item: Any, values: Mapping[str, Any]) -> list[Reply]:
+        return [intake.pooled_reply(inputs.to_prompt(item), parse_options(CallOptions, values))]
+
+    replies = replies_for(intake, inputs, {name: keywords.get(name) for name in _KEYWORDS}, samples)
+    return Encoding(replies, not inputs.batch, dimensions, spec.pooling.normalize, by_length=not spec.causal)
 
 
 def _text_prompts(intake: Intake, items: Sequence[Any], truncate: bool | None) -> list[Prompt]:

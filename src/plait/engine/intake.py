@@ -5,10 +5,13 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from operator import length_hint
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta
+from numpy.typing import NDArray
 
 from plait.config.engine import EngineConfig, json_option
 from plait.config.spec import ModelSpec
@@ -26,6 +29,9 @@ from plait.text.stops import Patience, StopFinder, compile_stop
 from plait.text.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 1024  # alternatives at one position
+MAX_NAME = 1024  # characters
+_LARGEST_EMBED = 65504  # that float16 holds
+_FAR_TOO_MANY = 1 << 20  # ids past the context, which are refused before they are read
 _SEED_STEP = 0x9E3779B97F4A7C15  # between a request's samples; far from any seed that a user would pick next
 _METERED_INTERVAL = 16  # tokens between a server's reports on a request that does not stream
 _NO_TOKENS = SamplingParams(max_new_tokens=0)
@@ -42,9 +48,9 @@ class CallOptions(msgspec.Struct, frozen=True, kw_only=True):
     top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
     token_ids_logprob: Annotated[tuple[int, ...], Meta(max_length=MAX_LOGPROBS)] = ()
     return_text_in_logprobs: bool = False
-    rid: Annotated[str, Meta(max_length=1024)] | None = None
+    rid: Annotated[str, Meta(max_length=MAX_NAME)] | None = None
     priority: Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)] = 0
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    cache_salt: Annotated[str, Meta(max_length=MAX_NAME)] = ""
 
 
 def parse_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
@@ -121,7 +127,35 @@ class Intake:
         return Prompt(self.tokenizer.encode_raw(text))
 
     def ids_prompt(self, ids: Any) -> Prompt:
+        if not self.config.allow_auto_truncate:
+            self._refuse_unread("input_ids", ids, self.spec.context_length + _FAR_TOO_MANY)
         return Prompt(checked("A prompt of token ids", ids, list[int], RequestError))
+
+    def embeds_prompt(self, embeds: Any, given_ids: Any) -> Prompt:
+        """The ids serve whatever reads tokens and not their embeddings. Without them, zeros stand in."""
+        spec, ids = self.spec, None if given_ids is None else self.ids_prompt(given_ids).ids
+        self._refuse_unread("input_embeds", embeds, spec.context_length)
+        if (rows := _matrix(embeds)) is None or rows.shape[1] != spec.hidden_size:
+            given = shown(embeds) if rows is None else f"of shape {rows.shape}"
+            raise RequestError(
+                f"input_embeds must have a row of {spec.hidden_size} numbers for each token, not {given}."
+            )
+        if not (np.abs(rows) <= _LARGEST_EMBED).all():
+            raise RequestError(f"input_embeds holds NaN, or a number beyond {_LARGEST_EMBED}; send finite embeddings.")
+        if ids is None and (spec.grams or spec.fields.count("hidden_size_per_layer_input")):
+            raise RequestError(
+                "This model reads a token's id as well as its embedding; give input_ids with input_embeds."
+            )
+        if ids is not None and len(ids) != len(rows):
+            raise RequestError(f"input_embeds has {len(rows)} rows for {len(ids)} input_ids; give one for each.")
+        return Prompt(ids or [0] * len(rows), embeds=rows.astype(np.float32).tobytes(), has_ids=ids is not None)
+
+    def _refuse_unread(self, name: str, tokens: Any, most: int) -> None:
+        if (count := length_hint(tokens)) > most:
+            raise RequestError(
+                f"This model's maximum context length is {self.spec.context_length} tokens, but {name} has {count}; "
+                "shorten it."
+            )
 
     def replies(
         self,
@@ -291,3 +325,11 @@ class Intake:
         if start > prompt:
             raise RequestError(f"logprob_start_len cannot be {shown(start)}; the prompt has {prompt} tokens.")
         return LogprobOptions(top, options.token_ids_logprob, start if 0 <= start < prompt else None)
+
+
+def _matrix(embeds: Any) -> NDArray[Any] | None:
+    try:
+        rows = np.asarray(embeds.detach().float().cpu() if hasattr(embeds, "detach") else embeds)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return rows if rows.ndim == 2 and rows.dtype.kind in "fiu" else None

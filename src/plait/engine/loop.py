@@ -1,6 +1,8 @@
 """The engine's side of a link: loads the model, then obeys commands and steps until told to stop."""
 
 import logging
+import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -14,7 +16,7 @@ from plait.config.blueprint import Blueprint
 from plait.engine.core import Core
 from plait.engine.guides import Guides
 from plait.protocol import messages
-from plait.protocol.errors import ConfigError
+from plait.protocol.errors import ConfigError, cause_of
 from plait.protocol.messages import Command, Event, Failed, Flushed, Load, Progress, Ready
 from plait.protocol.request import Output
 from plait.runner.load import load_runner
@@ -25,6 +27,8 @@ from plait.scheduler.scheduler import Scheduler
 from plait.state.ranks import ALONE
 
 _IDLE_SECONDS, _COMPILING_SECONDS = 0.25, 0.002
+# CUDA itself, Triton, cuBLAS and torch's allocator for the CPU raise plain RuntimeErrors.
+_NO_MEMORY = re.compile("out of memory|ALLOC_FAILED|can't allocate memory")
 
 
 def run_engine(
@@ -42,10 +46,11 @@ def run_engine(
         runner = load_runner(blueprint, rehearsed=True, wait=wait, ranks=team.gather(wait) if team else ALONE)
         core = core_for(runner, not config.disable_radix_cache, team=team)
         send(Ready(runner.limits, str(runner.device)))
+        started.set()
         with torch.inference_mode(), closing(core.guides):
             _serve(core, inbox, send)
 
-    config, team = blueprint.config, None
+    config, team, started = blueprint.config, None, threading.Event()
     try:
         _take_threads(beside_server, config.tp_size)
         team = Team(blueprint, lose) if config.tp_size > 1 else None
@@ -54,11 +59,21 @@ def run_engine(
         send(Failed(str(error), refused=True))
     except Exception as error:
         if not (team and team.explains(error)):
-            logging.getLogger(__name__).exception("The engine failed.")
-            send(Failed(f"The engine failed with {type(error).__name__}: {error}"))
+            send(_failure(error, started.is_set()))
     finally:
         if team:
             team.close()
+
+
+def _failure(error: Exception, started: bool) -> Failed:
+    if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+        logging.getLogger(__name__).exception("The engine failed.")
+        return Failed(f"The engine failed with {type(error).__name__}: {error}")
+    return Failed(
+        f"The engine ran out of memory {'in a step' if started else 'as it started'} ({cause_of(error)}); "
+        "stop whatever else is using the device, or lower mem_fraction_static, and start it again.",
+        refused=not started,
+    )
 
 
 def _take_threads(beside_server: bool, ranks: int) -> None:
@@ -90,9 +105,8 @@ def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None
     while True:
         if not scheduler.busy:
             release_team()
-        for command in _commands(
-            inbox, 0 if scheduler.busy else _COMPILING_SECONDS if core.guides.compiling else _IDLE_SECONDS
-        ):
+        patience = 0 if scheduler.busy else _COMPILING_SECONDS if guides.compiling else _IDLE_SECONDS
+        for command in _commands(inbox, patience):
             match command:
                 case messages.Submit(requests):
                     for request in requests:
@@ -101,7 +115,7 @@ def _serve(core: Core, inbox: SimpleQueue[Command], send: Callable[[Event], None
                     if (outputs := core.abort(keys)) and reported:
                         report(outputs)
                 case messages.Vocabulary():
-                    core.guides.vocabulary = command
+                    guides.vocabulary = command
                 case messages.Flush(key):
                     report(core.drain())
                     if not scheduler.busy:

@@ -1,11 +1,15 @@
-"""The server's link: the step loop in a child process, behind sockets in a private folder."""
+"""The server's link: the step loop in a child process.
+
+Commands go to its standard input, and it exits when that closes. Events come back over ZeroMQ, whose own thread sends
+them, so that the step loop never waits for a busy server.
+"""
 
 import logging
-import os
 import subprocess
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 
@@ -13,7 +17,7 @@ import msgspec
 import zmq
 
 from plait.config.blueprint import Blueprint, Recipe
-from plait.protocol.errors import ConfigError
+from plait.protocol.errors import ConfigError, cause_of
 from plait.protocol.messages import Command, Event, Failed
 from plait.runner.children import describe_exit, start_module
 
@@ -22,11 +26,15 @@ _EXIT_SECONDS = 5
 
 
 class Launch(msgspec.Struct, frozen=True):
-    """The first line of the child's standard input. The child exits when that input closes."""
+    """The child's first message."""
 
     recipe: Recipe
-    socket_folder: str
+    socket_folder: str  # a private one
     log_level: int
+
+    @property
+    def address(self) -> str:
+        return f"ipc://{self.socket_folder}/events"
 
 
 def open_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
@@ -40,25 +48,30 @@ class ProcessLink:
         self.child: subprocess.Popen[bytes] | None = None
         self._watchdog_seconds = watchdog_seconds
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()  # None ends it
-        self._threads: list[threading.Thread] = []
-        self._folder = TemporaryDirectory(prefix="plait-")
-        self._context = zmq.Context()
+        self._opened = ExitStack()
 
     def start(self, blueprint: Blueprint, deliver: Callable[[Event], None]) -> None:
-        if len(os.fsencode(self._folder.name)) + len("/commands") > zmq.IPC_PATH_MAX_LEN:
-            raise ConfigError("The temporary folder's path is too long for a socket; set TMPDIR to a shorter one.")
-        child = self.child = start_module("plait.engine.child", stdin=subprocess.PIPE)
-        assert child.stdin is not None
-        level = logging.getLogger("plait").getEffectiveLevel()
-        child.stdin.write(msgspec.json.encode(Launch(blueprint.recipe, self._folder.name, level)))
-        child.stdin.write(b"\n")
-        child.stdin.flush()
-        self._threads = [
-            threading.Thread(target=self._forward, name="plait-commands", daemon=True),
-            threading.Thread(target=self._listen, args=(child, deliver), name="plait-events", daemon=True),
-        ]
-        for thread in self._threads:
+        enter = self._opened.enter_context
+        try:
+            folder = enter(TemporaryDirectory(prefix="plait-"))
+            launch = Launch(blueprint.recipe, folder, logging.getLogger("plait").getEffectiveLevel())
+            events = enter(open_socket(enter(zmq.Context()), zmq.PULL))
+            events.bind(launch.address)
+        except (OSError, zmq.ZMQError) as error:
+            raise ConfigError(
+                f"No socket can be made in the temporary folder ({cause_of(error)}); "
+                "free some space there, or set TMPDIR to another folder, with a short path."
+            ) from None
+        self._outbox.put(msgspec.json.encode(launch))
+        commands, theirs = Pipe()
+        with theirs:
+            child = self.child = start_module("plait.engine.child", stdin=theirs.fileno())
+        for thread in (
+            threading.Thread(target=self._forward, args=(commands,), name="plait-commands", daemon=True),
+            threading.Thread(target=self._listen, args=(events, child, deliver), name="plait-events", daemon=True),
+        ):
             thread.start()
+            self._opened.callback(thread.join)
 
     def proceed(self) -> None:
         """The child has not waited, since closing ends it even while it loads."""
@@ -68,28 +81,22 @@ class ProcessLink:
 
     def close(self) -> None:
         self._outbox.put(None)
-        if self.child is not None and self.child.stdin is not None:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                self.child.stdin.close()
+        if self.child is not None:
+            with suppress(subprocess.TimeoutExpired):
                 self.child.wait(_EXIT_SECONDS)
             self.child.kill()
-        for thread in self._threads:
-            thread.join()
-        self._context.destroy(linger=0)
-        self._folder.cleanup()
+        self._opened.close()
 
-    def _forward(self) -> None:
-        with open_socket(self._context, zmq.PUSH) as socket:
-            socket.linger = 0
-            socket.connect(f"ipc://{self._folder.name}/commands")
+    def _forward(self, commands: Connection) -> None:
+        with commands, suppress(OSError):  # `_listen` finds out why the child has gone
             while (command := self._outbox.get()) is not None:
-                socket.send(command)
+                commands.send_bytes(command)
 
-    def _listen(self, child: subprocess.Popen[bytes], deliver: Callable[[Event], None]) -> None:
+    def _listen(
+        self, events: zmq.Socket[bytes], child: subprocess.Popen[bytes], deliver: Callable[[Event], None]
+    ) -> None:
         try:
-            with open_socket(self._context, zmq.PULL) as socket:
-                socket.bind(f"ipc://{self._folder.name}/events")
-                failure = self._relay(socket, child, deliver)
+            failure = self._relay(events, child, deliver)
         except Exception as error:  # or callers would wait for ever, with no watchdog
             logging.getLogger(__name__).exception("The link to the engine failed.")
             failure = Failed(f"The link to the engine failed with {type(error).__name__}; restart the server.")

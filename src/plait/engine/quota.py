@@ -14,6 +14,7 @@ SERVER_QUOTA: Quota = {
     "prompt tokens": 16_000_000,
     "numbers in input_embeds": 64_000_000,
     "characters of grammars": 64_000_000,
+    "entries of logit_bias and stop_token_ids": 4_000_000,
     "log-probabilities": 3_000_000,  # a context of 128K with 20 alternatives fits
 }
 
@@ -25,6 +26,8 @@ def charge(spent: Counter[str], request: Request, quota: Quota) -> None:
     spent["prompt tokens"] += samples * prompt
     spent["numbers in input_embeds"] += samples * len(request.embeds or b"") // 4
     spent["characters of grammars"] += samples * len(request.grammar or "")
+    entries = len(request.params.logit_bias) + len(request.params.stop_token_ids)
+    spent["entries of logit_bias and stop_token_ids"] += samples * entries
     if options := request.logprobs:
         positions = request.max_tokens + (0 if options.prompt_start is None else prompt - options.prompt_start)
         spent["log-probabilities"] += samples * positions * (1 + options.top + len(options.token_ids))
