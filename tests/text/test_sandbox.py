@@ -23,7 +23,7 @@ def test_each_family(family):
     for messages, options in (
         (HELLO, {}),
         (
-            fitted(checked_messages(LOOP), template, None, None),
+            fitted(checked_messages(LOOP), template.takes, None, None),
             {"tools": TOOLS, "add_generation_prompt": True, "enable_thinking": False},
         ),
         (BEGUN, {"continue_final_message": True}),

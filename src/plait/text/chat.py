@@ -69,10 +69,10 @@ class Chat:
         tools = check_tools(options.tools or (), options.tool_choice, options.parallel_tool_calls)
         variables = self._variables(options)
         calls, listed = self._calls or (PLAIN if tools.required else None), tools.listed
-        if listed and calls and (calls is PLAIN or not template.takes_tools):
+        if listed and calls and (calls is PLAIN or not template.takes.tools):
             conversation, listed = with_tools(conversation, listed, calls), ()
-        spelled = (calls or PLAIN) if calls is PLAIN or not template.takes_calls else None
-        conversation = fitted(conversation, template, self._thoughts, spelled)
+        spelled = (calls or PLAIN) if calls is PLAIN or not template.takes.calls else None
+        conversation = fitted(conversation, template.takes, self._thoughts, spelled)
 
         continues = options.continue_final_message
         text = history = template.render(conversation, listed, continue_final_message=continues, **variables)
@@ -88,15 +88,15 @@ class Chat:
         return Prompt(ids, reusable, opens_turn=conversation[-1]["role"] == "user", frame=frame)
 
     def raw_frame(self, ids: list[int]) -> Frame:
-        """For a prompt that came through no template."""
+        """For a prompt that came through no template, whose reply opens no thought of its own."""
         text = self._tokenizer.decode(ids) if self._thoughts else ""
-        start: Start = "thought" if _start(self._thoughts, text, text) == "thought" else "open"
-        return self._frame(start, False, None, Tools(), raw=True)
+        start: Start = "thought" if _start(self._thoughts, text, text) == "thought" else "answer"
+        return self._frame(start, False, None, Tools())
 
-    def _frame(self, start: Start, separate: bool, calls: CallFormat | None, tools: Tools, raw: bool = False) -> Frame:
+    def _frame(self, start: Start, separate: bool, calls: CallFormat | None, tools: Tools) -> Frame:
         tokens = self._thought_tokens | (self._call_tokens if calls else {})
         hidden = tuple(text for text in tokens if text in self._tokenizer.special_tokens)
-        return Frame(Dialect(self._thoughts, start, separate, calls, tools, hidden), tokens, raw)
+        return Frame(Dialect(self._thoughts, start, separate, calls, tools, hidden), tokens)
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
         given, implied = options.chat_template_kwargs or {}, dict[str, Any]()

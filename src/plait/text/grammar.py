@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -16,7 +16,48 @@ MAX_RULES = 1000  # of GBNF, whose conversion takes quadratic time
 TEXT = "/(?s:.*)/"
 _WHITESPACE = r" |\n[ \t]{0,12}"  # between JSON's tokens; without a bound a greedy model may never leave it
 _PLACE = re.compile(r"(at )?\d+\(\d+\): ")  # in the whole grammar, of which the user wrote only a part
-_ONE_WAY = re.compile(r"(?m)^\s*[\w?!.-]+\s*\[[^\]\n]*\b(stop|max_tokens)\s*=")
+_ONE_WAY = re.compile(r"(?m)^[ \t]*[\w?!.-]+\s*\[[^\]\n]*\b(stop|max_tokens)\s*=")
+
+
+class Lark:
+    """A grammar that is being written."""
+
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        """llguidance knows the `markers` by id only: no text matches them."""
+        self._markers, self._size = markers, 0
+        self._bodies: dict[str, str] = {}
+        self._names: dict[object, str] = {}
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items())])
+
+    def literal(self, text: str) -> str:
+        pieces = filter(None, self._pieces(text))
+        return " ".join(f"<[{self._markers[own]}]>" if own in self._markers else quoted(own) for own in pieces) or '""'
+
+    def _pieces(self, text: str) -> list[str]:
+        """Text and markers in turn."""
+        found = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+
+    def _named(self, body: str, prefix: str = "rule", attributes: str = "") -> str:
+        if (key := (body, attributes)) not in self._names:
+            name = self._names[key] = f"{prefix}_{len(self._names)}"
+            self._bodies[name + attributes] = body
+            self._size += len(body)
+        if self._size > MAX_GRAMMAR_CHARACTERS:  # at once, since a small schema can make a huge grammar
+            raise RequestError(
+                f"The tools or tags make a grammar of over {MAX_GRAMMAR_CHARACTERS:,} characters; send fewer."
+            )
+        return self._names[key]
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -38,7 +79,7 @@ def answer_rule(params: SamplingParams, markers: Mapping[str, int]) -> str | Non
     if params.ebnf:
         return _ebnf_rule(params.ebnf)
     if params.choice:
-        return "(" + " | ".join(map(json.dumps, params.choice)) + ")"
+        return either(map(quoted, params.choice))
     if params.structural_tag is not None:
         try:
             return _Tags(markers).rule(_object("structural_tag", params.structural_tag))
@@ -78,6 +119,7 @@ def _regex_rule(pattern: str) -> str:
 
 def _ebnf_rule(source: str) -> str:
     source = checked_size(source).removeprefix("\ufeff").replace("\r\n", "\n")
+    source = re.sub(r"\n\s{64,}", "\n", source)  # llguidance searches a run of blank lines again from each
     if source.count("::=") > MAX_RULES:
         raise RequestError(f"ebnf may have at most {MAX_RULES:,} rules; merge some.")
     if _ONE_WAY.search(source):
@@ -88,12 +130,8 @@ def _ebnf_rule(source: str) -> str:
         raise RequestError(f"ebnf is neither GBNF with a root rule nor Lark: {cause_of(error)}.") from None
 
 
-class _Tags:
+class _Tags(Lark):
     """Structural tags: `structures` with `triggers`, or a tree of formats under `format`."""
-
-    def __init__(self, markers: Mapping[str, int]) -> None:
-        self._markers = markers
-        self._rules: list[str] = []
 
     def rule(self, given: Mapping[str, Any]) -> str:
         if "structures" in given:
@@ -103,12 +141,12 @@ class _Tags:
             ]
             given = {"format": {"type": "triggered_tags", "triggers": given["triggers"], "tags": tags}}
         checked_size(repr(given))
-        return "\n".join(["%lark {", f"start: {self._format(given['format'])}", *self._rules, "}"])
+        return f"%lark {{\n{self.source(self._format(given['format']))}\n}}"
 
     def _format(self, node: Mapping[str, Any]) -> str:
         match node["type"]:
             case "const_string":
-                return self._literal(node["value"])
+                return self.literal(node["value"])
             case "json_schema" if node.get("style", "json") == "json":
                 return json_rule({} if node["json_schema"] is True else node["json_schema"])
             case "regex":
@@ -125,7 +163,7 @@ class _Tags:
                 return self._tag(node, node["begin"])
             case "tags_with_separator":
                 one = self._named(" | ".join(self._tag(tag, tag["begin"]) for tag in node["tags"]))
-                more = "" if node.get("stop_after_first") else f"({self._literal(node['separator'])} {one})*"
+                more = "" if node.get("stop_after_first") else f"({self.literal(node['separator'])} {one})*"
                 return f"({one} {more})" + "?" * (not node.get("at_least_one"))
             case "triggered_tags" if not node.get("excludes"):
                 return self._triggered(node)
@@ -139,7 +177,7 @@ class _Tags:
             if trigger is None:
                 raise RequestError(f"structural_tag's {shown(tag['begin'])} begins with none of its triggers.")
             rest = self._tag(tag, tag["begin"].removeprefix(trigger))
-            first.append(f"{self._literal(trigger)} {rest}")
+            first.append(f"{self.literal(trigger)} {rest}")
             later.append(f"{self._until(trigger)} {rest}")
         opening, tags = self._named(" | ".join(first)), self._named(" | ".join(later))
         if node.get("stop_after_first"):
@@ -149,24 +187,12 @@ class _Tags:
     def _tag(self, tag: Mapping[str, Any], begin: str) -> str:
         ends = [tag["end"]] if isinstance(tag["end"], str) else tag["end"]
         if tag["content"] == {"type": "any_text"} and all(ends):
-            return self._named(f"{self._literal(begin)} ({' | '.join(map(self._until, ends))})")
+            return self._named(f"{self.literal(begin)} {either(map(self._until, ends))}")
         content = self._format(tag["content"])
-        return self._named(f"{self._literal(begin)} {content} ({' | '.join(map(self._literal, ends))})")
+        return self._named(f"{self.literal(begin)} {content} {either(map(self.literal, ends))}")
 
     def _until(self, text: str) -> str:
         """Any text, through the first `text`."""
         if len(pieces := self._pieces(text)) == 1:
-            return self._named(f"{TEXT} {json.dumps(text)}", "[lazy]")
-        return f"{TEXT} {self._literal(''.join(pieces[1:]))}"
-
-    def _literal(self, text: str) -> str:
-        pieces = [piece for piece in self._pieces(text) if piece] or [""]
-        return " ".join(f"<[{self._markers[p]}]>" if p in self._markers else json.dumps(p) for p in pieces)
-
-    def _pieces(self, text: str) -> list[str]:
-        found = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
-        return re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
-
-    def _named(self, expression: str, attributes: str = "") -> str:
-        self._rules.append(f"part_{len(self._rules)}{attributes}: {expression}")
-        return f"part_{len(self._rules) - 1}"
+            return self._named(f"{TEXT} {quoted(text)}", attributes="[lazy]")
+        return f"{TEXT} {self.literal(''.join(pieces[1:]))}"

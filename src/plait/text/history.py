@@ -7,8 +7,9 @@ from typing import Any
 
 from plait.protocol.errors import RequestError, shown, unwrapped
 from plait.text.dialects.formats import CallFormat, ThoughtFormat
-from plait.text.template import Message, Template
+from plait.text.takes import Message, Takes
 
+MAX_MESSAGES = 32_768
 _REASONING = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
 
 
@@ -16,6 +17,8 @@ def checked_messages(messages: Any) -> list[Message]:
     """Content is text, arguments are mappings, calls have ids, and results have their calls' ids and names."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(f"messages must be a list of at least one message, not {shown(messages)}.")
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(f"A conversation may have {MAX_MESSAGES:,} messages, but this one has more; shorten it.")
     conversation, names, unanswered = [_plain(message) for message in messages], dict[str, str](), list[str]()
     for index, message in enumerate(conversation):
         if calls := message.get("tool_calls"):
@@ -44,7 +47,7 @@ def with_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], call
 
 
 def fitted(
-    messages: list[Message], template: Template, thoughts: ThoughtFormat | None, spelled: CallFormat | None
+    messages: list[Message], takes: Takes, thoughts: ThoughtFormat | None, spelled: CallFormat | None
 ) -> list[Message]:
     """If calls are to be `spelled` in some format, they and their results become ordinary text."""
     if thoughts and thoughts.inline:
@@ -53,9 +56,9 @@ def fitted(
         if spelled:
             messages = [_spelled(own, spelled) for own in messages]
         else:
-            messages = messages if template.takes_several_calls else _one_call_each(messages)
-            messages = [_native(own, template) for own in messages]
-    return _with_systems_placed(messages, template)
+            messages = messages if takes.several_calls else _one_call_each(messages)
+            messages = [_native(own, takes) for own in messages]
+    return _with_systems_placed(messages, takes)
 
 
 def _plain(message: Any) -> Message:
@@ -129,47 +132,49 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     return [message for turn in turns for message in turn]
 
 
-def _native(message: Message, template: Template) -> Message:
+def _native(message: Message, takes: Takes) -> Message:
     def known_as(given: str) -> str:
-        return given if template.takes_any_id else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+        return given if takes.any_id else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
     if "tool_call_id" in message:
         return message | {"tool_call_id": known_as(str(message["tool_call_id"]))}
     if "tool_calls" not in message:
         return message
-    if message["content"] and not template.takes_text_with_calls:
+    if message["content"] and not takes.text_with_calls:
         thought = f"{message.get('reasoning', '')}\n\n{message['content']}".lstrip()
         message = message | dict.fromkeys(_REASONING, thought) | {"content": ""}
     calls = []
     for call in message["tool_calls"]:
-        function = call["function"] | {"arguments": template.arguments(call["function"]["arguments"])}
+        function = call["function"]
+        if not takes.arguments_as_mapping:
+            function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
         calls.append(call | {"id": known_as(call["id"]), "function": function})
     return message | {"tool_calls": calls}
 
 
-def _with_systems_placed(messages: list[Message], template: Template) -> list[Message]:
+def _with_systems_placed(messages: list[Message], takes: Takes) -> list[Message]:
     """Leading system messages become one. Later ones stay where they stand, or each turn would miss the cache."""
     leading = _leading_systems(messages)
     if leading > 1:
         messages = [_joined(messages[:leading]), *messages[leading:]]
     runs: list[list[Message]] = []
     in_loop = any("tool_calls" in own for own in messages)
-    may_lead = template.takes_system_with_calls if in_loop else template.takes_system
+    may_lead = takes.system_with_calls if in_loop else takes.system
     for message in messages:
-        if message["role"] == "system" and not (template.takes_later_system if runs else may_lead):
+        if message["role"] == "system" and not (takes.later_system if runs else may_lead):
             message = {"role": "user", "content": message["content"], "joins": True}
-        if runs and message["role"] == "user" and _joins(runs[-1], message, template):
+        if runs and message["role"] == "user" and _joins(runs[-1], message, takes):
             runs[-1].append(message)
         else:
             runs.append([message])
     return list(map(_joined, runs))
 
 
-def _joins(run: list[Message], user: Message, template: Template) -> bool:
+def _joins(run: list[Message], user: Message, takes: Takes) -> bool:
     """Agents send a user's text after a result, or twice in a row, which some templates refuse."""
     if run[0]["role"] == "tool":
-        return not template.takes_user_after_result
-    return run[0]["role"] == "user" and ("joins" in user or "joins" in run[-1] or not template.takes_user_twice)
+        return not takes.user_after_result
+    return run[0]["role"] == "user" and ("joins" in user or "joins" in run[-1] or not takes.user_twice)
 
 
 def _leading_systems(messages: list[Message]) -> int:

@@ -1,14 +1,18 @@
 """Runs a chat template in Jinja's sandbox, with the settings and helpers that transformers gives one."""
 
 import json
+import time
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from itertools import islice
+from typing import Any, ClassVar
 
 import msgspec
 from jinja2 import Template, TemplateError, ext, nodes, parser, sandbox, utils
 
+MAX_SECONDS = 10
+_PIECES_A_CHECK = 64
 _CUT = "@the-reply-goes-on-here@"
 
 
@@ -16,13 +20,23 @@ def run_template(text: str, given: dict[str, Any]) -> str:
     """A template is a stranger's program, so it gets plain data, and no object whose methods it could call."""
     variables = msgspec.to_builtins({"documents": None, "add_generation_prompt": False} | given, enc_hook=_as_data)
     if not variables.pop("continue_final_message", False):
-        return _compiled(text).render(variables)
+        return _rendered(text, variables)
     begun = variables["messages"][-1]["content"]
     variables["messages"][-1]["content"] = f"{begun}{_CUT} "  # the space shows whether the template trims
-    before, cut, after = (whole := _compiled(text).render(variables)).rpartition(_CUT)
+    before, cut, after = (whole := _rendered(text, variables)).rpartition(_CUT)
     if not cut or begun.strip() not in whole:
         raise TemplateError("it drops or changes the final message, so continue_final_message cannot be used")
     return before if after.startswith(" ") else before.rstrip()
+
+
+def _rendered(text: str, variables: dict[str, Any]) -> str:
+    """Some look through all messages for each one, and would keep a thread busy for hours."""
+    pieces, runs, deadline = _compiled(text).generate(variables), [], time.thread_time() + MAX_SECONDS
+    while run := list(islice(pieces, _PIECES_A_CHECK)):
+        runs.append("".join(run))
+        if time.thread_time() > deadline:
+            raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them; send fewer")
+    return "".join(runs)
 
 
 def _as_data(value: Any) -> Any:
@@ -57,6 +71,17 @@ class _PublicNames(utils.Namespace):
         super().__setitem__(name, value)
 
 
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's verdict on an attribute follows from its owner's type, and reaching it is most of a template's time."""
+
+    safe: ClassVar[set[tuple[type, str]]] = set()
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self.safe and super().is_safe_attribute(obj, attr, value):
+            self.safe.add(key)
+        return key in self.safe
+
+
 @lru_cache
 def _compiled(text: str) -> Template:
     def raise_exception(message: str) -> None:
@@ -73,9 +98,7 @@ def _compiled(text: str) -> Template:
         return dict(*pairs, **values)
 
     vars(mapping)["fromkeys"] = dict.fromkeys
-    jinja = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _Generation]
-    )
+    jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _Generation])
     jinja.filters["tojson"] = tojson
     jinja.globals.update(raise_exception=raise_exception, dict=mapping, namespace=_PublicNames)
     jinja.globals["strftime_now"] = lambda format: datetime.now().strftime(format)

@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 import regex
 
 from plait.protocol.errors import RequestError, shown
 
 _MOST_REPEATS = 2_000  # compiling unrolls counted repeats
+_KEPT = 16  # released characters, for anchors such as \b
 _SEARCH_SECONDS = 0.1
 # Other clients wait while a text is searched, so many slow searches are given up as one very slow one is.
 _SAVED_SECONDS, _SECONDS_A_PIECE, _LEAST_A_PIECE = 0.25, 0.002, 0.0002
@@ -25,6 +27,7 @@ class Patience:
         self.seconds = min(self.seconds + max(_SECONDS_A_PIECE / self.samples, _LEAST_A_PIECE), _SAVED_SECONDS)
 
 
+@lru_cache(256)  # each prompt of a batch brings them
 def compile_stop(pattern: str) -> regex.Pattern:
     if regex.search(r"\(\?[\w^-]*x[\w^-]*[:)]", pattern):  # spaces could hide a count from `_repeats`
         raise RequestError(f"stop_regex {shown(pattern)} uses verbose mode; write it without the x flag.")
@@ -56,8 +59,8 @@ class StopFinder:
     ) -> None:
         self.matched: str | None = None
         self._strings, self._patterns, self._keep_stop = strings, patterns, keep_stop
-        self._text = ""  # all of it, since a pattern may look behind
-        self._released = 0
+        self._text, self._released = "", 0
+        self._looks_behind = any(regex.search(r"\(\?<[=!]", pattern.pattern) for pattern in patterns)
         self._patience = patience or Patience()
         self._patience.samples += 1
 
@@ -111,8 +114,10 @@ class StopFinder:
         return match
 
     def _release(self, end: int) -> str:
-        start, self._released = self._released, end
-        return self._text[start:end]
+        released = self._text[self._released : end]
+        dropped = 0 if self._looks_behind else max(end - _KEPT, 0)  # or adding a piece would copy the whole reply
+        self._text, self._released = self._text[dropped:], end - dropped
+        return released
 
 
 def _search(pattern: regex.Pattern, text: str, start: int, partial: bool = False) -> regex.Match | None:

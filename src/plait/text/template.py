@@ -1,4 +1,4 @@
-"""A chat template, and what trying it shows that it takes."""
+"""A chat template: the model's own, or one that the operator gives."""
 
 import json
 import os
@@ -11,12 +11,9 @@ from typing import Any
 from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
 from plait.text.dialects.schemas import properties
 from plait.text.encoding import encoding_of, trimmed_template
+from plait.text.takes import Message, Takes, tried_out
 from plait.text.tokenizer import Tokenizer
 
-Message = dict[str, Any]
-
-_SYSTEM, _USER = {"role": "system", "content": "@rule@"}, {"role": "user", "content": "@question@"}
-_ANSWER = {"role": "assistant", "content": "@answer@"}
 _FUNCTION_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -44,75 +41,11 @@ class Template:
             cause = repr(str(error)[:500])[1:-1]
             raise RequestError(f"The model's chat template refused these messages: {cause}") from None
 
-    def arguments(self, values: Mapping[str, Any]) -> Any:
-        """In the form that the template wants."""
-        return values if self._takes_mappings else json.dumps(values, ensure_ascii=False)
-
     @cached_property
-    def takes_system(self) -> bool:
-        return "@rule@" in self._tried([_SYSTEM, _USER]) or not self._tried([_USER])  # then the trial shows nothing
+    def takes(self) -> Takes:
+        return tried_out(self._tried)
 
-    @cached_property
-    def takes_system_with_calls(self) -> bool:
-        return "@rule@" in self._tried([_SYSTEM, *self._loop()])
-
-    @cached_property
-    def takes_later_system(self) -> bool:
-        return "@rule@" in self._tried([_USER, _ANSWER, _SYSTEM, _USER]).partition("@answer@")[2]
-
-    @cached_property
-    def takes_tools(self) -> bool:
-        return "probe_tool" in self._tried([_USER], _FUNCTION_DEFAULTS)
-
-    @cached_property
-    def takes_calls(self) -> bool:
-        text = self._tried(self._loop())
-        return "@value0@" in text and "@result0@" in text
-
-    @cached_property
-    def takes_several_calls(self) -> bool:
-        return "@value1@" in self._tried(self._loop(2))
-
-    @cached_property
-    def takes_any_id(self) -> bool:
-        return bool(self._tried(self._loop(stem="a_longer_call_id")))
-
-    @cached_property
-    def takes_text_with_calls(self) -> bool:
-        """Some refuse it beside a thought, and some write it after the results, where it ends the turn."""
-        user, asking, result = self._loop()
-        text = self._tried([user, asking | {"content": "@text@", "thinking": "so", "reasoning_content": "so"}, result])
-        return bool(text) and "@text@" not in text.partition("@result0@")[2]
-
-    @cached_property
-    def takes_user_after_result(self) -> bool:
-        return bool(self._tried([*self._loop(), _USER]))
-
-    @cached_property
-    def takes_user_twice(self) -> bool:
-        return bool(self._tried([_USER, _USER])) or not self._tried([_USER])
-
-    @cached_property
-    def _takes_mappings(self) -> bool:
-        text = self._tried(self._loop(as_mapping=True))
-        return "@value0@" in text and "'@value0@'}" not in text  # as Python would print it
-
-    def _loop(self, count: int = 1, stem: str = "probe123", as_mapping: bool = False) -> list[Message]:
-        """A question, calls and their results. The ids have nine characters, which every template takes."""
-        calls, results = [], []
-        for index in range(count):
-            values = {"key": f"@value{index}@"}
-            function = {"name": "probe_tool", "arguments": values if as_mapping else self.arguments(values)}
-            calls.append({"id": f"{stem}{index}", "type": "function", "function": function})
-            answered = {"tool_call_id": f"{stem}{index}", "name": "probe_tool"}
-            results.append({"role": "tool", "content": f"@result{index}@", **answered})
-        return [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
-
-    def _tried(self, messages: Sequence[Message], function: dict[str, Any] | None = None) -> str:
-        """Empty if the template refuses."""
-        if function is None and any("tool_calls" in own for own in messages):
-            function = _FUNCTION_DEFAULTS  # a model may have another template for requests with tools
-        tools = [] if function is None else [{"type": "function", "function": {"name": "probe_tool", **function}}]
+    def _tried(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> str:
         try:
             return self._render(messages, tools, add_generation_prompt=True)
         except Exception:
@@ -131,7 +64,7 @@ class Template:
         from jinja2 import TemplateSyntaxError
 
         try:
-            self._render([_USER], ())
+            self._render([{"role": "user", "content": ""}], ())
         except TemplateSyntaxError as error:
             raise ConfigError(f"chat_template is not valid Jinja; fix line {error.lineno}: {error.message}") from None
         except Exception:  # it may want other messages than this one

@@ -11,7 +11,6 @@ from plait.text.dialects.rules import NEWLINES, Rules
 class Frame:
     dialect: Dialect
     tokens: Mapping[str, int]  # the markers that are tokens of their own
-    raw: bool = False  # whether the prompt came through no template
 
     @property
     def kept(self) -> frozenset[int]:
@@ -37,7 +36,7 @@ class Frame:
         thoughts, calls, tools = self.dialect.thoughts, self.dialect.calls, self.dialect.tools
         if answer is None and not tools.required:
             return None
-        rules, start = Rules(self.tokens), "answer" if self.raw and self.dialect.start == "open" else self.dialect.start
+        rules, start = Rules(self.tokens), self.dialect.start
         channels = thoughts and thoughts.channels
         header = rules.literal(channels.answer + channels.body) if channels and start != "answer" else ""
         between = rules.literal(channels.resume) if channels else NEWLINES

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 from plait.protocol.errors import RequestError, shown
 from plait.text.dialects.formats import CallFormat, Tags
 from plait.text.dialects.schemas import Schema, enforceable, properties, variants
-from plait.text.grammar import MAX_GRAMMAR_CHARACTERS, json_rule
+from plait.text.grammar import Lark, either, json_rule, quoted
 from plait.text.tools import Tools
 
 NEWLINES = r"/\n{0,2}/"
@@ -22,27 +22,12 @@ _ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]
 _BARE_KEY = r"""/[^\s:,{}\[\]<"'][^:,{}\[\]<"\n]{0,63}:/"""
 
 
-class Rules:
-    def __init__(self, tokens: Mapping[str, int]) -> None:
-        """`tokens` are the markers that llguidance knows by id only: no text matches them."""
-        self._tokens = tokens
-        self._split = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})").split
-        self._bodies: dict[str, str] = {}
-        self._names: dict[object, str] = {}
-        self._size = 0
-
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items())])
-
-    def literal(self, text: str) -> str:
-        pieces = filter(None, self._split(text))
-        return " ".join(f"<[{self._tokens[own]}]>" if own in self._tokens else _string(own) for own in pieces)
-
+class Rules(Lark):
     def text_until(self, end: str, schema: Schema | None = None) -> str:
         """Text, then `end`. One lexeme holds both where it can, since the lexer never gives back what it has read."""
-        lead, marker = self._split(end)[0], regex_to_lark(re.escape(end.strip()))
+        lead, marker = self._pieces(end)[0], regex_to_lark(re.escape(end.strip()))
         text = " & ".join([*_string_regexes(schema or {}), f"~/{_ANY}{marker}{_ANY}/"])
-        lexeme = self._named(f"({text}) {_string(lead) if lead else ''}", prefix="TEXT")
+        lexeme = self._named(f"({text}) {quoted(lead) if lead else ''}", prefix="TEXT")
         return f"{lexeme} {self.literal(end[len(lead) :])}"
 
     def calls(self, form: CallFormat, tools: Tools, marked: bool) -> str:
@@ -59,31 +44,22 @@ class Rules:
             for spelling in form.spellings:
                 pieces = re.split(r"(\$arguments|\$id)", spelling)
                 options.append(" ".join(slots.get(own) or self.literal(own.replace("$name", name)) for own in pieces))
-        call, lead = self._named(_either(options)), self._spaced(form.lead)
+        call, lead = self._named(either(options)), self._spaced(form.lead)
         more = f"({self._spaced(form.separator)} {call})*" if tools.parallel and form.separator is not None else ""
         return f"{f'({lead})?' if form.bare and not marked else lead} {call} {more} {self._spaced(form.end)}"
 
     def _spaced(self, text: str) -> str:
         """With its whitespace optional: templates differ there."""
-        return " ".join(_string(own) + "?" if own.isspace() else self.literal(own) for own in re.split(r"(\s+)", text))
-
-    def _named(self, body: str, prefix: str = "rule") -> str:
-        if body not in self._names:
-            name = self._names[body] = f"{prefix}_{len(self._names)}"
-            self._bodies[name] = body
-            self._size += len(body)
-        if self._size > MAX_GRAMMAR_CHARACTERS:  # at once, since a small schema can make a huge grammar
-            raise RequestError(f"The tools make a grammar of over {MAX_GRAMMAR_CHARACTERS:,} characters; send fewer.")
-        return self._names[body]
+        return " ".join(quoted(own) + "?" if own.isspace() else self.literal(own) for own in re.split(r"(\s+)", text))
 
     def _arguments(self, form: CallFormat, root: Schema) -> str:
         if tags := form.tags:
-            return _either(self._tagged_object(tags, own, root) for own in variants(root, root))
-        return self._quoted(form.quote, root, root) if form.quote else json_rule(root)
+            return either(self._tagged_object(tags, own, root) for own in variants(root, root))
+        return self._quoted_value(form.quote, root, root) if form.quote else json_rule(root)
 
     def _tagged_object(self, tags: Tags, schema: Schema, root: Schema) -> str:
         def member(key: str | None, value: Any) -> str:
-            return _either(self._tagged(tags, key, own, root) for own in variants(value, root))
+            return either(self._tagged(tags, key, own, root) for own in variants(value, root))
 
         extra = schema.get("additionalProperties", True)
         if not properties(schema) and not schema.get("required") and extra is not False:
@@ -99,17 +75,17 @@ class Rules:
             return f"{before} {self._json(schema, root)} {self.literal(tags.after)}"
         return f"{before} {self._raw(schema, tags.after)}"
 
-    def _quoted(self, quote: str, schema: Any, root: Schema) -> str:
+    def _quoted_value(self, quote: str, schema: Any, root: Schema) -> str:
         """One rule for each schema, named before it is written, because a schema may hold itself."""
         if (key := (id(root), json.dumps(schema))) not in self._names:
             name = self._names[key] = f"rule_{len(self._names)}"
-            self._bodies[name] = _either(self._quoted_variant(quote, own, root) for own in variants(schema, root))
+            self._bodies[name] = either(self._quoted_variant(quote, own, root) for own in variants(schema, root))
         return self._names[key]
 
     def _quoted_variant(self, quote: str, schema: Schema, root: Schema) -> str:
         def member(key: str, value: Any) -> str:
-            written = key if re.fullmatch(r"[\w$@.-]+", key) else _string(key)
-            return f"{_string(written + ':')} {self._quoted(quote, value, root)}"
+            written = key if re.fullmatch(r"[\w$@.-]+", key) else quoted(key)
+            return f"{quoted(written + ':')} {self._quoted_value(quote, value, root)}"
 
         kind = None if schema.keys() & _JSON_ONLY else schema.get("type")
         if kind == "string":
@@ -120,13 +96,13 @@ class Rules:
             members = self._members(schema, member, '","', ordered=lambda keys: sorted(keys, key=str.lower))
             return f'"{{" {members} "}}"'
         if kind == "object" and not schema.get("required"):
-            pair = f"{_BARE_KEY} {self._quoted(quote, schema.get('additionalProperties', {}), root)}"
+            pair = f"{_BARE_KEY} {self._quoted_value(quote, schema.get('additionalProperties', {}), root)}"
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
         if kind == "array" and (most := schema.get("maxItems")) != 0:
-            item, least = self._quoted(quote, schema.get("items", {}), root), schema.get("minItems", 0)
+            item, least = self._quoted_value(quote, schema.get("items", {}), root), schema.get("minItems", 0)
             more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0):d},{most - 1 if most else ""}}}'
             return f'"[" ({item} {more}){"" if least else "?"} "]"'
-        return self._json(schema, root) if schema else self._quoted(quote, _ANY_VALUE, root)
+        return self._json(schema, root) if schema else self._quoted_value(quote, _ANY_VALUE, root)
 
     def _members(
         self, schema: Schema, member: Callable[[str, Any], str], comma: str, ordered: Callable[[Any], list[str]]
@@ -149,8 +125,8 @@ class Rules:
             whole = json.dumps({**schema, "$defs": {"root": root}})
             schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         words = [str(schema["const"])] if "const" in schema else _PYTHON_WORDS.get(schema.get("type", ""), [])
-        return _either(
-            [self._named(json_rule(schema)), *(_string(own) for own in words if own in ("True", "False", "None"))]
+        return either(
+            [self._named(json_rule(schema)), *(quoted(own) for own in words if own in ("True", "False", "None"))]
         )
 
 
@@ -162,11 +138,3 @@ def _string_regexes(schema: Schema) -> list[str]:
         inner = regex_to_lark("".join(own for own in pieces if own not in ("^", "$")), "dw")
         regexes.append(f"/{'' if '^' in pieces else _ANY}(?:{inner}){'' if '$' in pieces else _ANY}/")
     return regexes
-
-
-def _either(options: Iterable[str]) -> str:
-    return f"({' | '.join(options)})"
-
-
-def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
