@@ -43,12 +43,12 @@ def read(frame, pieces, complete=True, bound=False):
 
 
 @cache
-def _guidance(tokenizer):
+def guidance(tokenizer):
     return llguidance.LLTokenizer(tokenizer.backend.to_str(), eos_token=[tokenizer.eos_id])
 
 
 def matcher_of(tokenizer, lark):
-    matcher = llguidance.LLMatcher(_guidance(tokenizer), llguidance.LLMatcher.grammar_from_lark(lark), log_level=0)
+    matcher = llguidance.LLMatcher(guidance(tokenizer), llguidance.LLMatcher.grammar_from_lark(lark), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
 

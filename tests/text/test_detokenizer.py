@@ -1,11 +1,12 @@
 """Streamed text against what transformers decodes from the same ids."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from plait.text.detokenizer import Detokenizer
 from tests.support.checkpoints import BOS, TURN, byte_tokenizer
+from tests.text.fuzzing import fuzzed, words
 
 
 def deltas(tokenizer, ids, prompt=(), step=1, skip_special=True):
@@ -33,11 +34,19 @@ def test_deltas_join_to_the_text_however_the_tokens_arrive(tokenizer, step):
     assert "".join(deltas(tokenizer, tokenizer.encode(text), step=step)) == text
 
 
-@settings(max_examples=200, deadline=None, database=None)
+@fuzzed(100)
 @given(st.lists(st.integers(0, 299), max_size=30), st.integers(1, 5), st.booleans())
 def test_any_ids_decode_as_transformers_decodes_them(byte_level, ids, step, skip_special):
     expected = byte_tokenizer().decode(ids, skip_special_tokens=skip_special)
     assert "".join(deltas(byte_level, ids, step=step, skip_special=skip_special)) == expected
+
+
+@fuzzed(100)
+@given(st.lists(words | st.sampled_from(["<s>", "</s>", " a"])), st.integers(1, 5), st.booleans())
+def test_any_text_in_pieces_decodes_as_the_backend_decodes_it(pieces, texts, step, skip_special):
+    ids = pieces.encode("".join(texts))
+    expected = pieces.backend.decode(ids, skip_special_tokens=skip_special)
+    assert "".join(deltas(pieces, ids, step=step, skip_special=skip_special)) == expected
 
 
 def test_a_long_run_of_tokens_that_all_end_inside_a_character_stays_whole(load):

@@ -80,7 +80,7 @@ def walk(rng, tokenizer, lark):
             return b"".join(pieces[own] for own in tokens).decode()
         assert matcher.consume_tokens(run), matcher.get_error()
         tokens += run
-    pytest.fail("The walk did not end.")
+    raise TimeoutError("The walk did not end.")
 
 
 @families

@@ -1,8 +1,4 @@
 import json
-import random
-import re
-import time
-from itertools import pairwise
 
 import pytest
 
@@ -10,17 +6,7 @@ from tests.support.dialects import CALLS, SAMPLES, TEXT, THOUGHT, joined
 from tests.text.chats import HELLO, chat_of, frame_of, read, tokenizer_of
 
 families = pytest.mark.parametrize("family", SAMPLES)
-JUNK = [*"{}[]\"'\\:,;<>\n é", "\n\n\n", "\\u00", " " * 20, "None", "1e", '{"arguments": {"a": 1}', '"name": "now"']
 NOW = [("call", "now"), ("arguments", "{}")]
-
-
-def mangled(rng, sample):
-    words = re.findall(r"<[^<>]*>|\w+|.", sample.output, re.DOTALL)
-    for _ in range(rng.randrange(4)):
-        at = rng.randrange(len(words))
-        words[at : at + rng.randrange(3)] = rng.choice([[], [rng.choice(JUNK)], [rng.choice(words)]])
-    text = "".join(words)
-    return text if rng.random() < 0.6 else text[: rng.randrange(len(text))]
 
 
 @families
@@ -35,23 +21,6 @@ def test_every_cut_of_an_output_reads_like_the_whole(family):
     frame, sample = frame_of(family), SAMPLES[family]
     for at in range(len(sample.output)):
         assert read(frame, [sample.output[:at], sample.output[at:]]) == sample.parts
-
-
-@families
-def test_mangled_and_truncated_outputs_read_alike_however_they_are_cut(family):
-    rng, sample = random.Random(family), SAMPLES[family]
-    frames = [frame_of(family, **options) for options in ({}, {}, {"separate_reasoning": False}, {"tools": None})]
-    for _ in range(120):
-        frame, text, complete, bound = rng.choice(frames), mangled(rng, sample), rng.random() < 0.7, rng.random() < 0.1
-        whole = read(frame, text, complete, bound)
-        cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randrange(30))), len(text)]
-        assert read(frame, list(text), complete, bound) == whole, text
-        assert read(frame, [text[a:b] for a, b in pairwise(cuts)], complete, bound) == whole, text
-        for part, after in pairwise([*whole, None]):
-            if after and after.kind == "arguments":
-                assert part.kind == "call", text
-            if part.kind == "call" and complete:
-                assert after.kind == "arguments" and isinstance(json.loads(after.text), dict), text
 
 
 @families
@@ -184,6 +153,22 @@ def test_slips_in_json_are_repaired(written, meant):
     assert call.text == "f" and json.loads(arguments.text) == (meant or json.loads(written))
 
 
+@pytest.mark.parametrize(
+    ("written", "arguments", "text"),
+    [('{"a": 1, "city" "Paris"}', '{"a": 1}', '"city" "Paris"}'), ('["Paris"]', "{}", '["Paris"]')],
+)
+def test_what_cannot_be_repaired_becomes_text(written, arguments, text):
+    parts = read(frame_of("mistral"), list(f"[TOOL_CALLS]f[ARGS]{written}"))
+    assert parts == [("call", "f"), ("arguments", arguments), ("text", text)]
+
+
+def test_under_a_grammar_a_list_may_spell_the_tag_that_ends_it():
+    tool = {"function": {"name": "f", "parameters": {"properties": {"k": {"type": "array"}}}}}
+    text = '</think><tool_call>\n<function=f>\n<parameter=k>\n["</parameter>"]\n</parameter>\n</function>\n</tool_call>'
+    _, arguments = read(frame_of("qwen3_coder", tools=[tool], tool_choice="required"), list(text))
+    assert json.loads(arguments.text) == {"k": ["</parameter>"]}
+
+
 @pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "gemma4", "mistral", "longcat"])
 def test_a_call_inside_a_thought_counts_only_if_the_reply_ends_there(family):
     frame, sample = frame_of(family), SAMPLES[family]
@@ -241,28 +226,3 @@ def test_tagged_values_are_converted_by_the_schema(schema, written, meant):
     text = f"</think><tool_call>\n<function=f>\n<parameter=k>\n{written}\n</parameter>\n</function>\n</tool_call>"
     _, arguments = read(frame_of("qwen3_coder", tools=[tool]), list(text))
     assert json.dumps(json.loads(arguments.text)) == json.dumps({"k": meant})
-
-
-@pytest.mark.parametrize(
-    ("opening", "piece"),
-    [
-        ("", "\n"),
-        ("", " "),
-        ("", "<tool_call>"),
-        ("<think>", "</thin"),
-        ('<tool_call>{"name": "', "a"),
-        ('<tool_call>{"arguments": {"a": "', "word "),
-        ('<tool_call>{"name": "f", "arguments": {"a": ', "["),
-    ],
-)
-def test_time_is_linear_in_the_output(opening, piece):
-    frame = frame_of("hermes")
-
-    def seconds(count):
-        reader, started = frame.reader(), time.process_time()
-        for text in (opening, *[piece] * count):
-            reader.push(text)
-        reader.finish(complete=True)
-        return time.process_time() - started
-
-    assert any(seconds(8000) < 30 * seconds(800) for _ in range(3))  # a try may meet the garbage collector

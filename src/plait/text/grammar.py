@@ -57,7 +57,7 @@ def either(options: Iterable[str]) -> str:
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # which JSON allows raw, and Lark does not
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

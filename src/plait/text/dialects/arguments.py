@@ -22,14 +22,21 @@ _DEEPEST = 100
 def read_object(scanner: Scanner, quote: str, emit: Emit) -> Steps[None]:
     yield from scanner.until(NOT_SPACE)
     if (yield from scanner.peek(r"\{")):
-        return (yield from _value(scanner, quote, emit))
+        yield from _value(scanner, quote, emit)
+    else:
+        emit((yield from scanner.attempt(_stand_in(scanner, quote))) or "{}")
+
+
+def _stand_in(scanner: Scanner, quote: str) -> Steps[str]:
+    """The object that another value stands for, if any. Some models write it in a string, as OpenAI's protocol does."""
     pieces: list[str] = []
     yield from _value(scanner, quote, pieces.append)
-    inner = ""
-    with suppress(msgspec.MsgspecError):  # some models write the object inside a string, as OpenAI's protocol does
-        inner = msgspec.json.decode("".join(pieces), type=str)
-    converted = _converted(inner, {"object"})
-    emit(converted if converted.startswith("{") else "{}")
+    if (written := "".join(pieces)) in ("null", '""', "[]"):
+        return "{}"
+    with suppress(msgspec.MsgspecError):
+        if (inner := _converted(msgspec.json.decode(written, type=str), {"object"})).startswith("{"):
+            return inner
+    return ""
 
 
 def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emit, held: bool) -> Steps[None]:
@@ -49,6 +56,8 @@ def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emi
         tagged_text = text != other and opening["text"]
         if types == {"string"} or (tagged_text and ("string" in types or not types)):
             yield from _raw_string(scanner, end, emit)
+        elif held and types and "string" not in types:  # then it is JSON, whose strings may spell the closer
+            yield from _value(scanner, "", emit)
         else:
             value = yield from scanner.collect(end)
             emit(_quoted(value) if any(own.get("const") == value for own in options) else _converted(value, types))
@@ -70,18 +79,22 @@ def _items(scanner: Scanner, quote: str, bracket: str, emit: Emit, depth: int) -
     start = r"[^}\]<]" + (f"|{re.escape(quote)}" if quote else "")
     emit(bracket)
     while (yield from scanner.until(_ITEM)) and (yield from scanner.peek(start)):
-        key: list[str] = []
-        if bracket == "{":
-            if not (yield from _string(scanner, quote, key.append)):
-                key.append(_quoted((yield from scanner.collect(_KEY_END)).strip()))
-            if not (yield from scanner.take(SPACE + ":")):
-                break
-            key.append(": ")
-        emit(separator + "".join(key))
+        key = ""
+        if bracket == "{" and not (key := (yield from scanner.attempt(_key(scanner, quote)))):
+            break
+        emit(separator + key)
         separator = ", "
         yield from _value(scanner, quote, emit, depth + 1)
     yield from scanner.take(re.escape(closer))
     emit(closer)
+
+
+def _key(scanner: Scanner, quote: str) -> Steps[str]:
+    """With its colon; empty if there is none."""
+    pieces: list[str] = []
+    if not (yield from _string(scanner, quote, pieces.append)):
+        pieces.append(_quoted((yield from scanner.collect(_KEY_END)).strip()))
+    return "".join(pieces) + ": " if (yield from scanner.take(SPACE + ":")) else ""
 
 
 def _string(scanner: Scanner, quote: str, emit: Emit) -> Steps[bool]:

@@ -82,7 +82,7 @@ class Reader:
         calls, self._framing = self._dialect.calls, True
         found = yield from self._scanner.take(header)
         if found and found["name"] and calls:
-            yield from self._arguments(calls, self._open_call(found["name"]), found["name"])
+            yield from self._call(calls, found["name"])
             yield from self._scanner.until(NOT_SPACE)
             return
         self._framing = False
@@ -143,15 +143,13 @@ class Reader:
             doubtful = self._bound or found["name"] not in self._dialect.tools.schemas
             if (unmarked and (doubtful or not found["key"])) or (found.get("slip") and doubtful):
                 break  # it is an answer, in JSON or in XML
-            scanner.consume(len(header[0]))
-            consumed = True
             if found["name"] is None:
-                if not (yield from self._name_last(header[0])):
+                if not (yield from scanner.attempt(self._name_last(header[0]))):
                     break
-            elif found.get("empty"):
-                self._open_call(found["name"])("{}")
             else:
-                yield from self._arguments(calls, self._open_call(found["name"]), found["name"])
+                scanner.consume(len(header[0]))
+                yield from self._call(calls, found["name"], empty=bool(found.get("empty")))
+            consumed = True
             while (yield from scanner.until(NOT_SPACE)) and (yield from scanner.take(patterns.ending)):
                 pass
         self._framing = False
@@ -159,14 +157,11 @@ class Reader:
 
     def _name_last(self, header: str) -> Steps[bool]:
         """A JSON call whose arguments come first. They wait for the name, and without one all of it is text."""
-        scanner, written, pieces, self._framing = self._scanner, [header], list[str](), False
-        scanner.record = written
+        scanner, pieces, self._framing = self._scanner, list[str](), False
+        scanner.consume(len(header))
         yield from read_object(scanner, "", pieces.append)
-        scanner.record = None
         if named := (yield from scanner.take(f"{SPACE},{_NAME_MEMBER}[,}}]")):
             self._open_call(named["name"])("".join(pieces))
-        else:
-            self._emit("text", self._visible("".join(written)))
         return bool(named)
 
     def _open_call(self, name: str) -> Emit:
@@ -176,13 +171,16 @@ class Reader:
         self._emit("call", name if wanted else "")
         return partial(self._emit, "arguments") if wanted else len
 
-    def _arguments(self, calls: CallFormat, emit: Emit, name: str) -> Steps[None]:
-        if calls.tags:
-            tools = self._dialect.tools
-            return read_tags(
-                self._scanner, calls.tags, tools.schemas.get(name, {}), emit, self._bound or tools.required
-            )
-        return read_object(self._scanner, calls.quote, emit)
+    def _call(self, calls: CallFormat, name: str, empty: bool = False) -> Steps[None]:
+        """What follows its header."""
+        emit, tools = self._open_call(name), self._dialect.tools
+        if empty:
+            emit("{}")
+        elif calls.tags:
+            held = self._bound or tools.required
+            yield from read_tags(self._scanner, calls.tags, tools.schemas.get(name, {}), emit, held)
+        else:
+            yield from read_object(self._scanner, calls.quote, emit)
 
     def _visible(self, text: str) -> str:
         for token in self._dialect.hidden:

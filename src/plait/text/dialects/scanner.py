@@ -38,7 +38,7 @@ def stops(*markers: str, newlines: int = 0) -> re.Pattern[str]:
 class Scanner:
     def __init__(self) -> None:
         self.ended = False
-        self.record: list[str] | None = None  # while it is a list, it gains all that is consumed
+        self._record: list[str] | None = None  # what the innermost `attempt` has consumed
         self._text, self._at = "", 0
         self._flow: tuple[re.Pattern[str], Emit] | None = None
 
@@ -57,9 +57,21 @@ class Scanner:
     def consume(self, length: int) -> str:
         text = self._text[self._at : self._at + length]
         self._at += length
-        if self.record is not None:
-            self.record.append(text)
+        if self._record is not None:
+            self._record.append(text)
         return text
+
+    def attempt(self, steps: Steps[Result]) -> Steps[Result]:
+        """If their result is empty, all that they consumed is put back."""
+        outer, own = self._record, list[str]()
+        self._record = own
+        result = yield from steps
+        self._record = outer
+        if not result:
+            self._text, self._at = "".join(own) + self._text[self._at :], 0
+        elif outer is not None:
+            outer += own
+        return result
 
     def peek(self, source: str) -> Steps[regex.Match | None]:
         """The first match wins, so none of the regex's matches may be the beginning of another."""
@@ -85,7 +97,7 @@ class Scanner:
             if self.ended:
                 emit(self.consume(1))
             else:
-                self._flow = (stop, emit) if not match and self.record is None else None
+                self._flow = (stop, emit) if not match and self._record is None else None
                 yield
                 self._flow = None
 
