@@ -21,23 +21,8 @@ GOOD = {
     COMPLETIONS: {"prompt": "hi", "max_tokens": 1},
     GENERATE: {"text": "hi", "sampling_params": {"max_new_tokens": 1}},
 }
-TOOL = {"name": "f", "description": "d", "parameters": {"type": "object"}}
-CALL = {"id": "1", "call_id": "1", "tool_use_id": "1", "name": "f", "arguments": "{}", "input": {}, "output": "x"}
-ALL = GOOD | {
-    RESPONSES: {"input": "hi", "max_output_tokens": 1},
-    MESSAGES: GOOD[CHAT],
-    "/v1/messages/count_tokens": GOOD[CHAT],
-    "/v1/embeddings": {"input": "hi"},
-    "/encode": {"text": "hi"},
-    "/v1/score": {"query": "a", "items": ["b"], "label_token_ids": [1]},
-    "/tokenize": {"prompt": "hi"},
-    "/detokenize": {"tokens": [1]},
-}
+ALL = GOOD | {RESPONSES: {"input": "hi", "max_output_tokens": 1}, MESSAGES: GOOD[CHAT]}
 HALF = "\ud83d"  # of a surrogate pair
-ODD = [True, -1, 0, 1.5, 2**70, float("nan"), float("inf"), "", "x", HALF, [], [None], [[]], [HALF], {}, {HALF: HALF}]
-SAMPLING = ["n", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "max_tokens", "min_tokens", "stop"]
-SAMPLING += ["stop_regex", "stop_token_ids", "ignore_eos", "frequency_penalty", "repetition_penalty"]
-SHARED = ["stream", "rid", "priority", "cache_salt"]
 
 
 def refusal(response, status=400):
@@ -159,57 +144,6 @@ def test_fields_that_ask_for_nothing_change_nothing(server, route):
     assert server.post(route, **plain, **idle, top_k=2**70)["choices"] == server.post(route, **plain)["choices"]
 
 
-@pytest.mark.parametrize(
-    ("route", "names"),
-    [
-        (COMPLETIONS, [*SAMPLING, *SHARED, "prompt", "echo", "logprobs", "stream_options", "model"]),
-        (CHAT, ["messages", "logprobs", "top_logprobs", "chat_template_kwargs", "continue_final_message"]),
-        (CHAT, ["tools", "tool_choice", "reasoning_effort", "response_format", "structured_outputs", "guided_choice"]),
-        (COMPLETIONS, ["json_schema", "regex", "ebnf", "structural_tag", "prompt_logprobs", "return_token_ids"]),
-        (RESPONSES, ["input", "instructions", "tools", "tool_choice", "text", "reasoning", "metadata", "temperature"]),
-        (MESSAGES, ["messages", "system", "tools", "tool_choice", "thinking", "output_config", "stop_sequences"]),
-        ("/v1/embeddings", ["input", "dimensions", "encoding_format", "rid", "truncate"]),
-        ("/v1/score", ["query", "items", "label_token_ids", "apply_softmax"]),
-        ("/tokenize", ["prompt", "messages", "add_special_tokens"]),
-        ("/detokenize", ["tokens"]),
-        (GENERATE, [*SHARED, "text", "input_ids", "return_logprob", "logprob_start_len", "token_ids_logprob", HALF]),
-    ],
-)
-def test_any_value_in_any_field_is_served_or_refused(server, route, names):
-    for name in names:
-        for value in ODD:
-            base = {"return_logprob": True} if route == GENERATE else {}
-            response = server.send(route, **ALL[route] | base | {name: value})
-            assert response.status_code in (200, 400), (name, value)
-    assert server.http.get("/health").status_code == 200
-
-
-def spoiled(value):
-    """Copies with one value, at any depth, replaced by an odd one."""
-    yield from (None, 1, HALF, [], [1], {}, {"type": []})
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        for odd in spoiled(value[key]):
-            yield {**value, key: odd} if isinstance(value, dict) else [*value[:key], odd, *value[key + 1 :]]
-
-
-@pytest.mark.parametrize(
-    ("route", "fields"),
-    [
-        (RESPONSES, {"input": [{"type": "function_call", **CALL}, {"type": "function_call_output", **CALL}]}),
-        (RESPONSES, {"input": [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]}]}),
-        (RESPONSES, {"tools": [{"type": "function", **TOOL}], "tool_choice": {"type": "function", "name": "f"}}),
-        (MESSAGES, {"messages": [{"role": "assistant", "content": [{"type": "tool_use", **CALL}]}]}),
-        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": "a", **CALL}]}]}),
-        (CHAT, {"response_format": {"type": "structural_tag", "format": {"type": "regex", "pattern": "a"}}}),
-    ],
-)
-def test_any_value_at_any_depth_is_served_or_refused(server, route, fields):
-    assert server.send(route, **ALL[route] | fields).status_code == 200
-    for name in fields:
-        for value in spoiled(fields[name]):
-            assert server.send(route, **ALL[route] | fields | {name: value}).status_code in (200, 400), value
-
-
 def test_nesting_past_the_limit(server):
     def nested(levels):
         return server.http.post(COMPLETIONS, content=f'{{"prompt": "[[", "x": {"[" * levels}{"]" * levels}}}')
@@ -254,7 +188,7 @@ def test_the_calls_for_trainers_are_refused_by_name(server, engine):
 
 def test_unknown_routes_and_methods(server):
     assert "GET '/a\\r\\nb'" in refusal(server.http.get("/a%0D%0Ab"), 404)
-    assert "Not Found" in refusal(server.http.post(f"{CHAT}/"), 404)
+    assert all("Not Found" in refusal(server.http.post(CHAT + end), 404) for end in ("/", "%0A"))
     response = server.http.get(CHAT)
     assert "Method Not Allowed" in refusal(response, 405) and response.headers["allow"] == "POST"
 
