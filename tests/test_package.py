@@ -1,18 +1,22 @@
 """What is exported, what is imported, and what is shipped."""
 
 import os
+import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import plait
 
 ROOT = Path(__file__).parents[1]
-HTTP_STACK = {"fastapi", "pydantic", "starlette", "uvicorn"}
+HTTP_STACK = {"starlette", "uvicorn"}
 
 
 def python(*arguments, **options):
@@ -30,7 +34,7 @@ def test_exported_names():
 
 def test_the_package_and_its_command_load_without_torch():
     loaded = set(python("-c", "import sys, plait, plait.cli.main; print(*sys.modules)").split())
-    assert "plait.cli.serve" in loaded and not loaded & {"torch", "transformers", "fastapi", "uvicorn"}
+    assert "plait.cli.serve" in loaded and not loaded & {"torch", "transformers", *HTTP_STACK}
 
 
 def test_a_wheel_holds_every_file_and_generates_from_any_folder_without_the_http_stack(tiny, tmp_path):
@@ -56,3 +60,14 @@ print(plait.__file__, token, *sys.modules, sep="\\n")
     assert Path(origin).is_relative_to(site) and int(token) == tiny().logprobs([1, 2])[-1].argmax()
     assert not HTTP_STACK & set(loaded)
     assert python("-m", "plait", "--version", **elsewhere) == f"plait {plait.__version__}\n"
+
+
+def test_every_import_is_a_dependency_and_every_dependency_is_imported():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + extras}
+    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
+    modules = set(re.findall(r"^ *(?:import|from(?= [\w.]+ import )) (\w+)", source, re.MULTILINE))
+    names = {"yaml": "pyyaml", "zmq": "pyzmq", "triton": "torch"}
+    imported = {canonicalize_name(names.get(name, name)) for name in modules - sys.stdlib_module_names - {"plait"}}
+    assert imported | {"httptools"} == declared  # which uvicorn imports

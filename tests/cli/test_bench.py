@@ -64,7 +64,7 @@ def test_a_sweep_as_json_needs_no_torch_and_no_server_stack():
     points = [(point["concurrency"], point["rate"], point["output_tokens"]) for point in json.loads(report)["points"]]
     assert points == [(1, 500, 12), (1, 1000, 12), (2, 500, 12), (2, 1000, 12)] and "secret" not in report
     assert [(body["model"], body["top_k"]) for body in mock.bodies] == [("second", 5)] * (1 + 16)
-    assert not {"torch", "fastapi", "tokenizers", "transformers", "matplotlib"} & set(modules.split())
+    assert not {"torch", "starlette", "tokenizers", "transformers", "matplotlib"} & set(modules.split())
 
 
 def test_a_table_and_a_plot_show_failures(command, tmp_path):

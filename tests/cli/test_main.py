@@ -45,7 +45,7 @@ def test_every_flag_has_help_and_is_in_the_manual(command, name):
     [
         ("sreve", "No such command"),
         ("generate MODEL --temprature 0 hi", "--temperature"),
-        ("generate MODEL", "prompt"),
+        ("generate MODEL", "Missing argument"),
         ("serve MODEL --port", "--port"),
         ("bench MODEL --repeats 0", "--repeats"),
     ],

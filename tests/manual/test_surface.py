@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import typer
-from fastapi.routing import iter_route_contexts
 
 import plait
 import plait.cluster
@@ -60,7 +59,7 @@ def flags():
 
 
 def routes(engine):
-    served = iter_route_contexts(create_app(engine._frontend, ServerConfig()).routes)
+    served = create_app(engine._frontend, ServerConfig()).routes
     return sorted({f"route {own.path} {method}" for own in served for method in own.methods - {"HEAD"}})
 
 

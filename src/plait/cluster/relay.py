@@ -5,7 +5,6 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import cast
 
-from fastapi import Request, Response
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
@@ -13,6 +12,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from plait.cluster.placement import Mark, Ticket, marks_of
