@@ -4,10 +4,15 @@
 
 All of `Engine` runs as it does on a GPU, but a stand-in takes the model's steps in no time, so that what is left is the
 cost of checking, scheduling, caching, detokenizing and reporting. WORDS picks the cases whose names hold them.
+
+    python benchmarks/growth.py --limits
+
+What it costs `plait serve`, under a cap on its memory, to refuse input past each of its limits.
 """
 
 import asyncio
 import gc
+import json
 import random
 import sys
 import threading
@@ -15,17 +20,19 @@ import time
 import tracemalloc
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
+from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import torch
-from soak import presets, write_model
+from soak import presets, serving, write_model
 
 from plait import Engine
 from plait.config.blueprint import Blueprint
@@ -35,6 +42,7 @@ from plait.protocol.step import StepPlan, StepResult
 
 Engines = Callable[..., Engine]  # gives the engine with these options
 Work = Callable[[], int]  # gives the tokens that it has served
+CAP = 1 << 30  # bytes that the server may gain
 IDS_ONLY = {"skip_tokenizer_init": True}
 LETTERS = range(300, 1000)  # the tokens that are short words
 
@@ -160,8 +168,8 @@ CASES = {
     "reply, streamed with stops": Case(partial(long_reply, stream="new", **STOPS), 4000),
     "reply, streamed cumulatively": Case(partial(long_reply, stream="all"), 1000),
     "reply, streamed cumulatively with log-probabilities": Case(partial(long_reply, stream="all", logprobs=True), 300),
-    "queue": Case(long_queue, 10_000),
-    "queue with priorities": Case(partial(long_queue, priorities=10), 10_000),
+    "queue": Case(long_queue, 1600),
+    "queue with priorities": Case(partial(long_queue, priorities=10), 1600),
     "queue, aborted at once": Case(partial(aborted_queue, how="at once"), 1600),
     "queue, aborted by name": Case(partial(aborted_queue, how="by name"), 1600),
     "queue, hung up on": Case(partial(aborted_queue, how="hang-ups"), 1600),
@@ -183,7 +191,7 @@ def peak_bytes(work: Work) -> float:
     return peak / tokens
 
 
-def main(words: str = "") -> None:
+def measure_growth(words: str) -> None:
     random.seed(0)
     print("| case | usual size | µs a token | at ten times | bytes a token | at ten times |\n|---|---|---|---|---|---|")
     with instant_engines() as engines:
@@ -191,10 +199,56 @@ def main(words: str = "") -> None:
         for name, case in CASES.items():
             if words in name:
                 sizes = [partial(case.prepare, engines, size) for size in (case.usual, 10 * case.usual)]
-                times = [f"{min(microseconds(prepare()) for _ in range(3)):.1f}" for prepare in sizes]
+                times = [f"{min(microseconds(prepare()) for _ in range(2)):.1f}" for prepare in sizes]
                 peaks = [f"{peak_bytes(prepare()):,.0f}" for prepare in sizes]
                 print("|", " | ".join([name, f"{case.usual:,}", *times, *peaks]), "|", flush=True)
 
 
+def past_the_limits() -> Iterator[tuple[str, Any]]:
+    """Bodies for /generate, with a context of 131,072 tokens. Where it can, each goes far past its limit."""
+
+    def asking(prompts: int = 1, **params: Any) -> dict[str, Any]:
+        return {"input_ids": [[1]] * prompts, "sampling_params": params}
+
+    yield "a body of 40 MiB", {"text": "a" * (40 << 20)}
+    yield "a body nested 500 deep", asking(json_schema=reduce(lambda inner, _: [inner], range(500), []))
+    yield "a body of 15,000,000 values", {"input_ids": [1] * 15_000_000}
+    yield "30,000,000 characters", {"text": "a b" * 10_000_000}
+    yield "4,000,000 ids", {"input_ids": [1] * 4_000_000}
+    yield "max_new_tokens", asking(max_new_tokens=10**12)
+    yield "n", asking(n=10**9)
+    yield "400,000 stops", asking(stop=["a"] * 400_000)
+    yield "a stop of 30,000,000 characters", asking(stop="a" * 30_000_000)
+    yield "a stop_regex's repeats", asking(stop_regex="((a{999}){999}){999}")
+    yield "alternatives", asking() | {"return_logprob": True, "top_logprobs_num": 10**9}
+    yield "4,000,000 ids to report on", asking() | {"return_logprob": True, "token_ids_logprob": [1] * 4_000_000}
+    yield "a schema of 30,000,000 characters", asking(json_schema={"const": "a" * 30_000_000})
+    yield "400,000 prompts", {"text": ["a"] * 400_000}
+    yield "samples, as 16,384 prompts with n = 1,024", asking(16_384, n=1024)
+    yield "samples, as 16,384 prompts with n = 2", asking(16_384, n=2)
+    yield "prompt tokens", asking(n=1024) | {"input_ids": [[1] * 100_000] * 40}
+    yield "characters of grammars", asking(16_384, json_schema={"const": "a" * 200_000})
+    yield "numbers in input_embeds", {"input_embeds": [[1] * 128] * 30_000, "sampling_params": {"n": 1024}}
+    yield "log-probabilities", asking(16_384, max_new_tokens=100_000) | {"return_logprob": True}
+    yield "entries of logit_bias", asking(16_384, logit_bias=dict.fromkeys(range(1000), 1))
+    yield "entries of stop_token_ids", asking(n=1024, stop_token_ids=[1] * 4_000_000)
+    yield "a full queue", asking(16, n=1024)
+
+
+def measure_limits() -> None:
+    flags = ["--device=cpu", "--max-total-tokens=131072", "--max-queued-requests=1000"]
+    with serving("small-hybrid", flags) as (process, url):
+        server, connection = psutil.Process(process.pid), HTTPConnection(url.removeprefix("http://"), timeout=60)
+        server.rlimit(psutil.RLIMIT_DATA, (server.memory_info().data + CAP,) * 2)
+        for name, body in past_the_limits():
+            data, before = json.dumps(body, separators=(",", ":")), sum(server.cpu_times()[:2])
+            with closing(connection):
+                connection.request("POST", "/generate", data)
+                message = json.load(refusal := connection.getresponse())["error"]["message"]
+            seconds = sum(server.cpu_times()[:2]) - before
+            print(f"{name:<44}{seconds:5.2f} s  {refusal.status} {message[:90]}", flush=True)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    words = " ".join(sys.argv[1:])
+    measure_limits() if words == "--limits" else measure_growth(words)

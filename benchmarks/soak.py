@@ -415,11 +415,20 @@ def presets() -> dict[str, Json]:
 
 
 @contextmanager
-def model_flags(model: str) -> Iterator[list[str]]:
+def serving(model: str, flags: list[str]) -> Iterator[tuple[subprocess.Popen[str], str]]:
+    """The server's process, and its URL."""
     with TemporaryDirectory() as folder:
         if config := presets().get(model):
             write_model(config, Path(folder))
-        yield [folder, "--load-format=dummy"] if config else [model]
+        named = [folder, "--load-format=dummy"] if config else [model]
+        command = [sys.executable, "-m", "plait", "serve", *named, "--log-level=warning", *flags]
+        with subprocess.Popen([*command, "--host=127.0.0.1", "--port=0"], stdout=subprocess.PIPE, text=True) as server:
+            try:
+                if not (url := next(filter(None, (re.search(r"http://\S+", line) for line in server.stdout)), None)):
+                    sys.exit("The server did not start.")
+                yield server, url[0]
+            finally:
+                server.terminate()
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -435,20 +444,10 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--tolerance", type=float, default=1e-3, help="in a log-probability")
     parser.add_argument("--growth", type=float, default=32, help="MiB that a process may gain after the middle round")
     given, flags = parser.parse_known_args(arguments)
-    command = [sys.executable, "-m", "plait", "serve"]
-    usual = ["--dtype=float32", f"--max-total-tokens={3 * given.longest}", "--log-level=warning"]
-    fixed = ["--host=127.0.0.1", "--port=0", "--metrics-names=sglang"]
-    with (
-        model_flags(given.model) as model,
-        subprocess.Popen([*command, *model, *usual, *flags, *fixed], stdout=subprocess.PIPE, text=True) as server,
-    ):
-        try:
-            if not (url := next(filter(None, (re.search(r"http://\S+", line) for line in server.stdout)), None)):
-                return 1  # it has said why
-            faults = asyncio.run(run(url[0], psutil.Process(server.pid), given))
-            children = psutil.Process(server.pid).children(recursive=True)
-        finally:
-            server.terminate()
+    flags = ["--dtype=float32", f"--max-total-tokens={3 * given.longest}", *flags, "--metrics-names=sglang"]
+    with serving(given.model, flags) as (server, url):
+        faults = asyncio.run(run(url, psutil.Process(server.pid), given))
+        children = psutil.Process(server.pid).children(recursive=True)
     faults += [f"the server ended with status {server.returncode}"] * bool(server.returncode)
     faults += [f"{child} outlived the server" for child in children if lingers(child)]
     print(*(f"FAULT: {fault[:3000]}" for fault in faults[:5]), "failed" if faults else "passed", sep="\n")

@@ -1,9 +1,15 @@
 """Bad requests get one sentence, and other requests never notice."""
 
+from itertools import count
+
 import numpy as np
 import pytest
+import torch
 
 from plait import RequestError
+from plait.engine.calls import generate_call
+from plait.engine.intake import Intake
+from plait.engine.quota import SERVER_QUOTA
 from tests.support.checkpoints import VOCABULARY, greedy, random_ids
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -42,6 +48,12 @@ def refuses(engine, tiny):
         ({"input_ids": [5.0]}, "Expected `int`, got `float`"),
         ({"input_ids": "5"}, "Expected `array`"),
         ({"input_ids": [5] * 1025}, r"maximum context length is 1024 tokens.*1025 in the prompt"),
+        ({"input_ids": range(10**12)}, "maximum context length is 1024 tokens, but input_ids has 1000000000000"),
+        ({"input_ids": np.broadcast_to(5, (2, 10**12))}, "Prompt 0: .*input_ids has 1000000000000"),
+        ({"input_embeds": np.broadcast_to(0.0, (10**12, 72))}, "input_embeds has 1000000000000"),
+        ({"input_ids": torch.ones(2, device="meta")}, "Expected `array`"),
+        ({"prompt": "a", "stream": np.ones(2)}, "stream cannot be"),
+        ({"prompt": "a", "sampling_params": {"stop_token_ids": range(10**12)}}, "stop_token_ids cannot be"),
         ({"input_ids": [5] * 897}, r"needs 1025 \(897 in the prompt and 128 for the output\)"),
         ({"input_ids": [5] * 1024, "sampling_params": greedy(None)}, "maximum context length is 1024"),
         ({"prompt": "word " * 100_000}, "maximum context length is 1024 tokens.*500000 characters"),
@@ -127,3 +139,19 @@ def test_arrays_and_nones_in_odd_places(engine):
         engine.generate("Hello", {"json_schema": np.zeros(2)})
     expected = engine.chat(HELLO, greedy(2))["output_ids"]
     assert engine.chat([HELLO[0] | {"extra": np.zeros(2)}], greedy(2, custom_params=None))["output_ids"] == expected
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "words", "made"),
+    [
+        (16_385, {}, "16,384 samples", 0),
+        (9000, {"stop_token_ids": [5] * 100_000}, "4,000,000 entries", 41),
+        (9000, {"logit_bias": dict.fromkeys(range(300), 1), "n": 1024}, "4,000,000 entries", 14 * 1024),
+    ],
+)
+def test_a_server_refuses_a_call_as_soon_as_it_is_past_its_quota(engine, prompts, params, words, made):
+    own, keys = engine._frontend.intake, count()
+    intake = Intake(own.config, own.spec, own.limits, None, keys, SERVER_QUOTA)
+    with pytest.raises(RequestError, match=words):
+        generate_call(intake, None, [[5]] * prompts, params, {}, stream=False)
+    assert next(keys) == made

@@ -9,7 +9,7 @@ from plait.engine.intake import MAX_NAME, CallOptions, Intake, parse_options
 from plait.engine.quota import charge, within
 from plait.engine.reply import Reply
 from plait.engine.results import Call
-from plait.protocol.errors import RequestError, unknown_name, unwrapped
+from plait.protocol.errors import RequestError, checked, unknown_name, unwrapped
 from plait.protocol.params import ALIASES, SamplingParams
 from plait.text.chat import ChatOptions, Prompt
 from plait.text.stops import Patience
@@ -46,6 +46,7 @@ def chat_call(intake: Intake, messages: Any, params: Any, keywords: Mapping[str,
 def _call(
     intake: Intake, inputs: Inputs, params: Any, defaults: Mapping[str, Any], keywords: Mapping[str, Any], stream: bool
 ) -> Call:
+    stream = bool(checked("stream", stream, bool | int | None, RequestError))
     defaults, patience, parsed = {**defaults, **intake.preferred}, Patience(), dict[int, SamplingParams]()
 
     def samples(item: Any, values: Mapping[str, Any]) -> list[Reply]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+_LONGEST_RANGE = 1 << 24
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 100  # room for a whole name
 _BRIEF.maxlevel = 2
@@ -68,10 +69,16 @@ def valid_unicode(name: str, text: str) -> str:
 
 
 def unwrapped(value: Any) -> Any:
-    """Arrays, tensors and ranges as lists, and NumPy's numbers as Python's. It does not look inside lists."""
+    """Arrays, tensors and ranges as lists, and NumPy's numbers as Python's. It does not look inside lists.
+
+    What cannot become one stays as it is, to be refused for its type.
+    """
     if isinstance(value, range):
-        return list(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+        return value if value[_LONGEST_RANGE:] else list(value)
+    try:
+        return value.tolist() if hasattr(value, "tolist") else value
+    except (RuntimeError, TypeError):  # such as a tensor without data
+        return value
 
 
 def _plain(value: Any) -> Any:
