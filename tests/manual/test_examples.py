@@ -1,4 +1,4 @@
-"""Runs the manual's Python and shell examples as they are written, but for the port and the larger models.
+"""Runs the manual's Python and shell examples as they are written, but for the flags in `ADDED` and these rules.
 
 | example                                                  | what happens                                             |
 |----------------------------------------------------------|----------------------------------------------------------|
@@ -50,7 +50,12 @@ NOT_RUN = {
     "lm_eval": "likewise; tests/server sends its requests",
     "pytest": "these are the tests",
 }
+ADDED = {
+    "serve": ("--host=127.0.0.1", "--port=0"),
+    **dict.fromkeys(("generate", "chat"), ("--max-tokens=8",)),  # a random model may never stop
+}
 ADDRESS = "http://127.0.0.1:30000"
+SHARED = {"model_path": SMOL, "max_total_tokens": 1024, "preferred_sampling_params": {"temperature": 0}}
 HUB_ID = r"(?<![\w/.:-])(?!docs/|tests/|benchmarks/|application/)[A-Za-z][\w-]*/[A-Za-z][\w.-]*(?![\w/])"
 REQUEST = {"url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}}
 FILES = {
@@ -72,13 +77,13 @@ def stop(*_, **__):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(ThreadLink(), model_path=SMOL, dtype="auto", max_total_tokens=1024, random_seed=0) as (_, caller):
+    with serving(ThreadLink(), **SHARED, dtype="auto") as (_, caller):
         yield caller
 
 
 @pytest.fixture(scope="module")
 def shared_engine():
-    with plait.Engine(SMOL, max_total_tokens=1024, random_seed=0) as engine:
+    with plait.Engine(**SHARED) as engine:
         yield engine
 
 
@@ -203,9 +208,8 @@ def run_plait(words, patch):
     patch.setattr("plait.server.lifecycle.watch", ask_once)
     for module in ("server.lifecycle", "batch.worker"):  # which spares each engine torch's import
         patch.setattr(f"plait.{module}.ProcessLink", lambda _: ThreadLink())
-    serves = words[0] == "serve"
-    assert run(words + ["--host=127.0.0.1", "--port=0"] * serves) == 0, words
-    assert answered == [200] * serves
+    assert run([*words, *ADDED.get(words[0], ())]) == 0, words
+    assert answered == [200] * (words[0] == "serve")
 
 
 def parse_benchmark(script, flags, patch):
