@@ -17,3 +17,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'plait' has no attribute {name!r}")
     home = {"Engine": "engine.engine", "ModelSpec": "config.spec"}.get(name, "protocol.errors")
     return getattr(import_module(f"plait.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
