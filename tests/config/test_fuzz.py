@@ -1,6 +1,6 @@
 """Whatever a model's JSON files hold, it is described, planned and outlined, or refused with a `ConfigError`.
 
-`FUZZ_EXAMPLES=20000` runs the long form, with new examples each time.
+`FUZZ_EXAMPLES=5000` runs the long form, with new examples each time.
 """
 
 import json

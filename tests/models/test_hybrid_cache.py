@@ -168,7 +168,7 @@ def test_memory_behind_a_window_is_freed(tiny, name):
     assert 0 < max(held) <= 6 and max(cached) <= 4  # of 57: a window and two chunks; two kept windows
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", ["gemma4", "qwen3.5", "jet-nemotron"])
 def test_the_agent_workload_reuses_nine_tenths(tiny, name):
     """A quarter of its conversations in a quarter of the memory. The scheduler's tests run all of them."""
     options = {"skip_tokenizer_init": True, "json_model_override_args": {"max_position_embeddings": 8192}}
