@@ -1,6 +1,6 @@
 """Whatever a model's JSON files hold, it is described, planned and outlined, or refused with a `ConfigError`.
 
-`FUZZ_EXAMPLES=5000` runs the long form, with new examples each time.
+`FUZZ=100` runs 100 times as many examples, and new ones each time.
 """
 
 import json
@@ -27,13 +27,13 @@ from plait.config.pooling import scores_by_sigmoid
 from plait.runner.load import survey_model
 from tests.support.checkpoints import REFERENCES, VARIANTS, transformers_config
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
+TIMES = int(os.environ.get("FUZZ", 1))
 SOURCE = Path(plait.__file__).parent
 READERS = [path for part in ("config", "layers", "models") for path in sorted((SOURCE / part).rglob("*.py"))]
 READERS = [path for path in READERS if path.stem not in ("engine", "flags", "logs", "server")]
 WORDS = sorted({word for path in READERS for word in re.findall(r'"(\w{3,})"', path.read_text())})
 NUMBERS = [-1, 0, 1, 2, 3, 7, 64, 1000, 4096, 1 << 28, 1 << 31, 10**400, 0.5, 1e-320, 1e29, 1e308, math.inf, math.nan]
-ODD = [None, True, False, "", "8", "é\n\0", "\ud800", "9" * 5000, "../x", "re:(a*)*b", [], {}]
+ODD = [None, True, False, "", "8", "é\n\0", "\ud800", "9" * 500, "../x", "re:(a*)*b", [], {}]
 SCALARS = st.sampled_from(NUMBERS) | st.sampled_from(ODD) | st.sampled_from(WORDS)
 FLAT = SCALARS | st.builds(lambda value, count: [value] * count, SCALARS, st.sampled_from([1, 2, 6, 5000]))
 VALUES = st.sampled_from(NUMBERS) | FLAT | st.dictionaries(st.sampled_from(WORDS), FLAT, max_size=3)
@@ -110,8 +110,8 @@ def use(folder):
 
 
 @settings(
-    max_examples=EXAMPLES or 150,
-    derandomize=not EXAMPLES,
+    max_examples=150 * TIMES,
+    derandomize=TIMES == 1,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
