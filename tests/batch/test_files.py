@@ -73,7 +73,7 @@ def test_a_bad_parquet_cell_harms_no_other_row(tmp_path):
         (b"{'prompt': 1}", "not valid JSON"),
         (b'"caf\xe9"', "not UTF-8"),
         (b"[1]", "neither a JSON object"),
-        (b"[" * 5000, "nested too deeply"),
+        (b"[" * 5000, "nested more than 64"),
         (b'"%s"' % (b"x" * 25_000), "over the limit"),
         (b'{"text": "x"}', "has no 'prompt'"),
         (b'{"prompt": 5}', "must be text"),
@@ -156,6 +156,12 @@ def test_a_file_that_cannot_be_used(tmp_path, monkeypatch, name, data, words):
     monkeypatch.setattr(files, "MAX_LINE", 10_000)
     with pytest.raises(ConfigError, match=words):
         read(tmp_path / name, data)
+
+
+def test_a_line_of_too_many_values_is_never_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(json, "loads", None)
+    with pytest.raises(ConfigError, match="more than 500,000 strings, lists and objects"):
+        read(tmp_path / "in.jsonl", '{"prompt": [%s[]]}' % ("[]," * 500_000))
 
 
 def test_a_huge_line_is_never_held(tmp_path, monkeypatch):

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
+from plait.server.http import MAX_BODY_BYTES, _check_extent
 from plait.text.encoding import encoding_of
 
-MAX_LINE = 32 << 20  # characters, as many as the server takes bytes
+MAX_LINE = MAX_BODY_BYTES  # in characters
 _TOO_LONG = f"is over the limit of {MAX_LINE:,} characters"
 _SEPARATORS = ",;\t|"
 _QUOTE_IT = "if a quote is part of the text, double it and put its field in double quotes"
@@ -45,10 +46,11 @@ def parsed(record: Record) -> Any:
     if isinstance(record, dict):
         return record
     try:
-        record.encode()
-        return json.loads(record)
+        _check_extent(record.encode())
     except UnicodeError:
         raise RequestError("The line is not UTF-8 text; save the file again as UTF-8.") from None
+    try:
+        return json.loads(record)
     except ValueError as error:
         raise RequestError(f"The line is not valid JSON ({error}); {_ONE_A_LINE}.") from None
 

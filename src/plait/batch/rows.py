@@ -72,8 +72,6 @@ class Source:
             url, body = self._request(fields)
         except RequestError as error:
             problem = str(error)
-        except RecursionError:
-            problem = "The line's JSON is nested too deeply; flatten it."
         # Outputs of earlier releases resume only while this stays as docs/batch.md has it.
         asked = [self.model, custom_id, url, body, self.style if body and not url else None]
         digest = sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()

@@ -2,17 +2,18 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from plait.batch.job import Answer, run_job
-from plait.batch.rows import Source
-from plait.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, SERVE_GROUPS, require_model, with_flags
+from plait.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, SERVE_GROUPS, with_flags
 from plait.cli.terminal import print_text
 from plait.cli.text import Raw, System, check_prompting
 from plait.config.engine import EngineConfig
 from plait.config.flags import as_flag
+
+if TYPE_CHECKING:
+    from plait.batch.job import Answer
 
 _REQUEST_FLAGS = {
     name: SERVE_GROUPS["requests"][name]
@@ -50,8 +51,11 @@ def batch(
     ] = None,
 ) -> None:
     """Answer every row of a file."""
+    from plait.batch.job import run_job
+    from plait.batch.rows import Source
+
     check_prompting(sampling, system, raw)
-    config = EngineConfig.parse({**require_model(engine), **requests}, as_flag)
+    config = EngineConfig.parse({**engine, **requests}, as_flag)
     given = {"max_tokens": sampling.pop("max_new_tokens"), **sampling, "system": system, "raw": raw or None}
     style = {name: value for name, value in given.items() if value is not None}
     answer = _answerer(config, ray_address, dp_size)
@@ -60,7 +64,7 @@ def batch(
     print_text(f"{output.rows - output.failed:,} rows answered, {output.failed:,} failed.{first}\n")
 
 
-def _answerer(config: EngineConfig, ray_address: str | None, dp_size: int | None) -> Answer:
+def _answerer(config: EngineConfig, ray_address: str | None, dp_size: int | None) -> "Answer":
     if ray_address is None and dp_size in (None, 1):
         from plait.batch.worker import answer_here
 

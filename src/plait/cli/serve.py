@@ -6,7 +6,6 @@ from typing import Any
 import typer
 
 from plait.cli.launch import read_launch
-from plait.cli.options import require_model
 from plait.cli.terminal import print_text
 from plait.config.launch import launch_configs
 from plait.config.server import ServerConfig
@@ -18,7 +17,6 @@ def serve(context: typer.Context) -> None:
     """Serve a model over HTTP. It takes SGLang's flags and vLLM's."""
     options, file = read_launch(context.args)
     try:
-        require_model({"model_path": options.get("model_path", options.get("model"))})
         config, settings = launch_configs(options)
     except ConfigError as error:
         raise ConfigError(f"In {file} or on the command line: {error}") if file else error from None

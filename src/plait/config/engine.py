@@ -109,7 +109,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
                 if values.setdefault(option, value) != value:
                     raise ConfigError(f"{label} disagrees with another name for {option}; give only one of them.")
         if "model_path" not in values:
-            raise ConfigError("No model was named; give model_path, a folder or a hub id.")
+            raise ConfigError(f"No model was named; give {spelled('model_path')}, a folder or a hub id.")
         if values.get("base_gpu_id") and values.get("device", "auto") in ("auto", "cuda"):
             values["device"] = f"cuda:{values['base_gpu_id']}"
         config = cls(**values)
