@@ -81,6 +81,7 @@ def folders(draw):
     if draw(st.integers(0, 5)) == 5:
         files["config.json"]["architectures"] = [draw(st.sampled_from(architectures))]
     for _ in range(draw(st.integers(1, 3))):
+        files = json.loads(json.dumps(files))  # a drawn list or object is shared with later examples
         name = draw(st.sampled_from(list(files)))
         within = [files[name]] * 2 * isinstance(files[name], dict) + list(places(files[name]))
         if not within or draw(st.integers(0, 30)) == 30:
@@ -93,7 +94,7 @@ def folders(draw):
             wrong = draw(VALUES | st.sampled_from(["dropped", "nested"]))
             old = place.pop(key, None)
             if wrong != "dropped":
-                place[key] = {key: old} if wrong == "nested" else json.loads(json.dumps(wrong))
+                place[key] = {key: old} if wrong == "nested" else wrong
     return files
 
 
