@@ -10,7 +10,7 @@ from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from plait.ops.cuda.card import Card, Pointer, Scalar, ceil_div, let_next_start, wait_for_previous
-from plait.ops.cuda.expert_products import finish
+from plait.ops.cuda.products import finish
 from plait.ops.cuda.tiles import Tile
 from plait.ops.types import Activation
 
@@ -75,7 +75,7 @@ def _described(
             first = first * gain * tl.load(own)
             if GATE is not None:
                 second = second * gain * tl.load(own + OUTPUTS)
-        result = finish(first, second, bias, 0, columns, OUTPUTS, GATE, None, None)
+        result = finish(first, second, bias, 0, columns, OUTPUTS, GATE)
         if residual is None:
             out.store([row, column], result.to(out.dtype))
         else:  # then `out` is a pointer, since shared memory has no room for both on their way

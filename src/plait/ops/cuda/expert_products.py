@@ -1,40 +1,11 @@
 """The experts' two products: for each pair of a token and a slot alone, or for the pairs of each expert together."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
-from plait.ops.cuda.row_products import row_products
-from plait.ops.cuda.rowwise import activated
-from plait.ops.types import Clamp
-
-
-def gating(gate: str | Clamp | None) -> dict[str, Any]:
-    """What `finish` is told of a gate."""
-    if isinstance(gate, Clamp):
-        return {"GATE": "clamped", "LIMIT": gate.limit, "SLOPE": gate.slope}
-    return {"GATE": gate, "LIMIT": None, "SLOPE": None}
-
-
-@triton.jit
-def finish(
-    first: Block, second: Block, bias: Pointer, expert: Scalar, columns: Block,
-    OUTPUTS: constexpr, GATE: constexpr, LIMIT: constexpr, SLOPE: constexpr,
-) -> Block:  # fmt: skip
-    if bias is not None:
-        own = bias + expert * (OUTPUTS if GATE is None else 2 * OUTPUTS) + tl.minimum(columns, OUTPUTS - 1)
-        first += tl.load(own).to(tl.float32)
-        if GATE is not None:
-            second += tl.load(own + OUTPUTS).to(tl.float32)
-    if LIMIT is not None:
-        first = tl.minimum(first, LIMIT)
-        first *= tl.sigmoid(SLOPE * first) * (1 + tl.minimum(tl.maximum(second, -LIMIT), LIMIT))
-    elif GATE is not None:
-        first = activated(first, GATE) * second
-    return first
+from plait.ops.cuda.products import finish, row_products, store_result
 
 
 @triton.jit
@@ -45,10 +16,7 @@ def _mix(
     """`results` is [slots, columns]. `same` is what an identity expert gives."""
     if same is not None:
         results = tl.where((experts < 0)[:, None], tl.load(same + places, mask=inside).to(tl.float32)[None, :], results)
-    total = tl.sum(results * weights[:, None], 0)
-    if residual is not None:
-        total += tl.load(residual + places, mask=inside).to(tl.float32)
-    tl.store(out + places, total, mask=inside)
+    store_result(tl.sum(results * weights[:, None], 0), residual, out, places, inside)
 
 
 @triton.jit

@@ -5,10 +5,11 @@ from torch import Tensor
 
 from plait.ops.cuda import tiles
 from plait.ops.cuda.card import card, ceil_div, power_of_two
-from plait.ops.cuda.expert_products import combine, gating, grouped, pair_down, pair_up
+from plait.ops.cuda.expert_products import combine, grouped, pair_down, pair_up
 from plait.ops.cuda.linear import product
 from plait.ops.cuda.packed import Pairs, packed_product
 from plait.ops.cuda.packing import Packed
+from plait.ops.cuda.products import gating
 from plait.ops.cuda.route import choose
 from plait.ops.cuda.rowwise import norming, rms_norm
 from plait.ops.types import Activation, Clamp, Matrix, Mixture, Norm, Router

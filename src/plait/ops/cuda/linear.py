@@ -8,7 +8,6 @@ from triton.language import constexpr
 
 from plait.ops.cuda import rowwise, tiles
 from plait.ops.cuda.card import (
-    Block,
     Pointer,
     Scalar,
     arrivals,
@@ -22,8 +21,7 @@ from plait.ops.cuda.card import (
 from plait.ops.cuda.described import described_product
 from plait.ops.cuda.packed import packed_product, readied, takes_fp8
 from plait.ops.cuda.packing import Packed, gather
-from plait.ops.cuda.row_products import row_products
-from plait.ops.cuda.rowwise import activated
+from plait.ops.cuda.products import finish, row_products, store_result
 from plait.ops.types import Activation, Norm
 from plait.protocol.limits import WIDENED_FROM
 
@@ -106,23 +104,6 @@ def _many_rows(
 
 
 @triton.jit
-def _finish(
-    first: Block, second: Block, bias: Pointer, residual: Pointer, out: Pointer, columns: Block, places: Block,
-    mask: Block,
-    OUTPUTS: constexpr, GATE: constexpr,
-) -> None:  # fmt: skip
-    if bias is not None:
-        first += tl.load(bias + columns, mask=columns < OUTPUTS).to(tl.float32)
-        if GATE is not None:
-            second += tl.load(bias + OUTPUTS + columns, mask=columns < OUTPUTS).to(tl.float32)
-    if GATE is not None:
-        first = activated(first, GATE) * second
-    if residual is not None:
-        first += tl.load(residual + places, mask=mask).to(tl.float32)
-    tl.store(out + places, first, mask=mask)
-
-
-@triton.jit
 def _one_row(
     x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer, norm: Pointer, eps: Scalar,
     OUTPUTS: constexpr, INPUTS: constexpr, GATE: constexpr, TILE: constexpr, DEPTH: constexpr, PDL: constexpr,
@@ -130,7 +111,7 @@ def _one_row(
     let_next_start(PDL)
     columns = tl.program_id(0) * TILE + tl.arange(0, TILE)
     first, second = row_products(x, weight, columns, norm, eps, OUTPUTS, INPUTS, GATE, TILE, DEPTH, PDL)
-    _finish(first, second, bias, residual, out, columns, columns, columns < OUTPUTS, OUTPUTS, GATE)
+    store_result(finish(first, second, bias, 0, columns, OUTPUTS, GATE), residual, out, columns, columns < OUTPUTS)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -170,7 +151,7 @@ def _few_rows(
 
     places, mask = rows * OUTPUTS + columns, (rows < count) & (columns < OUTPUTS)
     if SPLITS == 1:
-        _finish(first, second, bias, residual, out, columns, places, mask, OUTPUTS, GATE)
+        store_result(finish(first, second, bias, 0, columns, OUTPUTS, GATE), residual, out, places, mask)
     else:
         # The last program to arrive adds the parts, in a fixed order so that the result is always the same.
         tl.store(parts + split * count * OUTPUTS + places, first, mask=mask)
@@ -180,4 +161,4 @@ def _few_rows(
             total = tl.zeros([TILE, ROWS], tl.float32)
             for part in tl.static_range(SPLITS):
                 total += tl.load(parts + part * count * OUTPUTS + places, mask=mask, cache_modifier=".cg")
-            _finish(total, total, bias, residual, out, columns, places, mask, OUTPUTS, None)
+            store_result(finish(total, total, bias, 0, columns, OUTPUTS, None), residual, out, places, mask)

@@ -9,10 +9,10 @@ from plait.config.formats import PADDING
 from plait.ops.cuda import tiles
 from plait.ops.cuda.card import arrivals, card, ceil_div, power_of_two
 from plait.ops.cuda.described import described_product
-from plait.ops.cuda.expert_products import gating
 from plait.ops.cuda.packed_row import packed_row
 from plait.ops.cuda.packed_rows import packed_rows, ready
 from plait.ops.cuda.packing import Packed
+from plait.ops.cuda.products import gating
 from plait.ops.cuda.rowwise import norming
 from plait.ops.types import Activation, Clamp, Norm
 

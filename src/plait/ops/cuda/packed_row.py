@@ -8,8 +8,8 @@ from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, wait_for_previous
 from plait.ops.cuda.codes import bits_of, deficit, is_integer, tiny
-from plait.ops.cuda.expert_products import finish
 from plait.ops.cuda.packing import load_group
+from plait.ops.cuda.products import finish, store_result
 
 Blocks: TypeAlias = tl.tuple  # a tuple of them
 
@@ -158,6 +158,4 @@ def packed_row(
     if GATE is not None:
         first, second = first.reshape(TILE // 2, 2).split()
     result = finish(first, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
-    if residual is not None:
-        result += tl.load(residual + columns, mask=columns < OUTPUTS).to(tl.float32)
-    tl.store(out + pair * OUTPUTS + columns, result, mask=columns < OUTPUTS)
+    store_result(result, residual, out + pair * OUTPUTS, columns, columns < OUTPUTS)

@@ -7,8 +7,9 @@ from triton.language import constexpr
 from plait.ops.cuda.card import Block, Pointer, Scalar, let_next_start, prefetch, wait_for_previous
 from plait.ops.cuda.codes import FP8_MAX, bits_of, to_fp8, weights_of
 from plait.ops.cuda.described import banded
-from plait.ops.cuda.expert_products import find_pairs, finish
+from plait.ops.cuda.expert_products import find_pairs
 from plait.ops.cuda.packing import load_group
+from plait.ops.cuda.products import finish, store_result
 
 
 @triton.jit
@@ -150,7 +151,4 @@ def packed_rows(
     if GATE is not None:
         sums, second = sums.reshape(TILE // 16, 2, 8, ROWS).permute(0, 2, 3, 1).reshape(TILE // 2, ROWS, 2).split()
     result = finish(sums, second, bias, expert, columns, OUTPUTS, GATE, LIMIT, SLOPE)
-    places, mask = rows * OUTPUTS + columns, live & (columns < OUTPUTS)
-    if residual is not None:
-        result += tl.load(residual + places, mask=mask).to(tl.float32)
-    tl.store(out + places, result, mask=mask)
+    store_result(result, residual, out, rows * OUTPUTS + columns, live & (columns < OUTPUTS))

@@ -1,10 +1,47 @@
-"""The products of one row with a few rows of a matrix, on the plain cores."""
+"""What the kernels of products share: how they end, and the loop for a single row on the plain cores."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
 from plait.ops.cuda.card import Block, Pointer, Scalar, wait_for_previous
+from plait.ops.cuda.rowwise import activated
+from plait.ops.types import Clamp
+
+
+def gating(gate: str | Clamp | None) -> dict[str, Any]:
+    """What `finish` is told of a gate."""
+    if isinstance(gate, Clamp):
+        return {"GATE": "clamped", "LIMIT": gate.limit, "SLOPE": gate.slope}
+    return {"GATE": gate, "LIMIT": None, "SLOPE": None}
+
+
+@triton.jit
+def finish(
+    first: Block, second: Block, bias: Pointer, expert: Scalar, columns: Block,
+    OUTPUTS: constexpr, GATE: constexpr, LIMIT: constexpr = None, SLOPE: constexpr = None,
+) -> Block:  # fmt: skip
+    """The bias and the gate. A matrix that is in no stack is expert 0."""
+    if bias is not None:
+        own = bias + expert * (OUTPUTS if GATE is None else 2 * OUTPUTS) + tl.minimum(columns, OUTPUTS - 1)
+        first += tl.load(own).to(tl.float32)
+        if GATE is not None:
+            second += tl.load(own + OUTPUTS).to(tl.float32)
+    if LIMIT is not None:
+        first = tl.minimum(first, LIMIT)
+        first *= tl.sigmoid(SLOPE * first) * (1 + tl.minimum(tl.maximum(second, -LIMIT), LIMIT))
+    elif GATE is not None:
+        first = activated(first, GATE) * second
+    return first
+
+
+@triton.jit
+def store_result(result: Block, residual: Pointer, out: Pointer, places: Block, mask: Block) -> None:
+    if residual is not None:
+        result += tl.load(residual + places, mask=mask).to(tl.float32)
+    tl.store(out + places, result, mask=mask)
 
 
 @triton.jit
