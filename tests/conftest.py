@@ -7,7 +7,7 @@ import torch
 
 from tests.support.interpreter import hasten
 
-LONGEST_FILES = ("test_compile.py", "test_build.py", "test_same_answers.py", "test_drafts.py")
+LONGEST_FILES = ("test_matrix.py", "test_compile.py", "test_build.py", "test_same_answers.py", "test_drafts.py")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # the GPU's kernels then run on the CPU; must be set before they are imported

@@ -22,7 +22,7 @@ from tests.support.ranks import split_engine
 
 LONG = [5 + token % 3 for token in random_ids(40)] + random_ids(285)
 PROMPTS = [LONG, [8, 299, 150], LONG[39::-1]]
-PARAMS = [greedy(6), greedy(5, temperature=0.8, top_p=0.9, seed=1), narrowed(14, temperature=2, seed=2)]
+PARAMS = [greedy(4), greedy(5, temperature=0.8, top_p=0.9, seed=1), narrowed(10, temperature=2, seed=2)]
 SIZES = (2,) if GPU else (2, 4)  # there each rank compiles its own kernels
 SMALL = {"max_running_requests": 4, "chunked_prefill_size": 256}
 DRAFTERS = {
@@ -30,6 +30,8 @@ DRAFTERS = {
     "mistral": ("lookup", CHAIN),
     "qwen2-mixed": ("undivided", TREE),
     "qwen3": ("blurred", {}),
+    "phi3": ("lookup", CHAIN),
+    "olmo2": ("blurred", CHAIN),
     "gemma2": ("lookup", CHAIN),
     "gemma3": ("lookup", CHAIN),
     "gemma4": ("assistant", TREE),
@@ -80,17 +82,17 @@ def assert_split(engine, ranks, whole):
     assert GPU or [own.passes.replays for own in engine.runners] == [runner.passes.replays] * (ranks - 1)
 
 
+@pytest.mark.skipif(GPU, reason="each rank would compile its own kernels; the matrix has every family on two")
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_every_family_with_a_drafter_and_on_a_cache_hit(tiny, name):
+def test_every_family_on_four_with_a_drafter_and_on_a_cache_hit(tiny, name):
     checkpoint = tiny(name, by_four=True)
     alone = OpenEngine(checkpoint.folder, **SMALL, disable_cuda_graph=True)
     expected = alone.generate(PROMPTS, PARAMS, return_logprob=True)
-    for ranks in SIZES:
-        with split_engine(checkpoint.folder, ranks, **SMALL, **drafting(tiny, name)) as engine:
-            cold = assert_alike(engine.generate(PROMPTS, PARAMS, return_logprob=True), expected)
-            warm = assert_alike(engine.generate(PROMPTS[:1], PARAMS[:1], return_logprob=True), expected[:1])
-            checkpoint.assert_greedy(LONG, cold[0])
-            assert meta(warm, "cached_tokens") == [320] and sum(meta(cold, "spec_num_correct_drafts")) > 0
+    with split_engine(checkpoint.folder, 4, **SMALL, **drafting(tiny, name)) as engine:
+        cold = assert_alike(engine.generate(PROMPTS, PARAMS, return_logprob=True), expected)
+        warm = assert_alike(engine.generate(PROMPTS[:1], PARAMS[:1], return_logprob=True), expected[:1])
+    checkpoint.assert_greedy(LONG, cold[0])
+    assert meta(warm, "cached_tokens") == [320] and sum(meta(cold, "spec_num_correct_drafts")) > 0
 
 
 @pytest.mark.parametrize("name", ["jet-nemotron", "gemma4", "longcat-ngram"])

@@ -32,22 +32,22 @@ def preset_of(name, **options):
         return draw_up(EngineConfig.parse({"model_path": folder, **options}))
 
 
-def opened(runner):
+def opened(runner, ahead=True):
     runner.arena.bytes.fill_(0xFF)
-    runner.runs_ahead = True
+    runner.runs_ahead |= ahead
     return runner
 
 
 class OpenEngine:
-    """Its arena starts as NaN, and on a CPU too it runs a step ahead. By its clock all steps take as long."""
+    """Its arena starts as NaN, and on a CPU too it runs a step `ahead`. By its clock all steps take as long."""
 
-    def __init__(self, folder, ops=None, text=False, team=None, **options):
+    def __init__(self, folder, ops=None, text=False, team=None, ahead=True, **options):
         """`team` makes one from the blueprint."""
         config = EngineConfig.parse({"model_path": folder, "dtype": "float32", "max_total_tokens": 2048, **options})
         blueprint = draw_up(config)
         team = team and team(blueprint)
         ranks = team.gather(lambda: None, rehearsed=False) if team else ALONE
-        self.runner = opened(load_runner(blueprint, ops, ranks=ranks))
+        self.runner = opened(load_runner(blueprint, ops, ranks=ranks), ahead)
         self.core = core_for(self.runner, clock=count().__next__, team=team)
         self.cache = self.core.scheduler.cache
         spec = blueprint.target.spec

@@ -44,7 +44,7 @@ class RankThread:
 
 
 @contextmanager
-def split_engine(folder, ranks, ops=None, library="gloo", **options):
+def split_engine(folder, ranks, ops=None, library="gloo", ahead=True, **options):
     """An `OpenEngine`. Its `runners` are those of the other ranks, where they are threads."""
     teams, losses, runners, load_runner = [], [], [], load.load_runner
 
@@ -55,7 +55,7 @@ def split_engine(folder, ranks, ops=None, library="gloo", **options):
     def load_open(blueprint, *again, **keywords):
         if again:
             return load_runner(blueprint, *again, **keywords)
-        runners.append(runner := opened(load_runner(blueprint, ops, **keywords)))
+        runners.append(runner := opened(load_runner(blueprint, ops, **keywords), ahead))
         return runner
 
     with pytest.MonkeyPatch.context() as patch:
@@ -65,7 +65,7 @@ def split_engine(folder, ranks, ops=None, library="gloo", **options):
             patch.setattr("plait.runner.team.start_module", RankThread)
             patch.setattr(load, "load_runner", load_open)
         try:
-            engine = OpenEngine(folder, ops, team=start, tp_size=ranks, dist_timeout=300, **options)
+            engine = OpenEngine(folder, ops, team=start, ahead=ahead, tp_size=ranks, dist_timeout=300, **options)
             engine.runners, engine.team = runners, teams[0]
             yield engine
             assert not losses
