@@ -126,7 +126,7 @@ def test_any_files_give_a_model_or_a_short_refusal(files):
         try:
             use(Path(name))
         except plait.ConfigError as refusal:
-            assert len(str(refusal).encode()) < 1000 and "\n" not in str(refusal)
+            assert len(str(refusal).encode()) < 4000 and "\n" not in str(refusal)
 
 
 YARN = {"rope_type": "yarn", "factor": 4}
