@@ -134,13 +134,13 @@ class _Tags(Lark):
     """Structural tags: `structures` with `triggers`, or a tree of formats under `format`."""
 
     def rule(self, given: Mapping[str, Any]) -> str:
+        checked_size(repr(given))
         if "structures" in given:
             tags = [
                 {**tag, "content": {"type": "json_schema", "json_schema": tag.get("schema") or {}}}
                 for tag in given["structures"]
             ]
             given = {"format": {"type": "triggered_tags", "triggers": given["triggers"], "tags": tags}}
-        checked_size(repr(given))
         return f"%lark {{\n{self.source(self._format(given['format']))}\n}}"
 
     def _format(self, node: Mapping[str, Any]) -> str:

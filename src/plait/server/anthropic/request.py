@@ -9,6 +9,7 @@ from plait.engine.intake import parse_options
 from plait.protocol.errors import RequestError, shown
 from plait.server.blocks import function_call, function_tool, skip_tool, text_of
 from plait.server.http import Json
+from plait.text.tools import MAX_TOOLS
 
 BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # it changes on every call, so no prefix would be reused
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -33,7 +34,7 @@ class Thinking(msgspec.Struct, frozen=True):
 class Asked(msgspec.Struct, frozen=True):
     messages: Annotated[list[Turn], msgspec.Meta(min_length=1)]
     system: str | list[Json] = ""
-    tools: list[Json] = []
+    tools: Annotated[list[Json], msgspec.Meta(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: Json = {}
