@@ -2,7 +2,7 @@ import pytest
 import transformers
 from tokenizers import processors
 
-from plait import RequestError
+from plait import ConfigError, RequestError
 from plait.config.source import ModelSource, find_model
 from tests.support.checkpoints import BOS, SMOL, byte_tokenizer
 from tests.support.tokenizers import tokenizer_from
@@ -22,6 +22,21 @@ def test_a_model_that_wants_no_bos_gets_none(load):
     published = byte_tokenizer()
     published.backend_tokenizer.post_processor = processors.ByteLevel()
     assert load(published).encode_raw("Hi") == published.encode("Hi", add_special_tokens=False)
+
+
+@pytest.mark.parametrize(("end", "encoding"), [("\r\n", "utf-8-sig"), ("\r", "utf-8"), ("\n", "utf-16")])
+def test_a_list_of_merges_as_people_save_it(tmp_path, end, encoding):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "vocab.json").write_text('{"Ã": 0, "©": 1, "Ã©": 2, "a": 3}', encoding)
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nÃ ©\n \n\n", encoding, newline=end)
+    assert tokenizer_from(ModelSource("saved", tmp_path, on_hub=False), 9).encode("aé") == [3, 2]
+
+
+def test_an_empty_vocabulary_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "vocab.txt").touch()
+    with pytest.raises(ConfigError, match="tokenizer of saved cannot be loaded"):
+        tokenizer_from(ModelSource("saved", tmp_path, on_hub=False), 9)
 
 
 def test_a_huge_text_is_refused_from_its_beginning(byte_level, monkeypatch):

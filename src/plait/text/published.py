@@ -15,7 +15,7 @@ from plait.config.fields import read_fields
 from plait.config.source import ModelSource
 from plait.protocol.errors import ConfigError, cause_of
 from plait.text import resolve
-from plait.text.encoding import encoding_of, trimmed_template
+from plait.text.encoding import read_text, trimmed_template
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TIKTOKEN = "tiktoken.model"
@@ -55,6 +55,7 @@ def loading(source: ModelSource) -> Iterator[Callable[[], Published]]:
                 resolve.resolve(folder)
             settings = json.loads(written.read_bytes())
             backend = Tokenizer.from_file(os.path.join(folder, "backend.json"))
+            backend.encode("a")  # an empty vocabulary shows only now
         except Exception as error:  # tokenizers raises plain exceptions
             for path in paths:
                 if path.suffix == ".json":
@@ -68,7 +69,10 @@ def loading(source: ModelSource) -> Iterator[Callable[[], Published]]:
         Path(folder, "question.json").write_text(json.dumps([model_type, source.name, kind]))
         (clean := Path(folder, "files")).mkdir()
         for path in paths:
-            (clean / path.name).write_bytes(_cleaned(path))
+            if path.suffix == ".model":
+                (clean / path.name).symlink_to(path.absolute())
+            else:
+                (clean / path.name).write_bytes(_cleaned(path).encode())
         helper = None
         if "transformers" not in sys.modules and sys.executable:
             with suppress(OSError):
@@ -96,17 +100,9 @@ def _paths(source: ModelSource) -> list[Path]:
     raise ConfigError(f"{source.name} has no tokenizer; {_WAY_OUT}.")
 
 
-def _cleaned(path: Path) -> bytes:
+def _cleaned(path: Path) -> str:
     """Without what editors add: transformers refuses a BOM in JSON, and puts a template's into every prompt."""
-    try:
-        data = path.read_bytes()
-        if path.suffix == ".model":
-            return data
-        text = data.decode(encoding_of(data))
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"{path} is not readable as UTF-8 ({error}); save it so, or download it again.") from None
-    if path.suffix == ".txt":
-        text = text.replace("\r\n", "\n")
-    if path.suffix == ".jinja":
-        text = trimmed_template(text)
-    return text.encode()
+    text = read_text(path)
+    if path.suffix == ".txt":  # where a blank line would be a token, or a broken merge
+        return text.rstrip(" \t\n")
+    return trimmed_template(text) if path.suffix == ".jinja" else text

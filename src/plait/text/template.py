@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
+from plait.config.fields import read_fields
+from plait.protocol.errors import ConfigError, RequestError, shown
 from plait.text.dialects.schemas import properties
-from plait.text.encoding import encoding_of, trimmed_template
+from plait.text.encoding import read_text, trimmed_template
 from plait.text.takes import Message, Takes, tried_out
 from plait.text.tokenizer import Tokenizer
 
@@ -88,15 +89,8 @@ def _plainer(tool: dict[str, Any]) -> dict[str, Any]:
 def _read(given: str) -> str:
     text = given
     if os.path.isfile(path := os.path.expanduser(given)):
-        try:
-            data = Path(path).read_bytes()
-            text = data.decode(encoding_of(data))
-            text = str(json.loads(text)["chat_template"]) if path.endswith(".json") else text
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise ConfigError(
-                f"{path} is not readable as a template ({cause_of(error)}); save Jinja as UTF-8."
-            ) from None
-        text = trimmed_template(text)
+        saved = read_fields(Path(path)).read(str, "chat_template") if path.endswith(".json") else read_text(Path(path))
+        text = trimmed_template(saved)
     if "{{" not in text and "{%" not in text:
         raise ConfigError(f"chat_template {shown(given)} is neither Jinja text nor a file of it; check the path.")
     return text
