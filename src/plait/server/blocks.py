@@ -48,16 +48,6 @@ class Blocks(Exchange):
             yield from self.closed(self._open)
 
 
-def text_of(content: Any, kinds: tuple[str, ...]) -> str:
-    """Of a string, or of parts of these types."""
-    if isinstance(content, str | None):
-        return content or ""
-    for part in content if isinstance(content, list) else [None]:
-        if not (isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get("text"), str)):
-            raise RequestError(f"Only text is served, but the request holds {shown(part or content)}; leave it out.")
-    return "\n".join(part["text"] for part in content)
-
-
 def function_call(call_id: Any, name: Any, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 

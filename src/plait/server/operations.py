@@ -20,7 +20,8 @@ from plait.server.errors import Fault
 from plait.server.http import json_response, parse_body, read_body
 from plait.server.metrics import metrics_response
 
-PROBES = ("/health", "/ready", "/ping", "/health_generate")
+_QUICK_PROBES = ("/health", "/ready", "/ping")
+PROBES = (*_QUICK_PROBES, "/health_generate")
 FLUSH_ROUTES = ("/flush_cache", "/reset_prefix_cache")
 ADMIN_ROUTES = (*FLUSH_ROUTES, "/abort_request")
 PROBE_SECONDS, LONGEST_FLUSH_SECONDS = 20.0, 3600
@@ -100,13 +101,13 @@ def operation_routes(frontend: Frontend, settings: ServerConfig, names: Sequence
     table = [
         (["/v1/models"], ["GET"], models),
         (["/v1/models/{name:path}"], ["GET"], model),
-        (PROBES[:3], ["GET", "POST"], health),
-        (PROBES[3:], ["GET"], health_generate),
+        (_QUICK_PROBES, ["GET", "POST"], health),
+        (["/health_generate"], ["GET"], health_generate),
         (["/model_info", "/get_model_info"], ["GET"], model_info),
         (INFO_ROUTES, ["GET"], server_info),
         (["/metrics"], ["GET"], metrics),
         (FLUSH_ROUTES, ["GET", "POST"], flush_cache),
-        (ADMIN_ROUTES[2:], ["POST"], abort_request),
+        (["/abort_request"], ["POST"], abort_request),
         ([f"/{call}" for call in TRAINERS_CALLS], ["GET", "POST"], for_trainers),
     ]
     return [Route(path, answer, methods=methods) for paths, methods, answer in table for path in paths]

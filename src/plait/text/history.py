@@ -34,6 +34,18 @@ def checked_messages(messages: Any) -> list[Message]:
     return conversation
 
 
+def text_of(content: Any, kinds: tuple[str, ...] = ("text",)) -> str:
+    """Of a string, or of parts of these types."""
+    if isinstance(content, str | None):
+        return content or ""
+    if not isinstance(content, list):
+        raise RequestError(f"A message's content must be text or a list of text parts, not {shown(content)}.")
+    for part in content:
+        if not (isinstance(part, Mapping) and part.get("type") in kinds and isinstance(part.get("text"), str)):
+            raise RequestError(f"Only text is served, but a message holds {shown(part)}; send parts of text alone.")
+    return "\n".join(part["text"] for part in content)
+
+
 def with_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], calls: CallFormat) -> list[Message]:
     """Describes the tools in the system message, for a template that does not."""
     lines = [
@@ -64,23 +76,13 @@ def fitted(
 def _plain(message: Any) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"Each message needs a role and content, but one is {shown(message)}.")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(map(_text_of, content))
-    elif not isinstance(content, str | None):
-        raise RequestError(f"A message's content must be text or a list of text parts, not {shown(content)}.")
     given = {key: value for key, own in message.items() if (value := unwrapped(own)) or isinstance(value, int | float)}
     if thought := next((given[key] for key in _REASONING if key in given), None):
         if not isinstance(thought, str):
             raise RequestError(f"A message's reasoning must be text, not {shown(thought)}.")
         given |= dict.fromkeys(_REASONING, thought)
-    return {**given, "role": "system" if message["role"] == "developer" else message["role"], "content": content or ""}
-
-
-def _text_of(part: Any) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise RequestError(f"Only text is served, but a message holds {shown(part)}; send parts of type 'text'.")
-    return str(part["text"])
+    role = "system" if message["role"] == "developer" else message["role"]
+    return {**given, "role": role, "content": text_of(message.get("content"))}
 
 
 def _call(call: Any, spare_id: str) -> dict[str, Any]:

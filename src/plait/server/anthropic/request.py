@@ -7,8 +7,9 @@ import msgspec
 
 from plait.engine.intake import parse_options
 from plait.protocol.errors import RequestError, shown
-from plait.server.blocks import function_call, function_tool, skip_tool, text_of
+from plait.server.blocks import function_call, function_tool, skip_tool
 from plait.server.http import Json
+from plait.text.history import text_of
 from plait.text.tools import MAX_TOOLS
 
 BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # it changes on every call, so no prefix would be reused
@@ -46,7 +47,7 @@ def as_chat(body: Json) -> tuple[Asked, list[Json], Json]:
     asked = parse_options(Asked, body)
     if unserved := next((name for name in ("container", "mcp_servers") if body.get(name)), None):
         raise RequestError(f"{unserved} is not supported; leave it out.")
-    system = BILLING.sub("", text_of(asked.system, ("text",)))
+    system = BILLING.sub("", text_of(asked.system))
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for message in asked.messages:
         messages += _turns(message)
@@ -91,7 +92,7 @@ def _result_text(content: Any) -> str:
                 return {"type": "text", "text": f"[{kind} left out: this model reads only text]"}
         return part
 
-    return text_of(list(map(as_text, content)) if isinstance(content, list) else content, ("text",))
+    return text_of(list(map(as_text, content)) if isinstance(content, list) else content)
 
 
 def _turns(message: Turn) -> list[Json]:
@@ -107,9 +108,9 @@ def _turns(message: Turn) -> list[Json]:
             case "tool_use", "assistant":
                 calls.append(function_call(block.get("id"), block.get("name"), block.get("input")))
             case "thinking" | "redacted_thinking", "assistant":
-                thoughts.append(text_of(block.get("thinking"), ()))
+                thoughts.append(text_of(block.get("thinking")))
             case _:
                 texts.append(block)
     own = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": calls}
-    said = {"role": message.role, "content": text_of(texts, ("text",))} | {key: own[key] for key in own if own[key]}
+    said = {"role": message.role, "content": text_of(texts)} | {key: own[key] for key in own if own[key]}
     return [*results, said] if texts or not results else results

@@ -3,21 +3,23 @@
 import time
 import uuid
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 
 from plait.engine.intake import Intake, parse_options
 from plait.engine.message import Block
-from plait.protocol.errors import RequestError
-from plait.server.blocks import Blocks, function_tool
+from plait.protocol.errors import RequestError, shown
+from plait.server.blocks import Blocks, function_call, function_tool, skip_tool
 from plait.server.errors import Fault
 from plait.server.http import Json, picked
 from plait.server.openai.fields import refuse_unsupported, sampling_params
-from plait.server.openai.items import chat_tool_choice, conversation, served_tools
+from plait.text.history import text_of
 
 _STORED = ("previous_response_id", "conversation", "prompt", "background")
+_TEXT_PARTS = ("input_text", "output_text", "text")
 _TEXTS = {"text": "output_text", "thought": "reasoning_text", "call": "function_call_arguments"}
 
 
@@ -43,7 +45,7 @@ class Responses(Blocks):
         fields = parse_options(ResponseFields, body)
         if "message.output_text.logprobs" in fields.include:
             raise RequestError("Responses have no log-probabilities here; use /v1/chat/completions.")
-        self.stream, self._numbers, tools = fields.stream, count(), served_tools(fields.tools)
+        self.stream, self._numbers, tools = fields.stream, count(), _served_tools(fields.tools)
         wanted = fields.text.get("format")
         if isinstance(wanted, dict) and wanted.get("type") == "json_schema":
             wanted = {"type": "json_schema", "json_schema": wanted}
@@ -51,11 +53,11 @@ class Responses(Blocks):
         keywords = picked(body, "priority", "cache_salt", "chat_template_kwargs") | {
             "rid": f"resp_{uuid.uuid4().hex}",
             "tools": [function_tool(tool, "parameters") for tool in tools],
-            "tool_choice": chat_tool_choice(fields.tool_choice),
+            "tool_choice": _chat_tool_choice(fields.tool_choice),
             "parallel_tool_calls": fields.parallel_tool_calls,
             "reasoning_effort": fields.reasoning.get("effort"),
         }
-        messages = conversation(fields.instructions, fields.input)
+        messages = _conversation(fields.instructions, fields.input)
         self.ask(intake, messages, sampling_params(intake, as_chat, default_limit=None), keywords)
         self._head = picked(body, "instructions", "max_output_tokens", "temperature", "top_p") | {
             "id": self.reply.name,
@@ -146,3 +148,63 @@ def _place(block: Block) -> Json:
 def _part(block: Block, text: str) -> Json:
     part = {"type": _TEXTS[block.kind], "text": text}
     return {**part, "annotations": [], "logprobs": []} if block.kind == "text" else part
+
+
+def _conversation(instructions: str | None, items: str | list[Json]) -> list[Json]:
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    given = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    for role, run in groupby(filter(None, map(_message, given)), key=itemgetter("role")):
+        parts = list(run)
+        messages += [_reply(parts)] if role == "assistant" else parts
+    return messages
+
+
+def _message(item: Json) -> Json | None:
+    match item.get("type") or "message":
+        case "message":
+            return {"role": item.get("role"), "content": text_of(item.get("content"), _TEXT_PARTS)}
+        case "reasoning":
+            thought = text_of(item.get("content") or item.get("summary"), ("reasoning_text", "summary_text", "text"))
+            return {"role": "assistant", "thought": thought}
+        case "function_call" | "custom_tool_call" as kind:
+            arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
+            return {"role": "assistant", "call": function_call(item.get("call_id"), item.get("name"), arguments)}
+        case "function_call_output" | "custom_tool_call_output":
+            return {
+                "role": "tool",
+                "tool_call_id": item.get("call_id"),
+                "content": text_of(item.get("output"), _TEXT_PARTS),
+            }
+        case str(kind) if kind.endswith(("_call", "_call_output")):  # of a tool that is not served
+            skip_tool(kind)
+            return None
+        case kind:
+            raise RequestError(f"An input item of the type {shown(kind)} is not supported; send its text as a message.")
+
+
+def _reply(parts: list[Json]) -> Json:
+    """The items of one reply become one message again."""
+    text, thought = ("".join(part.get(key, "") for part in parts) for key in ("content", "thought"))
+    calls = [part["call"] for part in parts if "call" in part]
+    return {"role": "assistant", "content": text, "reasoning_content": thought, "tool_calls": calls}
+
+
+def _served_tools(tools: list[Json]) -> list[Json]:
+    for tool in tools:
+        if tool.get("type") != "function":
+            skip_tool(tool.get("type"))
+    return [tool for tool in tools if tool.get("type") == "function"]
+
+
+def _chat_tool_choice(choice: Any) -> Any:
+    match choice:
+        case str():
+            return choice
+        case {"type": "function", "name": name}:
+            return {"type": "function", "function": {"name": name}}
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            return {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": mode, "tools": list(map(_chat_tool_choice, tools))},
+            }
+    raise RequestError(f"tool_choice cannot be {shown(choice)}; use auto, none, required or one of the functions.")
