@@ -8,13 +8,15 @@ from itertools import count
 import pytest
 
 from plait.protocol.errors import RequestError
+from plait.protocol.params import SamplingParams
 from plait.text import sandbox
 from plait.text.chat import ChatOptions
 from plait.text.detokenizer import Detokenizer
+from plait.text.grammar import answer_rule
 from plait.text.history import MAX_MESSAGES
 from plait.text.stops import StopFinder, compile_stop
 from tests.support.dialects import SAMPLES, TOOLS
-from tests.text.chats import HELLO, chat_of, frame_of
+from tests.text.chats import HELLO, accepts, chat_of, frame_of, tokenizer_of
 from tests.text.test_chat import LOOP
 
 
@@ -99,6 +101,11 @@ def test_messages(family):
     short, long = (partial(chat.prompt, LOOP * turns, options) for turns in (5, 50))
     short()
     assert lines_run(long) < 10 * lines_run(short) and peak_bytes(long) < 11 * peak_bytes(short)
+
+
+def test_blank_lines_never_reach_llguidances_search_for_a_start():
+    rule = answer_rule(SamplingParams(ebnf="\n" * 10_000 + 'start: "a"'), {})
+    assert rule.count("\n") < 10 and accepts(tokenizer_of("plain"), f"start: {rule}", "a")
 
 
 def test_too_many_messages_are_refused_before_any_is_read():

@@ -32,10 +32,6 @@ class Fault:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
-    def as_anthropic(self) -> Json:
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
-
     def response(self, path: str) -> Response:
         response = json_response(self._body(path), self.status)
         if self.code:
@@ -50,4 +46,7 @@ class Fault:
         return framed([event]) + (b"" if "type" in event else DONE)
 
     def _body(self, path: str) -> Json:
-        return self.as_anthropic() if path.startswith("/v1/messages") else self.as_openai()
+        if not path.startswith("/v1/messages"):
+            return self.as_openai()
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}

@@ -40,9 +40,9 @@ class Exchange:
     def closing(self) -> Iterable[Json]:
         return ()
 
-    def failing(self, fault: Fault) -> Iterable[Json]:
-        """In place of `closing`."""
-        return [fault.as_openai()]
+    def failing(self, fault: Fault, path: str) -> bytes:
+        """In place of `closing` and the last line."""
+        return fault.last_event(path)
 
     def refuse_if_aborted(self) -> None:
         """For a protocol that has no ending for that."""
@@ -69,7 +69,9 @@ class Answer:
         self._silent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = self._send_events(send) if self._exchange.stream else self._send_whole(scope, receive, send)
+        work = (
+            self._send_events(scope["path"], send) if self._exchange.stream else self._send_whole(scope, receive, send)
+        )
         await until_hang_up(work, receive)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -79,7 +81,7 @@ class Answer:
         response = await asyncio.to_thread(lambda: json_response(self._exchange.whole()))
         await response(scope, receive, send)
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self, path: str, send: Send) -> None:
         exchange = self._exchange
         async with aclosing(self._streams.async_updates(exchange.replies)) as batches:
             await anext(batches)
@@ -89,14 +91,14 @@ class Answer:
                 await self._write(send, framed(exchange.opening()))
                 async for updates in batches:
                     await self._write(send, b"".join([framed(exchange.events(update)) for update in updates]))
-                last = framed(exchange.closing())
+                last = framed(exchange.closing()) + exchange.last_line
             except Exception as error:
                 if (fault := Fault.of(error)).status == 500:
                     logging.getLogger(__name__).exception("A stream failed.")
-                last = framed(exchange.failing(fault))
+                last = exchange.failing(fault, path)
             finally:
                 keeping_alive.cancel()
-        await send({"type": "http.response.body", "body": last + exchange.last_line})
+        await send({"type": "http.response.body", "body": last})
 
     async def _write(self, send: Send, data: bytes) -> None:
         if data:

@@ -10,7 +10,6 @@ from plait.engine.message import Block
 from plait.engine.reply import Update
 from plait.server.anthropic.request import as_chat, output_schema
 from plait.server.blocks import Blocks
-from plait.server.errors import Fault
 from plait.server.exchange import Exchange, Plain
 from plait.server.http import Json, picked
 from plait.text.chat import ChatOptions
@@ -76,9 +75,6 @@ class Messages(Blocks):
 
     def closing(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
-
-    def failing(self, fault: Fault) -> list[Json]:
-        return [fault.as_anthropic()]
 
     def _ending(self) -> Json:
         self.refuse_if_aborted()

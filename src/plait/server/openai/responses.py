@@ -14,7 +14,7 @@ from plait.engine.message import Block
 from plait.protocol.errors import RequestError, shown
 from plait.server.blocks import Blocks, function_call, function_tool, skip_tool
 from plait.server.errors import Fault
-from plait.server.http import Json, picked
+from plait.server.http import Json, framed, picked
 from plait.server.openai.fields import refuse_unsupported, sampling_params
 from plait.text.history import text_of
 
@@ -113,9 +113,10 @@ class Responses(Blocks):
         response = self.whole()
         return [self._event(response["status"], response=response)]
 
-    def failing(self, fault: Fault) -> list[Json]:
+    def failing(self, fault: Fault, path: str) -> bytes:
         error = {"code": "invalid_prompt" if fault.status < 500 else "server_error", "message": fault.message}
-        return [self._event("failed", response={**self._head, "status": "failed", "error": error, "output": []})]
+        response = {**self._head, "status": "failed", "error": error, "output": []}
+        return framed([self._event("failed", response=response)])
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
