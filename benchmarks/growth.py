@@ -228,7 +228,7 @@ def past_the_limits() -> Iterator[tuple[str, Any]]:
     yield "samples, as 16,384 prompts with n = 2", asking(16_384, n=2)
     yield "prompt tokens", asking(n=1024) | {"input_ids": [[1] * 100_000] * 40}
     yield "characters of grammars", asking(16_384, json_schema={"const": "a" * 200_000})
-    yield "numbers in input_embeds", {"input_embeds": [[1] * 128] * 30_000, "sampling_params": {"n": 1024}}
+    yield "numbers in input_embeds", {"input_embeds": [[1] * 128] * 30_000, "sampling_params": {"n": 100}}
     yield "log-probabilities", asking(16_384, max_new_tokens=100_000) | {"return_logprob": True}
     yield "entries of logit_bias", asking(16_384, logit_bias=dict.fromkeys(range(1000), 1))
     yield "entries of stop_token_ids", asking(n=1024, stop_token_ids=[1] * 4_000_000)

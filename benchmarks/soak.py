@@ -367,8 +367,9 @@ async def run(url: str, server: psutil.Process, given: argparse.Namespace) -> li
             case.expected = await soak.ask_alone(case)
         print(f"{len(cases)} requests answered alone in {time.monotonic() - began:.0f} s", flush=True)
         before, history = await soak.features(), defaultdict[str, list[int]](list)
+        began = time.monotonic()
         for number in range(given.rounds):
-            until = time.monotonic() + given.seconds / given.rounds
+            until = began + given.seconds * (number + 1) / given.rounds
             draws = [random.Random(f"{given.seed} {number} {client}") for client in range(given.clients)]
             await asyncio.gather(*(soak.client(draw, cases, until) for draw in draws))
             if not soak.faults:

@@ -84,6 +84,7 @@ def test_bad_arguments(engine, refuses, keywords, message):
         ({"top_k": -2}, "top_k cannot be -2"),
         ({"min_p": 1.5}, "min_p cannot be 1.5"),
         ({"presence_penalty": 3}, "presence_penalty cannot be 3"),
+        ({"presence_penalty": 10**400}, "presence_penalty cannot be"),
         ({"repetition_penalty": 0}, "repetition_penalty cannot be 0"),
         ({"n": 0}, "n cannot be 0"),
         ({"seed": 2**63}, "seed cannot be"),

@@ -71,24 +71,16 @@ class CacheManager:
         return self.pool.held_bytes + needed <= self.pool.total_bytes
 
     def open(self, match: Match, namespace: str | None, tokens: list[int], request: Request) -> Lease:
-        """Takes hold of a match, and chooses where to keep windows and snapshots.
+        """Takes hold of a match.
 
         Many templates drop the thoughts since the user's last message when the next one comes. So the state at that
-        message is refreshed by each tool call after it, and outlives theirs. Without roles to go by, a prompt opens
-        a turn unless it only extends what the tree knows.
+        message is refreshed by each tool call after it, and outlives theirs.
         """
         groups = range(len(self._plan.groups))
         first = [self._window_start(group, match.length) if group in self._windows else 0 for group in groups]
-        last = len(request.prompt) - 1
-        repeated = min(request.reusable or last, last) // PAGE * PAGE
-        points = {match.departure, repeated, last // PAGE * PAGE if last - repeated >= _NEAR_THE_END else 0}
-        shortest = max(match.length + 1, MIN_SNAPSHOT if self._recurrent else 0)
-        keep = sorted(point for point in points if point >= shortest and namespace is not None)
-        opens_turn = not match.extends if request.opens_turn is None else request.opens_turn
-        lease = Lease(
-            tokens, namespace, list(match.path), [[] for _ in groups], first, list(first), match.length, keep,
-            turn=repeated if opens_turn else None,
-        )  # fmt: skip
+        keep, turn = ([], None) if namespace is None else self._worth_keeping(match, request)
+        pages: list[list[int]] = [[] for _ in groups]
+        lease = Lease(tokens, namespace, list(match.path), pages, first, list(first), match.length, keep, turn)
         for node in lease.path:
             self._tree.pin(node)
         for group in groups:
@@ -178,6 +170,15 @@ class CacheManager:
     def flush(self) -> None:
         while self._tree.evict():
             pass
+
+    def _worth_keeping(self, match: Match, request: Request) -> tuple[list[int], int | None]:
+        """A lease's `keep` and `turn`. Without roles to go by, a prompt opens a turn unless it extends a leaf."""
+        last = len(request.prompt) - 1
+        repeated = min(request.reusable or last, last) // PAGE * PAGE
+        points = {match.departure, repeated, last // PAGE * PAGE if last - repeated >= _NEAR_THE_END else 0}
+        shortest = max(match.length + 1, MIN_SNAPSHOT if self._recurrent else 0)
+        opens_turn = not match.extends if request.opens_turn is None else request.opens_turn
+        return sorted(point for point in points if point >= shortest), repeated if opens_turn else None
 
     def _window_start(self, group: int, length: int) -> int:
         """The first page to hold at this length: a whole window before its last page boundary, to resume from."""

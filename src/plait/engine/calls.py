@@ -105,7 +105,7 @@ def numbered(index: int, prompts: int) -> Iterator[None]:
 
 def _for_each(name: str, value: Any, prompts: int) -> Sequence[Any]:
     value = unwrapped(value)
-    if not is_list(value) or (name == "token_ids_logprob" and all(isinstance(unwrapped(x), int) for x in value)):
+    if not is_list(value) or (name == "token_ids_logprob" and all(isinstance(unwrapped(x), int) for x in value[:1])):
         return [value] * prompts
     if len(value) != prompts:
         raise RequestError(f"{name} has {len(value)} entries for {prompts} prompts; give one for all or one for each.")
@@ -128,7 +128,7 @@ def is_list(value: Any) -> bool:
 def _is_nested(value: Any, levels: int) -> bool:
     """Of lists, arrays or tensors, by their first entries alone, since converting all of a huge one is slow."""
     for _ in range(levels):
-        if not (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0)):
+        if not (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0):
             return False
         value = next(iter(value), None)
     return True

@@ -330,6 +330,6 @@ class Intake:
 def _matrix(embeds: Any) -> NDArray[Any] | None:
     try:
         rows = np.asarray(embeds.detach().float().cpu() if hasattr(embeds, "detach") else embeds)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, MemoryError):
         return None
     return rows if rows.ndim == 2 and rows.dtype.kind in "fiu" else None

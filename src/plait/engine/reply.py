@@ -68,16 +68,10 @@ class Reply:
         one_by_one = self._stops or self.request.logprobs or (message and message.may_think)
         text = ""
         for run in [[token] for token in tokens] if one_by_one else [tokens]:
-            text += (released := self._search(self._append(run, shown=True)))
-            if message:
-                message.push(released, len(run))
-            if self.finish:
-                break
-        else:
-            if output.finish:
-                text += (released := self._end(output.finish, stop_token))
-                if message:
-                    message.push(released, len(stop_token))
+            if not self.finish:
+                text += self._read(self._search(self._append(run, shown=True)), len(run))
+        if output.finish and not self.finish:
+            text += self._read(self._end(output.finish, stop_token), len(stop_token))
         if message and self.finish:
             message.finish(complete=isinstance(self.matched, int))
         self.logprobs += output.logprobs[: len(self.tokens) - len(self.logprobs)]
@@ -88,6 +82,11 @@ class Reply:
         self._text.write(text)
         self.latency, self.waited = time.monotonic() - self._started, output.waited
         return text, message.take() if message else []
+
+    def _read(self, text: str, tokens: int) -> str:
+        if self.message:
+            self.message.push(text, tokens)
+        return text
 
     def _append(self, tokens: list[int], shown: bool) -> str:
         self.tokens += tokens

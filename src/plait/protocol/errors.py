@@ -9,6 +9,9 @@ from typing import Any
 import msgspec
 
 _LONGEST_RANGE = 1 << 24
+# Older releases of msgspec raise the other two, for an array as a mapping and for an integer too large for a float.
+_MISMATCH = (msgspec.ValidationError, AttributeError, SystemError)
+_SCALARS = {int, float, str}
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 100  # room for a whole name
 _BRIEF.maxlevel = 2
@@ -54,9 +57,9 @@ def checked(name: str, value: Any, kind: Any, refusal: type[PlaitError], strict:
     try:
         try:
             return msgspec.convert(value, kind, strict=strict)
-        except msgspec.ValidationError:
+        except _MISMATCH:
             return msgspec.convert(_plain(value), kind, strict=strict)
-    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+    except (*_MISMATCH, UnicodeError, RecursionError) as error:
         raise refusal(f"{name} cannot be {shown(value)}: {error}.") from None
 
 
@@ -83,7 +86,7 @@ def unwrapped(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [item if type(item) in _SCALARS else _plain(item) for item in value]  # millions, perhaps
     if isinstance(value, Mapping):
         return {key.item() if hasattr(key, "item") else key: _plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
