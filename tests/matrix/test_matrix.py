@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from plait.config.families import all_families
 from plait.config.states import FP8, Recurrent
-from tests.matrix.choices import FALLBACK, draw_cases, label
+from tests.matrix.choices import FALLBACK, FAMILIES, draw_cases, label
 from tests.matrix.trial import PATTERN, PENALTIES, SHARED, Plain, asks_of, featured_engine, rounds, run_waves
-from tests.support.cores import meta
+from tests.support.cores import meta, spec_of
 from tests.support.kernels import GPU
 
 SEED = int(os.environ.get("MATRIX_SEED", 0))
@@ -40,6 +41,7 @@ def test_a_mix_of_features_gives_the_plain_answer(tiny, case, record_property):
         expected = plain.answer(ask, result["output_ids"], tie)
         assert result["output_ids"] == expected["output_ids"]
         assert result["meta_info"]["finish_reason"] == expected["meta_info"]["finish_reason"]
+        assert not any(meta([expected] if case["cache"] else [expected, result], "cached_tokens"))
         errors += list(np.abs(np.subtract(logprobs(result), logprobs(expected))))
     assert np.median(errors) < 1e-2 if rounds(case) else max(errors) < 1e-3
     for index, result in outcome.aborted:
@@ -51,6 +53,14 @@ def test_a_mix_of_features_gives_the_plain_answer(tiny, case, record_property):
     assert not idle
     assert engine.runner.ops.name == engine.runner.device.type
     assert engine.runner.passes.replays[0] or case["family"] == FALLBACK or (GPU and case["ranks"])  # over gloo
+
+
+def test_it_has_every_family_that_generates(tiny):
+    present = {spec_of(tiny(name).folder).family for name in FAMILIES if name != FALLBACK}
+    generating = {
+        name for name, own in all_families().items() if own.defaults.get("is_causal", True) and not own.assists
+    }
+    assert present == generating
 
 
 def unpenalized(plain, ask):

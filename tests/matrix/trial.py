@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import torch
 
@@ -133,7 +134,7 @@ def run_waves(engine, case, asks, draw):
         calls = [engine.submit(asks[i].prompt, asks[i].params, **asks[i].keywords) for i, _ in jobs]
         replies = {call.replies[0].request.key: call.replies[0] for call in calls}
         doomed = {key: after for key, (_, after) in zip(replies, jobs, strict=True) if after is not None}
-        with _Shortage(engine) if case["pressure"] and outcome.results else nullcontext():  # it empties the cache
+        with _shortage(engine, case["cache"]) if case["pressure"] and outcome.results else nullcontext():
             _drive(engine, replies, doomed)
         assert engine.cache.pool.held_bytes == 0
         ended = sorted(zip(jobs, calls, strict=True), key=lambda job: job[0][0])
@@ -154,22 +155,18 @@ def _drive(engine, replies, doomed):
             replies[output.key].update(output)
 
 
-class _Shortage:
-    """A tiny model's slab holds hundreds of pages, so this also refuses pages until a request has been preempted."""
+def _shortage(engine, cached):
+    """A tiny model's slab holds hundreds of pages, so running requests also get none until one has been preempted."""
+    scheduler, reserve, seen = engine.core.scheduler, engine.cache.reserve, set()
 
-    def __init__(self, engine):
-        self._scheduler, self._pool, self._seen = engine.core.scheduler, engine.cache.pool, set()
+    def grudgingly(lease, *more):
+        running = {id(run.lease): run.sequence for run in scheduler.running if not run.sequence.finish}
+        seen.update(running.values())
+        hit_is_safe = not (cached and scheduler.waiting)  # a refusal evicts all that it can
+        preempted = any(sequence.preemptions for sequence in seen)
+        if id(lease) in running and len(running) > 1 and hit_is_safe and not preempted:
+            with patch.object(engine.cache.pool, "can_allocate", lambda counts: not any(counts)):
+                return reserve(lease, *more)
+        return reserve(lease, *more)
 
-    def __enter__(self):
-        self._pool.can_allocate = self._can_allocate
-
-    def __exit__(self, *_):
-        del self._pool.can_allocate
-
-    def _can_allocate(self, counts):
-        running = [run for run in self._scheduler.running if not run.sequence.finish]
-        self._seen |= {run.sequence for run in running}
-        crowded = len(running) > 1 and not self._scheduler.waiting
-        if crowded and any(counts) and not any(sequence.preemptions for sequence in self._seen):
-            return False
-        return type(self._pool).can_allocate(self._pool, counts)
+    return patch.object(engine.cache, "reserve", grudgingly)

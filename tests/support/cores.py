@@ -48,7 +48,7 @@ class OpenEngine:
         team = team and team(blueprint)
         ranks = team.gather(lambda: None, rehearsed=False) if team else ALONE
         self.runner = opened(load_runner(blueprint, ops, ranks=ranks), ahead)
-        self.core = core_for(self.runner, clock=count().__next__, team=team)
+        self.core = core_for(self.runner, not config.disable_radix_cache, count().__next__, team)
         self.cache = self.core.scheduler.cache
         spec = blueprint.target.spec
         tokenizer = tokenizer_from(blueprint.target.source, spec.context_length) if text else None
