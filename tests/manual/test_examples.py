@@ -8,7 +8,8 @@
 | `curl`, and Python that calls port 30000                 | goes to one shared server                                |
 | a `plait` command with one of `SEVERAL_DEVICES`          | its flags are checked, and it ends before it loads       |
 | `plait bench`, `python benchmarks/...`: minutes, or GPUs | its flags are parsed                                     |
-| `serve run`, `make`                                      | the application is built; the target is looked for       |
+| `serve run`                                              | the application is built                                 |
+| `make`, `python -m tests...`                             | the target or the module is looked for                   |
 | Python that imports Ray                                  | its imports run; tests/cluster runs the like on clusters |
 | a program in `NOT_RUN`                                   | nothing                                                  |
 
@@ -23,6 +24,7 @@ import runpy
 import subprocess
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -132,7 +134,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)))
 def test_examples(page, folder, server, shared_engine):
-    given = {"plait": plait, "engine": shared_engine, "client": server.openai, "yes_id": 9805, "no_id": 787}
+    given = {"plait": plait, "engine": shared_engine, "client": server.openai}
     names = dict(given)
     for language, line, text in examples(page):
         text = text.replace(ADDRESS, server.url)
@@ -182,6 +184,8 @@ def run_command(words, patch):
             subprocess.run(["curl", "--silent", "--show-error", "--fail", *rest], check=True)
         case ["python", script, *flags] if script.startswith("benchmarks/"):
             parse_benchmark(ROOT / script, flags, patch)
+        case ["python", "-m", module, *_] if module.startswith("tests."):
+            assert find_spec(module)
         case ["serve", "run", path, *arguments]:
             module, function = path.split(":")
             getattr(import_module(module), function)(dict(word.split("=", 1) for word in arguments))
