@@ -10,12 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
-from plait.config.server import ServerConfig
 from plait.engine.link import ThreadLink
 from plait.protocol.errors import RequestError
 from plait.server import http
-from plait.server.app import TRANSLATIONS, create_app
-from plait.server.openapi import description
+from plait.server.app import TRANSLATIONS
 from tests.server.harness import PATIENCE, serving
 from tests.support.checkpoints import speaking
 from tests.support.dialects import SAMPLES, TOOLS
@@ -110,7 +108,7 @@ def served(tiny):
 
 @pytest.fixture(scope="module")
 def described(served):
-    return description(create_app(served[0], ServerConfig()).routes)
+    return served[1].http.get("/openapi.json").json()
 
 
 def answered(caller, route, body):

@@ -19,11 +19,12 @@ from plait.server import native
 from plait.server.anthropic.messages import Messages, count_tokens
 from plait.server.errors import Fault
 from plait.server.exchange import Answer, Exchange
-from plait.server.http import Json, parse_body, read_body
+from plait.server.http import Json, json_response, parse_body, read_body
 from plait.server.openai.chat import ChatCompletion
 from plait.server.openai.completions import Completion
 from plait.server.openai.embeddings import embeddings
 from plait.server.openai.responses import Responses
+from plait.server.openapi import description
 from plait.server.operations import operation_routes
 from plait.server.page import chat_page
 
@@ -60,10 +61,11 @@ def create_app(frontend: Frontend, settings: ServerConfig) -> Starlette:
         exchange = await asyncio.to_thread(lambda: TRANSLATIONS[path](frontend.intake, parse_body(data), names[0]))
         return Answer(frontend.streams, exchange, settings.keep_alive_interval)
 
-    routes = [
+    routes: list[Route] = [
         *(Route(path, answer, methods=["POST"]) for path in TRANSLATIONS),
         *operation_routes(frontend, settings, names),
         Route("/", lambda _: chat_page()),
+        Route("/openapi.json", lambda _: json_response(description(routes))),
     ]
     for route in routes:  # older Starlettes match a path with a line break after it, which the gate would not know
         route.path_regex = re.compile(route.path_regex.pattern + r"\Z")
