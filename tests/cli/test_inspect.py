@@ -108,3 +108,8 @@ def test_it_imports_no_torch_and_runs_no_code_even_if_trusted(model):
 @pytest.mark.hub
 def test_a_hub_id_at_a_revision(command):
     assert json.loads(command("inspect", SMOL, "--revision", "main", "--json")[1])["kv_bytes_per_token"] == 23040
+
+
+def test_it_says_when_a_rope_shortens_a_native_models_context(command, tiny):
+    said = " ".join(command("inspect", tiny("phi3-longrope").folder)[1].split())
+    assert re.search(r"natively, as the family phi3\. Its rope type shortens the context to \d+ tokens", said)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait.protocol.errors import ConfigError, RequestError, cause_of, shown
-from plait.server.http import MAX_BODY_BYTES, _check_extent
+from plait.server.http import MAX_BODY_BYTES, check_extent
 from plait.text.encoding import encoding_of
 
 MAX_LINE = MAX_BODY_BYTES  # in characters
@@ -46,7 +46,7 @@ def parsed(record: Record) -> Any:
     if isinstance(record, dict):
         return record
     try:
-        _check_extent(record.encode())
+        check_extent(record.encode())
     except UnicodeError:
         raise RequestError("The line is not UTF-8 text; save the file again as UTF-8.") from None
     try:

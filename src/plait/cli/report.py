@@ -100,12 +100,11 @@ def _served(found: dict[str, Any]) -> Rows:
     served = found["served"]
     if served["by"] is None:
         yield "served", f"no. {served['reason']}"
-    elif served["by"] == "native":
-        yield "served", f"natively, {served['reason']}"
-    else:
-        shorter = served["context_length"] < found["context_length"]
-        limit = f" Its rope type limits the context to {served['context_length']:,} tokens there." * shorter
-        yield "served", f"through the transformers fallback, which checks it at start: {served['reason']}.{limit}"
+        return
+    how = "natively, " if served["by"] == "native" else "through the transformers fallback, which checks it at start: "
+    shorter = served["context_length"] < found["context_length"]
+    limit = f". Its rope type shortens the context to {served['context_length']:,} tokens" * shorter
+    yield "served", f"{how}{served['reason']}{limit}"
 
 
 def _memory(spec: ModelSpec, plan: dict[str, Any]) -> Rows:

@@ -71,7 +71,7 @@ def parse_body(data: bytearray) -> Json:
     """A JSON object, whatever content type the client named."""
     try:
         text = data.decode(encoding_of(bytes(data[:2])))
-        _check_extent(text.encode())
+        check_extent(text.encode())
         body = json.loads(text)
     except RequestError:
         raise
@@ -82,7 +82,7 @@ def parse_body(data: bytearray) -> Json:
     return body
 
 
-def _check_extent(data: bytes) -> None:
+def check_extent(data: bytes) -> None:
     """Judged by the punctuation alone, since parsing a body of tiny lists takes ten seconds and a gigabyte."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
     quotes = marks.count(b'"')
