@@ -6,7 +6,7 @@ MODEL is a folder, a hub id, a preset of `plait bench`, or `small-hybrid`; the l
 this script does not know go to the server. It runs in float32, so that only a near tie may change an answer.
 
 Every request is first answered alone, on an empty cache. Traffic then comes in rounds. After each the server must hold
-no row and no page, and whatever answer differed must be a near tie. From the middle round on, memory must stay flat.
+no row and no page, and whatever answer differed must be a near tie. Memory must be flat after the first third.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, count, islice, product
 from pathlib import Path
+from statistics import median
 from string import ascii_lowercase
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -343,12 +344,13 @@ async def events(response: aiohttp.ClientResponse, pause: float) -> AsyncIterato
 
 
 def memory_of(server: psutil.Process, device: str) -> dict[str, int]:
-    """By process: resident bytes. A GPU's bytes are those of all who use it."""
+    """By process: resident bytes, without files' pages, which come and go. A GPU's are those of all who use it."""
     used = {}
     for process in [server, *server.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             name = "server" if process == server else re.findall(r"plait[./]\w+[./](\w+)", str(process.cmdline()))[0]
-            used[f"{name} {process.pid}"] = process.memory_info().rss
+            resident = process.memory_info()
+            used[f"{name} {process.pid}"] = resident.rss - resident.shared
     if device != "cpu":
         import torch
 
@@ -366,7 +368,7 @@ async def run(url: str, server: psutil.Process, given: argparse.Namespace) -> li
         for case in cases:
             case.expected = await soak.ask_alone(case)
         print(f"{len(cases)} requests answered alone in {time.monotonic() - began:.0f} s", flush=True)
-        before, history = await soak.features(), defaultdict[str, list[int]](list)
+        before, history = await soak.features(), defaultdict[str, list[list[int]]](lambda: [[], [], []])
         began = time.monotonic()
         for number in range(given.rounds):
             until = began + given.seconds * (number + 1) / given.rounds
@@ -378,7 +380,7 @@ async def run(url: str, server: psutil.Process, given: argparse.Namespace) -> li
             if soak.faults:
                 return soak.faults
             for name, size in (used := memory_of(server, info["device"])).items():
-                history[name] += [size] * (number >= given.rounds // 2)
+                history[name][3 * (number + 1) // (given.rounds + 1)].append(size)
             sizes = ", ".join(f"{name.split()[0]} {size / MIB:.1f}" for name, size in used.items())
             print(f"{time.monotonic() - began:5.0f} s, {soak.counts['requests']:,} requests; MiB: {sizes}", flush=True)
         counts = soak.counts + (await soak.features() - before)
@@ -387,7 +389,7 @@ async def run(url: str, server: psutil.Process, given: argparse.Namespace) -> li
     wanted = ["preemptions", "aborted samples", "bad requests", "slow readers"]
     wanted += ["cached tokens"] * (not info["disable_radix_cache"])
     wanted += ["accepted drafts"] * bool(info["speculative_algorithm"])
-    grown = {name: sizes[-1] - sizes[0] for name, sizes in history.items() if sizes}
+    grown = {name: median(last) - median(middle) for name, (_, middle, last) in history.items() if middle and last}
     return [f"there were no {name}" for name in wanted if not counts[name]] + [
         f"{name} grew by {size / MIB:.0f} MiB" for name, size in grown.items() if size > given.growth * MIB
     ]
@@ -443,7 +445,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--longest", type=int, default=700, help="about the tokens in the longest prompt")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tolerance", type=float, default=1e-3, help="in a log-probability")
-    parser.add_argument("--growth", type=float, default=32, help="MiB that a process may gain after the middle round")
+    parser.add_argument("--growth", type=float, default=32, help="MiB that memory may gain in the last third")
     given, flags = parser.parse_known_args(arguments)
     flags = ["--dtype=float32", f"--max-total-tokens={3 * given.longest}", *flags, "--metrics-names=sglang"]
     with serving(given.model, flags) as (server, url):
