@@ -34,7 +34,7 @@ def write(folder: Path, preset: str) -> None:
     from safetensors.torch import save_file
 
     from plait.bench.run import preset_folder
-    from plait.runner.load import survey_model
+    from plait.checkpoint.loader import survey_model
 
     folder.mkdir(parents=True)
     with preset_folder(preset) as given:
@@ -133,17 +133,17 @@ def weights(folder: Path) -> None:
     import psutil
     import torch
 
+    from plait.checkpoint.loader import NativeLoader
     from plait.checkpoint.reader import PIECE_BYTES, THREADS
     from plait.layers.kit import Kit
     from plait.ops import ops_for
     from plait.runner.device import choose_device
-    from plait.runner.load import _loader
     from plait.state.ranks import ALONE
 
     blueprint, device, process = blueprint_of(folder), choose_device("auto"), psutil.Process()
     part, ops = blueprint.target, ops_for(device)
     files = [os.open(path, os.O_RDONLY) for path in folder.glob("*.safetensors")]
-    loader = _loader(part, blueprint.memory, ALONE, False, device.type == "cuda")
+    loader = NativeLoader(part, blueprint.memory, ALONE, False, device.type == "cuda")
     size = sum(os.fstat(file).st_size for file in files)
     buffers: SimpleQueue[bytearray] = SimpleQueue()
     for _ in range(THREADS):

@@ -3,12 +3,11 @@
 import csv
 import io
 import json
-import os
 from contextlib import redirect_stderr, suppress
 
 import pyarrow
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
@@ -16,14 +15,9 @@ from plait.batch.output import open_output
 from plait.batch.rows import Source
 from plait.protocol.errors import ConfigError
 from tests.batch.test_files import read
+from tests.support.fuzzing import fuzzed
 
-fuzz = settings(
-    max_examples=40 * int(os.environ.get("FUZZ", 1)),
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+fuzz = fuzzed(40)
 
 AWKWARD = ['"', '""', ",", ";", "\t", "|", "\n", "\r\n", "\r", " ", "\\", "é", "€", "\x85", "\u2028", "\0", "a", "sep="]
 PROMPTS = st.lists(st.lists(st.sampled_from(AWKWARD), max_size=6).map("".join).filter(str.strip), min_size=1)

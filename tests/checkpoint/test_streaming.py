@@ -19,9 +19,9 @@ from plait.checkpoint import reader, sources
 from plait.checkpoint.contents import Contents
 from plait.checkpoint.files import _in_files
 from plait.checkpoint.layouts import usual_layout
+from plait.checkpoint.loader import survey_model
 from plait.checkpoint.sources import FileWeights
 from plait.layers.weights import Weight
-from plait.runner.load import survey_model
 from tests.support.cores import spec_of
 from tests.support.kernels import DEVICE
 

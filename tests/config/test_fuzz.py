@@ -5,7 +5,6 @@
 
 import json
 import math
-import os
 import re
 import tempfile
 from functools import cache
@@ -13,21 +12,21 @@ from pathlib import Path
 
 import pytest
 import transformers
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import plait
 from plait.checkpoint.files import list_tensors
+from plait.checkpoint.loader import survey_model
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.families import all_families
 from plait.config.gpus import find_gpu
 from plait.config.plan import make_plan
 from plait.config.pooling import scores_by_sigmoid
-from plait.runner.load import survey_model
 from tests.support.checkpoints import REFERENCES, VARIANTS, transformers_config
+from tests.support.fuzzing import fuzzed
 
-TIMES = int(os.environ.get("FUZZ", 1))
 SOURCE = Path(plait.__file__).parent
 READERS = [path for part in ("config", "layers", "models") for path in sorted((SOURCE / part).rglob("*.py"))]
 READERS = [path for path in READERS if path.stem not in ("engine", "flags", "logs", "server")]
@@ -110,13 +109,7 @@ def use(folder):
     list_tensors(blueprint.target.source)
 
 
-@settings(
-    max_examples=150 * TIMES,
-    derandomize=TIMES == 1,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@fuzzed(150)
 @given(folders())
 def test_any_files_give_a_model_or_a_short_refusal(files):
     with tempfile.TemporaryDirectory() as name:

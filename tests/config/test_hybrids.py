@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import plait
+from plait.checkpoint.loader import survey_model
 from plait.config.states import Buffer, Paged, Recurrent, SharedFrom, Windowed
-from plait.runner.load import survey_model
 from tests.support.cores import preset_of, spec_of
 
 SHAPE = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 6}

@@ -3,13 +3,13 @@
 import pytest
 
 from plait import ModelSpec
+from plait.checkpoint.loader import survey_model
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.families import all_families
 from plait.config.gpus import find_gpu
 from plait.config.plan import make_plan
 from plait.config.sizing import choose_limits
-from plait.runner.load import survey_model
 from tests.support.checkpoints import REFERENCES, VARIANTS, greedy, random_ids
 from tests.support.cores import OpenEngine, preset_of, spec_of
 from tests.support.drafters import drafted_by

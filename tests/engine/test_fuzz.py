@@ -1,29 +1,22 @@
 """Whatever its arguments, a call gives a result or a RequestError, and the request beside it does not notice.
 
-FUZZ_EXAMPLES=5000 is the long form, which draws new examples on each run.
+`FUZZ=100` runs 100 times as many examples, and new ones each time.
 """
 
-import os
 from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import event, given
 from hypothesis import strategies as st
 
 import plait
 from plait.protocol.params import ALIASES
 from tests.support.checkpoints import SHAPE, VOCABULARY, greedy
+from tests.support.fuzzing import fuzzed
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
-fuzz = settings(
-    max_examples=EXAMPLES or 40,
-    derandomize=not EXAMPLES,
-    deadline=None,
-    database=None,
-    suppress_health_check=HealthCheck,
-)
+fuzz = fuzzed(40)
 
 EDGES = [2**31, 2**63 - 1, 2**63, -(2**63), 2**64, 10**400, 5e-324, 1e-46, 1e38, 1e300, "\ud83d", "\0", b"a"]
 ARRAYS = [np.zeros(0), np.arange(2), np.ones((2, 2), int), np.ones((2, 0)), np.array(1), np.array(["a"]), np.float32(1)]

@@ -177,7 +177,7 @@ def test_a_script_needs_no_main_guard_no_shutdown_and_no_http_stack(tiny, tmp_pa
         "assert 'torch' not in sys.modules\n"
         f"engine = plait.Engine(model_path={str(tiny().folder)!r}, max_total_tokens=1024)\n"
         f"stream = engine.generate('Hello', {greedy(1000)}, stream=True)\n"
-        "print(len(next(stream)['output_ids']), sorted({'fastapi', 'uvicorn', 'zmq'} & sys.modules.keys()))\n"
+        "print(len(next(stream)['output_ids']), sorted({'starlette', 'uvicorn', 'zmq'} & sys.modules.keys()))\n"
     )
     run = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "1 []\n", "")
@@ -185,7 +185,7 @@ def test_a_script_needs_no_main_guard_no_shutdown_and_no_http_stack(tiny, tmp_pa
 
 def test_a_mistake_about_text_is_refused_before_any_weight_is_fetched(tiny, monkeypatch):
     fetched = []
-    monkeypatch.setattr("plait.runner.load.list_tensors", lambda *arguments: fetched.append(arguments))
+    monkeypatch.setattr("plait.checkpoint.loader.list_tensors", lambda *arguments: fetched.append(arguments))
     with pytest.raises(plait.ConfigError, match="typo"):
         plait.Engine(tiny().folder, tool_call_parser="typo")
     assert fetched == []

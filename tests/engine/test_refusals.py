@@ -10,6 +10,7 @@ from plait import RequestError
 from plait.engine.calls import generate_call
 from plait.engine.intake import Intake
 from plait.engine.quota import SERVER_QUOTA
+from plait.engine.scoring import score_call
 from tests.support.checkpoints import VOCABULARY, greedy, random_ids
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -156,3 +157,14 @@ def test_a_server_refuses_a_call_as_soon_as_it_is_past_its_quota(engine, prompts
     with pytest.raises(RequestError, match=words):
         generate_call(intake, None, [[5]] * prompts, params, {}, stream=False)
     assert next(keys) == made
+
+
+@pytest.mark.parametrize(
+    ("query", "item", "words"), [("a" * 4000, "b", "32,000,000 characters in pairs"), ([5] * 2000, [6], "16,000,000")]
+)
+def test_a_server_refuses_a_query_before_it_is_copied_for_each_item(engine, query, item, words):
+    own, keys = engine._frontend.intake, count()
+    intake = Intake(own.config, own.spec, own.limits, None, keys, SERVER_QUOTA)
+    with pytest.raises(RequestError, match=words):
+        score_call(intake, query, [item] * 9000, [5], False, False, {})
+    assert next(keys) == 0

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from plait import ConfigError
+from plait.checkpoint.loader import survey_model
 from plait.config import sizing
 from plait.runner import device, load
 from plait.state.transfer import pinned
@@ -106,7 +107,7 @@ def test_a_gpu_reads_pinned_tables_under_graphs_and_unpins_them(tiny, load_forma
 
 def test_longcat_flash_lite_leaves_a_usable_cache_on_an_h100(monkeypatch):
     blueprint, gpu, free = preset_of("longcat-flash-lite"), torch.device("cuda"), int(78.5 * GIB)
-    survey, _ = load.survey_model(blueprint.target.spec)
+    survey, _ = survey_model(blueprint.target.spec)
     assert (round(survey.bytes / GIB), round(survey.table_bytes / 1e9, 1)) == (69, 62.8)
     limits = sizing.choose_limits(blueprint, gpu=True, free=free, weights=survey.bytes)
     assert limits.request_tokens > 150_000 and (limits.rows, limits.step_tokens) == (256, 8192)

@@ -13,12 +13,12 @@ import plait
 from plait.checkpoint.contents import sort_out
 from plait.checkpoint.files import _in_files
 from plait.checkpoint.layouts import usual_layout
+from plait.checkpoint.loader import survey_model
 from plait.checkpoint.sources import FileWeights
 from plait.config.formats import Format
 from plait.config.weights import count_weights, stored_bytes
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize
-from plait.runner.load import survey_model
 from tests.models.test_quantized import scores
 from tests.support.checkpoints import Oracle, greedy, random_ids
 from tests.support.cores import OpenEngine, assert_replayed, meta, spec_of

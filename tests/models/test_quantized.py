@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import plait
+from plait.checkpoint.loader import survey_model
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
 from plait.config.formats import AT_LOAD, HEAD_AT_LOAD
@@ -18,7 +19,6 @@ from plait.ops.cpu import cpu_ops
 from plait.ops.cpu.build import chosen_tiles
 from plait.ops.reference import REFERENCE
 from plait.ops.reference.quantized import dequantize, quantize
-from plait.runner.load import survey_model
 from tests.support.checkpoints import HYBRIDS, MIXTURES, Oracle, greedy, random_ids
 from tests.support.cores import OpenEngine, assert_replayed, preset_of, spec_of
 from tests.support.drafters import assistant, blurred, drafted_by

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from plait.checkpoint.loader import survey_model
 from plait.config.formats import Format
 from plait.config.memory import plan_memory
 from plait.config.weights import count_weights, stored_bytes
-from plait.runner.load import survey_model
 from tests.support.cores import preset_of
 
 

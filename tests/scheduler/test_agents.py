@@ -7,11 +7,11 @@ import pytest
 from plait.bench.run import converse, reused_share
 from plait.bench.workloads import WORKLOADS
 from plait.cache.manager import CacheManager
+from plait.checkpoint.loader import survey_model
 from plait.config.sizing import choose_limits
 from plait.protocol.params import SamplingParams
 from plait.protocol.request import Request
 from plait.protocol.step import StepResult
-from plait.runner.load import survey_model
 from plait.scheduler.scheduler import Scheduler
 from tests.support.cores import preset_of
 

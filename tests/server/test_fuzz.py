@@ -17,7 +17,7 @@ from plait.server.app import TRANSLATIONS
 from tests.server.harness import PATIENCE, serving
 from tests.support.checkpoints import speaking
 from tests.support.dialects import SAMPLES, TOOLS
-from tests.text.fuzzing import fuzzed, spoiled, values, words
+from tests.support.fuzzing import fuzzed, spoiled, values, words
 
 HALF = "\ud83d"  # of a surrogate pair
 ODD = [True, -1, 0, 1.5, 2**70, float("nan"), float("inf"), "", "x", HALF, [], [None], [[]], [HALF], {}, {HALF: HALF}]

@@ -50,9 +50,11 @@ def full_disk(*processes):
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     for process in processes:
         process.rlimit(resource.RLIMIT_FSIZE, (0, usual[1]))
-    yield
-    for process in processes:
-        process.rlimit(resource.RLIMIT_FSIZE, usual)
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.rlimit(resource.RLIMIT_FSIZE, usual)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +113,17 @@ def test_a_temporary_folder_without_room_for_a_socket(tiny, monkeypatch, owner, 
         with pytest.raises(plait.ConfigError, match=r"temporary folder .*No space left.*set TMPDIR"):
             Frontend(config, link)
         assert link.child is None and not os.listdir(scratch)
+
+
+def test_a_temporary_folder_without_room_for_the_tokenizer(tiny, tmp_path, monkeypatch):
+    folder = tiny().folder
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with (
+        pytest.raises(plait.ConfigError, match=r"temporary folder .*too large.*set TMPDIR"),
+        full_disk(psutil.Process()),
+    ):
+        plait.Engine(folder, device="cpu")
+    assert not os.listdir(tmp_path)
 
 
 NO_MEMORY = [

@@ -3,6 +3,7 @@ import json
 import re
 
 import pytest
+import torch
 
 from plait.config.engine import EngineConfig
 from plait.protocol.errors import ConfigError, RequestError
@@ -245,6 +246,9 @@ def test_bad_options_are_refused(options, cause):
     ("fields", "cause"),
     [
         ({"tool_calls": "f"}, "must be a list of calls"),
+        ({"tool_calls": 0}, "must be a list of calls"),
+        ({"reasoning": 0}, "reasoning must be text"),
+        ({"content": torch.ones(2, device="meta")}, "content must be text"),
         ({"tool_calls": [{"id": "a"}]}, "needs a function with a name"),
         ({"tool_calls": [{"function": {"name": "f", "arguments": '{"a": '}}]}, "call to 'f' must be a JSON object"),
         ({"reasoning": ["a"]}, "reasoning must be text"),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from plait.text.detokenizer import Detokenizer
 from tests.support.checkpoints import BOS, TURN, byte_tokenizer
-from tests.text.fuzzing import fuzzed, words
+from tests.support.fuzzing import fuzzed, words
 
 
 def deltas(tokenizer, ids, prompt=(), step=1, skip_special=True):

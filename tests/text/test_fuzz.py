@@ -16,8 +16,8 @@ from plait.protocol.params import SamplingParams
 from plait.text.chat import ChatOptions
 from plait.text.grammar import answer_rule, checked_size, refusal
 from tests.support.dialects import SAMPLES, TOOLS
+from tests.support.fuzzing import cut, fuzzed, spoiled, values, words
 from tests.text.chats import HELLO, accepts, chat_of, guidance, read, tokenizer_of
-from tests.text.fuzzing import cut, fuzzed, spoiled, values, words
 from tests.text.test_chat import HERMES, refusing
 from tests.text.test_frames import SCHEMAS, walk
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from plait import RequestError
 from plait.text.stops import Patience, StopFinder, compile_stop
-from tests.text.fuzzing import cut, fuzzed
+from tests.support.fuzzing import cut, fuzzed
 
 
 def released(pieces, strings=(), patterns=(), keep_stop=False):

@@ -163,6 +163,11 @@ class ModelSpec:
     def grams(self) -> GramShape | None:
         return self.kin.grams(self.fields, self.vocab_size, self.hidden_size) if self.kin.grams else None
 
+    @property
+    def reads_ids(self) -> bool:
+        """Whether a token's id matters beside its embedding."""
+        return bool(self.grams or self.fields.count("hidden_size_per_layer_input"))
+
     @cached_property
     def pooling(self) -> Pooling:
         if self.task == "classify":

@@ -13,7 +13,7 @@ from plait.engine.calls import TRAINERS_CALLS, chat_call, generate_call, refuse_
 from plait.engine.encoding import encode_call
 from plait.engine.frontend import Frontend
 from plait.engine.link import ThreadLink
-from plait.engine.reply import Reply, Update
+from plait.engine.reply import Reply
 from plait.engine.results import Call, FlushResult, Result
 from plait.engine.scoring import Scores, rerank_call, score_call
 
@@ -161,7 +161,11 @@ class Engine:
     def _wait(self, replies: list[Reply], doing: str) -> None:
         with closing(self._streams.updates(replies)) as updates:
             finished = (update for update in updates if update.reply.finish)
-            for _ in _with_progress_bar(finished, len(replies), doing):
+            if len(replies) > 1 and sys.stderr is not None and sys.stderr.isatty():
+                from tqdm import tqdm
+
+                finished = tqdm(finished, doing, len(replies), mininterval=0.5)
+            for _ in finished:
                 pass
 
     def _stream(self, call: Call) -> Iterator[Result]:
@@ -175,16 +179,3 @@ class Engine:
             async for updates in batches:
                 for update in updates:
                     yield call.streamed(update, self._frontend.config.incremental_streaming_output)
-
-
-def _with_progress_bar(finished: Iterator[Update], total: int, doing: str) -> Iterator[Update]:
-    if total < 2 or sys.stderr is None or not sys.stderr.isatty():
-        yield from finished
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    untouched: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}  # other threads use them too
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2, **untouched) as progress:
-        yield from progress.track(finished, total, description=doing, update_period=0.5)

@@ -142,7 +142,7 @@ class Intake:
             )
         if not (np.abs(rows) <= _LARGEST_EMBED).all():
             raise RequestError(f"input_embeds holds NaN, or a number beyond {_LARGEST_EMBED}; send finite embeddings.")
-        if ids is None and (spec.grams or spec.fields.count("hidden_size_per_layer_input")):
+        if ids is None and spec.reads_ids:
             raise RequestError(
                 "This model reads a token's id as well as its embedding; give input_ids with input_embeds."
             )

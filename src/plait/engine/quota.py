@@ -12,6 +12,7 @@ SERVER_QUEUE = 16_384  # samples that may wait, unless max_queued_requests says 
 SERVER_QUOTA: Quota = {
     "samples": 16_384,
     "prompt tokens": 16_000_000,
+    "characters in pairs of query and item": 32_000_000,  # as many as a body holds
     "numbers in input_embeds": 64_000_000,
     "characters of grammars": 64_000_000,
     "entries of logit_bias and stop_token_ids": 4_000_000,

@@ -1,6 +1,6 @@
 """`score` and `rerank`. Each gives the replies to wait for, and what then makes its result of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ from plait.config.pooling import label_count, scores_by_sigmoid
 from plait.engine.calls import generate_call, is_list, refuse_unknown
 from plait.engine.encoding import encode_call, unit
 from plait.engine.intake import MAX_LOGPROBS, Intake
+from plait.engine.quota import within
 from plait.engine.reply import Reply
 from plait.engine.results import Result
 from plait.protocol.errors import RequestError, checked, shown, unwrapped
@@ -37,6 +38,7 @@ def score_call(
     pairs = _pairs(query, items, checked("item_first", item_first, bool, RequestError))
     if not (as_text or spec.causal):
         raise RequestError("An encoder's pair needs its special tokens and token types; give the query as text.")
+    _charge_pairs(intake, pairs, as_text)
     joined = [first + second for first, second in pairs] if spec.causal else pairs
     text, ids = (joined, None) if as_text or not joined else (None, joined)
     read: Callable[[], NDArray[Any]]
@@ -85,6 +87,8 @@ def rerank_call(
     if crosses and (labels := label_count(spec.fields)) != 1:
         raise RequestError(f"rerank needs a classifier with one output, and this one has {labels}; use score.")
     texts = [(query, document) for document in documents] if crosses else [query, *documents]
+    if crosses:
+        _charge_pairs(intake, texts, as_text=True)
     encoding = encode_call(intake, texts, None, None, keywords)
     sigmoid = crosses and scores_by_sigmoid(spec.folder, spec.fields)
 
@@ -99,6 +103,13 @@ def rerank_call(
         ]
 
     return encoding.queue, result
+
+
+def _charge_pairs(intake: Intake, pairs: Sequence[Any], as_text: bool) -> None:
+    """Before the query is copied or tokenized for each item, which a short request could ask for gigabytes of."""
+    if intake.quota:
+        size = sum(len(first) + len(second) for first, second in pairs)
+        within(size, "characters in pairs of query and item" if as_text else "prompt tokens", intake.quota)
 
 
 def _sigmoid(values: NDArray[Any]) -> NDArray[Any]:

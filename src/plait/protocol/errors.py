@@ -60,7 +60,7 @@ def checked(name: str, value: Any, kind: Any, refusal: type[PlaitError], strict:
         except _MISMATCH:
             return msgspec.convert(_plain(value), kind, strict=strict)
     except (*_MISMATCH, UnicodeError, RecursionError) as error:
-        raise refusal(f"{name} cannot be {shown(value)}: {error}.") from None
+        raise refusal(f"{name} cannot be {shown(value)}: {str(error)[:300]}.") from None
 
 
 def valid_unicode(name: str, text: str) -> str:

@@ -21,7 +21,7 @@ def checked_messages(messages: Any) -> list[Message]:
         raise RequestError(f"A conversation may have {MAX_MESSAGES:,} messages, but this one has more; shorten it.")
     conversation, names, unanswered = [_plain(message) for message in messages], dict[str, str](), list[str]()
     for index, message in enumerate(conversation):
-        if calls := message.get("tool_calls"):
+        if (calls := message.get("tool_calls")) is not None:
             if not isinstance(calls, list | tuple):
                 raise RequestError(f"tool_calls must be a list of calls, not {shown(calls)}.")
             message["tool_calls"] = [_call(call, f"call_{index}_{place}") for place, call in enumerate(calls)]
@@ -76,13 +76,17 @@ def fitted(
 def _plain(message: Any) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"Each message needs a role and content, but one is {shown(message)}.")
-    given = {key: value for key, own in message.items() if (value := unwrapped(own)) or isinstance(value, int | float)}
-    if thought := next((given[key] for key in _REASONING if key in given), None):
+    given = {key: value for key, own in message.items() if not _is_empty(value := unwrapped(own))}
+    if (thought := next((given[key] for key in _REASONING if key in given), None)) is not None:
         if not isinstance(thought, str):
             raise RequestError(f"A message's reasoning must be text, not {shown(thought)}.")
         given |= dict.fromkeys(_REASONING, thought)
     role = "system" if message["role"] == "developer" else message["role"]
     return {**given, "role": role, "content": text_of(message.get("content"))}
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
 
 
 def _call(call: Any, spare_id: str) -> dict[str, Any]:

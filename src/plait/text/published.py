@@ -65,14 +65,16 @@ def loading(source: ModelSource) -> Iterator[Callable[[], Published]]:
         backend.encode_special_tokens = settings.pop("split_special_tokens")
         return Published(backend, read_fields(source.folder / _SETTINGS[0]).flag("add_bos_token"), **settings)
 
-    with TemporaryDirectory(prefix="plait-") as folder, ExitStack() as stack:
-        Path(folder, "question.json").write_text(json.dumps([model_type, source.name, kind]))
-        (clean := Path(folder, "files")).mkdir()
-        for path in paths:
-            if path.suffix == ".model":
-                (clean / path.name).symlink_to(path.absolute())
-            else:
-                (clean / path.name).write_bytes(_cleaned(path).encode())
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(TemporaryDirectory(prefix="plait-"))
+            Path(folder, "question.json").write_text(json.dumps([model_type, source.name, kind]))
+            _copy_cleaned(paths, clean := Path(folder, "files"))
+        except OSError as error:
+            raise ConfigError(
+                f"The tokenizer cannot be copied to the temporary folder ({cause_of(error)}); "
+                "free some space there, or set TMPDIR to another folder."
+            ) from None
         helper = None
         if "transformers" not in sys.modules and sys.executable:
             with suppress(OSError):
@@ -98,6 +100,15 @@ def _paths(source: ModelSource) -> list[Path]:
             "convert it to a tokenizer.json, or use skip_tokenizer_init and give token ids."
         )
     raise ConfigError(f"{source.name} has no tokenizer; {_WAY_OUT}.")
+
+
+def _copy_cleaned(paths: list[Path], folder: Path) -> None:
+    folder.mkdir()
+    for path in paths:
+        if path.suffix == ".model":
+            (folder / path.name).symlink_to(path.absolute())
+        else:
+            (folder / path.name).write_bytes(_cleaned(path).encode())
 
 
 def _cleaned(path: Path) -> str:
