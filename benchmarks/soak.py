@@ -3,7 +3,8 @@
     python benchmarks/soak.py small-hybrid --seconds 1800 --tolerance 2e-5 --speculative-algorithm NGRAM
 
 MODEL is a folder, a hub id, a preset of `plait bench`, or `small-hybrid`; the last two get random weights. Flags that
-this script does not know go to the server. It runs in float32, so that only a near tie may change an answer.
+this script does not know go to the server; give none for keys, replicas, truncation or incremental streams. It runs in
+float32, so that only a near tie may change an answer.
 
 Every request is first answered alone, on an empty cache. Traffic then comes in rounds. After each the server must hold
 no row and no page, and whatever answer differed must be a near tie. Memory must be flat after the first third.
@@ -26,8 +27,8 @@ from itertools import chain, count, islice, product
 from pathlib import Path
 from statistics import median
 from string import ascii_lowercase
-from tempfile import TemporaryDirectory
-from typing import Any
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO, Any
 
 import aiohttp
 import psutil
@@ -316,12 +317,33 @@ class Soak:
             if all(sample.ids == case.expected[index].ids[:tokens] for index, sample in answer.items()):
                 return  # a smaller one would change nothing either
 
+    async def check_stopping(self, tokens: int) -> None:
+        """A long reply that is aborted, or hung up on, must be gone before short ones have taken half of its steps."""
+        params = {"temperature": 1, "ignore_eos": True}
+        long, short = (Case(NATIVE, [65], params | {"max_tokens": most}, False) for most in (tokens, tokens // 20))
+        for manner in ("an abort", "a hang-up"):
+            async with self._http.post(NATIVE, json=long.body(stream=True, rid=manner)) as response:
+                await response.content.readany()
+                if manner == "an abort":
+                    await self._http.post("/abort_request", json={"rid": manner}, raise_for_status=True)
+                else:
+                    response.close()
+                for _ in range(10):
+                    await self.ask(NATIVE, short.body(), {})
+                    if not (await self._held()).get("running"):
+                        break
+                else:
+                    self.faults.append(f"a request ran on after {manner}")
+
+    async def _held(self) -> Json:
+        [state] = json.loads(await self.get("/server_info"))["internal_states"]
+        return {name: value for name, value in state.items() if value and not name.startswith("avg")}
+
     async def check_idle(self) -> None:
         """With the prefix cache flushed too, every count of what is held must come down to 0."""
         await self.get(f"/flush_cache?timeout={PATIENCE}")
         for _ in range(100):
-            [state] = json.loads(await self.get("/server_info"))["internal_states"]
-            if not (held := {name: value for name, value in state.items() if value and not name.startswith("avg")}):
+            if not (held := await self._held()):
                 return
             await asyncio.sleep(0.1)
         self.faults.append(f"the idle server still holds {held}")
@@ -348,7 +370,8 @@ def memory_of(server: psutil.Process, device: str) -> dict[str, int]:
     used = {}
     for process in [server, *server.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
-            name = "server" if process == server else re.findall(r"plait[./]\w+[./](\w+)", str(process.cmdline()))[0]
+            module = re.search(r"plait[./]\w+[./](\w+)", str(process.cmdline()))
+            name = "server" if process == server else module[1] if module else process.name()
             resident = process.memory_info()
             used[f"{name} {process.pid}"] = resident.rss - resident.shared
     if device != "cpu":
@@ -377,6 +400,7 @@ async def run(url: str, server: psutil.Process, given: argparse.Namespace) -> li
             if not soak.faults:
                 await soak.judge_changes()
                 await soak.check_idle()
+                await soak.check_stopping(given.longest)
             if soak.faults:
                 return soak.faults
             for name, size in (used := memory_of(server, info["device"])).items():
@@ -418,14 +442,15 @@ def presets() -> dict[str, Json]:
 
 
 @contextmanager
-def serving(model: str, flags: list[str]) -> Iterator[tuple[subprocess.Popen[str], str]]:
+def serving(model: str, flags: list[str], log: IO[str]) -> Iterator[tuple[subprocess.Popen[str], str]]:
     """The server's process, and its URL."""
     with TemporaryDirectory() as folder:
         if config := presets().get(model):
             write_model(config, Path(folder))
         named = [folder, "--load-format=dummy"] if config else [model]
         command = [sys.executable, "-m", "plait", "serve", *named, "--log-level=warning", *flags]
-        with subprocess.Popen([*command, "--host=127.0.0.1", "--port=0"], stdout=subprocess.PIPE, text=True) as server:
+        command += ["--host=127.0.0.1", "--port=0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server:
             try:
                 if not (url := next(filter(None, (re.search(r"http://\S+", line) for line in server.stdout)), None)):
                     sys.exit("The server did not start.")
@@ -447,10 +472,18 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--tolerance", type=float, default=1e-3, help="in a log-probability")
     parser.add_argument("--growth", type=float, default=32, help="MiB that memory may gain in the last third")
     given, flags = parser.parse_known_args(arguments)
+    if given.rounds < 2:
+        parser.error("memory is compared between rounds; give at least two")
     flags = ["--dtype=float32", f"--max-total-tokens={3 * given.longest}", *flags, "--metrics-names=sglang"]
-    with serving(given.model, flags) as (server, url):
-        faults = asyncio.run(run(url, psutil.Process(server.pid), given))
-        children = psutil.Process(server.pid).children(recursive=True)
+    with TemporaryFile("w+") as log:
+        try:
+            with serving(given.model, flags, log) as (server, url):
+                faults = asyncio.run(run(url, psutil.Process(server.pid), given))
+                children = psutil.Process(server.pid).children(recursive=True)
+        finally:
+            log.seek(0)
+            sys.stderr.write(logged := log.read())
+    faults += ["the server logged a traceback"] * ("Traceback" in logged)  # such as a 500 for a client that had left
     faults += [f"the server ended with status {server.returncode}"] * bool(server.returncode)
     faults += [f"{child} outlived the server" for child in children if lingers(child)]
     print(*(f"FAULT: {fault[:3000]}" for fault in faults[:5]), "failed" if faults else "passed", sep="\n")

@@ -28,6 +28,8 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not os.environ.get("LONG"):
+        pytest.skip("set LONG=1")
     back_end = item.callspec.params.get("back_end", "cuda") if hasattr(item, "callspec") else "cuda"
     if item.get_closest_marker("gpu") and back_end == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

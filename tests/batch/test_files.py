@@ -125,6 +125,15 @@ def test_two_stray_quotes_in_a_csv_bring_a_warning(tmp_path, capsys):
     assert "Double quotes join lines 2 to 4" in capsys.readouterr().err
 
 
+def test_two_stray_quotes_among_padded_rows_bring_a_warning(tmp_path, capsys):
+    assert len(read(tmp_path / "in.tsv", 'id\tprompt\n1\t"open\t\n2\tmid\t\n3\t5"\t\n4\tok\t\n')) == 2
+    assert "Double quotes join lines 2 to 4" in capsys.readouterr().err
+
+
+def test_a_space_inside_a_quoted_name_strips_no_prompt(tmp_path):
+    assert read(tmp_path / "in.csv", 'id,prompt,"a, b"\n1,  indented,x\n') == [("1", "  indented")]
+
+
 def test_quotes_that_never_close_take_one_reading_of_the_file(tmp_path, monkeypatch):
     reader, parsed = csv.reader, []
     monkeypatch.setattr(csv, "reader", lambda lines, **form: reader((parsed.append(x) or x for x in lines), **form))

@@ -107,6 +107,11 @@ def test_a_slip_is_refused_before_any_load(command, line, words):
     assert (status, output, mock.bodies) == (1, "", []) and words in errors
 
 
+def test_a_workload_past_the_served_context_is_refused_before_any_runs(command, tiny):
+    status, _, errors = command("bench", "--model-path", tiny("phi3-longrope").folder, "--workload=offline")
+    assert status == 1 and "allow 1024; raise --context-length" in errors
+
+
 def test_a_plot_is_refused_without_matplotlib(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with Mock() as mock:

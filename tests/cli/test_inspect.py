@@ -112,4 +112,4 @@ def test_a_hub_id_at_a_revision(command):
 
 def test_it_says_when_a_rope_shortens_a_native_models_context(command, tiny):
     said = " ".join(command("inspect", tiny("phi3-longrope").folder)[1].split())
-    assert re.search(r"natively, as the family phi3\. Its rope type shortens the context to \d+ tokens", said)
+    assert re.search(r"natively, as the family phi3\. Its rope type shortens the context to 1,024 tokens, unless", said)

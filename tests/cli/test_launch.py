@@ -253,9 +253,9 @@ def test_a_file(launch, encoding, newline):
 
 
 def test_a_files_values_mean_what_they_would_on_the_line(launch):
-    file = "port: 010\nmodel: &name 0123\ntokenizer: *name\nrevision: 2024-05-01\nhf-overrides: {a: -1_000}"
+    file = "port: 010\nmodel: &name 0123\ntokenizer: *name\nrevision: 2024-05-01\nhf-overrides: {a: -1_000, b: 1:30.5}"
     expected = {"port": 10, "model_path": "0123", "tokenizer_path": "0123", "revision": "2024-05-01"}
-    assert launch("", file) == {**expected, "json_model_override_args": {"a": -1000}}
+    assert launch("", file) == {**expected, "json_model_override_args": {"a": -1000, "b": "1:30.5"}}
 
 
 def test_the_command_line_wins_under_any_spelling(launch):

@@ -177,7 +177,7 @@ def test_the_kuberay_example_fits_rays_schema_and_builds():
 
 
 def test_args_may_be_text_as_serve_run_gives_them():
-    args = {"model": "7", "tp-size": "2", "data_parallel_size": "3", "enforce-eager": "true", "enable-metrics": "true"}
+    args = {"model": "7", "tp-size": "2", "data_parallel_size": "3", "enforce-eager": "1", "enable-metrics": "true"}
     replica = replica_deployment(build(args | {"mem-fraction-static": ".5"}))
     expected = {"model_path": "7", "tp_size": 2, "disable_cuda_graph": True, "mem_fraction_static": 0.5}
     assert replica.init_args[0] == EngineConfig(**expected, device="cuda")

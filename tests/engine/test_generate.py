@@ -4,6 +4,7 @@ import asyncio
 import io
 import shutil
 import sys
+from array import array
 
 import numpy as np
 import pytest
@@ -90,6 +91,21 @@ def test_numpys_numbers_and_strings_count_as_plain_ones(engine):
     results = engine.generate(np.array(TEXTS), params, return_logprob=np.True_, token_ids_logprob=np.array([1, 2, 3]))
     assert ids_of(results) == [[9, 9]] * 3
     assert [token for _, token, _ in results[0]["meta_info"]["output_token_ids_logprobs"][0]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        torch.tensor([[5, 6], [7, 8]]),
+        [array("i", [5, 6]), np.array([7, 8])],
+        np.array([[5, 6], range(7, 9), 0], object)[:2],
+    ],
+)
+def test_a_batch_of_ids_may_be_any_kind_of_array(engine, batch):
+    expected = engine.generate(input_ids=[[5, 6], [7, 8]], sampling_params=greedy(2))
+    assert ids_of(engine.generate(input_ids=batch, sampling_params=greedy(2))) == ids_of(expected)
+    with pytest.raises(plait.RequestError, match="maximum context length"):
+        engine.generate(input_ids=range(10**30))
 
 
 def test_logprobs_of_the_prompt_and_the_output(engine, tiny):

@@ -48,6 +48,15 @@ def test_longrope_takes_its_long_factors_only_where_a_longer_context_is_asked_fo
     assert result["meta_info"]["spec_accept_length"] > 2
 
 
+def test_yarn_in_an_override_replaces_longropes_factors(tiny):
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 1024}}
+    stretched, plain = (
+        draw_up(EngineConfig(model_path=str(tiny(name).folder), json_model_override_args=yarn)).target.spec
+        for name in ("phi3-longrope", "phi3")
+    )
+    assert stretched.context_length == 8192 and stretched.ropes[0].scale == plain.ropes[0].scale
+
+
 @pytest.mark.parametrize("name", ["qwen3", "mistral", "qwen2-mixed", *HYBRIDS, *MIXTURES])
 def test_chunks_hits_and_preemption_on_memory_full_of_nan(tiny, name):
     checkpoint = tiny(name)

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import pytest
 
+LARGER_CARDS = [(80, 163 << 10), (90, 227 << 10), (100, 227 << 10)]
+
 
 @pytest.mark.parametrize(
-    ("capability", "shared_bytes"), [(80, 163 << 10), (89, 99 << 10), (90, 227 << 10), (100, 227 << 10)]
+    ("capability", "shared_bytes"),
+    [(89, 99 << 10), *(pytest.param(*card, marks=pytest.mark.long) for card in LARGER_CARDS)],
 )
 @pytest.mark.only("cuda")
 def test_kernels_compile_within_shared_memory(capability, shared_bytes):
     pytest.importorskip("triton")
-    if capability != 89 and os.cpu_count() <= 2 and not os.environ.get("ALL_CARDS"):
-        pytest.skip("two cores take too long for every card; set ALL_CARDS=1")
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), str(shared_bytes)]
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -49,6 +49,10 @@ DRAFTERS = {
     "deepseek-v3": ("prediction", TREE),
     "longcat-lite": ("lookup", CHAIN),
 }
+AKIN = {  # each is split as one of the others is
+    *("mistral", "qwen3", "phi3", "gemma2", "gemma3", "gemma4-unified", "qwen3.5", "mixtral", "qwen3-moe"),
+    *("qwen3.5-moe-multimodal", "glm4-moe", "deepseek-v2"),
+}
 
 
 def drafting(tiny, name):
@@ -83,7 +87,7 @@ def assert_split(engine, ranks, whole):
 
 
 @pytest.mark.skipif(GPU, reason="each rank would compile its own kernels; the matrix has every family on two")
-@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name in AKIN)) for name in DRAFTERS])
 def test_every_family_on_four_with_a_drafter_and_on_a_cache_hit(tiny, name):
     checkpoint = tiny(name, by_four=True)
     alone = OpenEngine(checkpoint.folder, **SMALL, disable_cuda_graph=True)

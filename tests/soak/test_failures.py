@@ -26,7 +26,6 @@ from tests.support.checkpoints import greedy
 SMALL = {"dtype": "float32", "max_total_tokens": 512, "max_running_requests": 2, "skip_tokenizer_init": True}
 PLAIN = {"input_ids": [1, 2], "sampling_params": greedy(3)}
 GUIDED = {"text": "a", "sampling_params": {"regex": "[ab]{300000}", "max_new_tokens": 200_000}}
-LONG_FORM = pytest.mark.skipif(not os.environ.get("ALL_FAILURES"), reason="each takes a server; set ALL_FAILURES=1")
 
 
 def descendant(server, module):
@@ -61,8 +60,8 @@ def full_disk(*processes):
     ("victim", "words"),
     [
         ("server", None),
-        pytest.param("plait.engine.child", "The engine's process was killed", marks=LONG_FORM),
-        pytest.param("plait.runner.rank", "Rank 1 was killed", marks=LONG_FORM),
+        pytest.param("plait.engine.child", "The engine's process was killed", marks=pytest.mark.long),
+        pytest.param("plait.runner.rank", "Rank 1 was killed", marks=pytest.mark.long),
     ],
 )
 def test_a_server_outlives_a_full_disk_and_a_mask_worker_and_a_kill_leaves_nothing(tiny, victim, words):
@@ -77,7 +76,9 @@ def test_a_server_outlives_a_full_disk_and_a_mask_worker_and_a_kill_leaves_nothi
             assert refusal.status_code == 503 and "no room for them" in refusal.text and "too large" in refusal.text
             tiny().assert_greedy([1, 2], server.post("/generate", **PLAIN))
         with streaming(server) as lines:
-            descendant(server, "plait.text.masker").kill()
+            masker = descendant(server, "plait.text.masker")
+            assert os.readlink(f"/proc/{masker.pid}/fd/0") == os.devnull  # the engine's socket would outlive the engine
+            masker.kill()
             *results, last = parse_events(lines)
         assert "their process has ended" in last["error"]["message"]
         assert set("".join(result["text"] for result in results)) <= {"a", "b"}  # no token went unmasked

@@ -4,6 +4,7 @@ import sys
 import tracemalloc
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +16,7 @@ from plait.text.detokenizer import Detokenizer
 from plait.text.grammar import answer_rule
 from plait.text.history import MAX_MESSAGES
 from plait.text.stops import StopFinder, compile_stop
+from plait.text.template import Template
 from tests.support.dialects import SAMPLES, TOOLS
 from tests.text.chats import HELLO, accepts, chat_of, frame_of, tokenizer_of
 from tests.text.test_chat import LOOP
@@ -113,9 +115,12 @@ def test_too_many_messages_are_refused_before_any_is_read():
         chat_of("plain").prompt([None] * (MAX_MESSAGES + 1), ChatOptions())
 
 
-def test_a_template_that_takes_too_long_is_given_up(monkeypatch):
-    chat = chat_of("plain", chat_template="{% for a in messages %}{% for b in messages %}.{% endfor %}{% endfor %}")
-    monkeypatch.setattr(sandbox.time, "thread_time", count().__next__)
-    assert chat.prompt(HELLO * 10, ChatOptions())
+@pytest.mark.parametrize("form", ["LOOPS", "{% macro inner() %}LOOPS{% endmacro %}{{ inner() }}"])
+def test_a_template_that_takes_too_long_is_given_up_at_once(monkeypatch, form):
+    loops, ticks = "{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}.", count(step=0.01)
+    template = Template(tokenizer_of("plain"), form.replace("LOOPS", loops))
+    monkeypatch.setattr(sandbox, "time", SimpleNamespace(monotonic=ticks.__next__, thread_time=ticks.__next__))
+    assert template.render(HELLO * 10) == "."
     with pytest.raises(RequestError, match="more than 10 seconds"):
-        chat.prompt(HELLO * 1000, ChatOptions())
+        template.render(HELLO * 1000, [{"function": {"name": "f"}}])
+    assert next(ticks) < 12

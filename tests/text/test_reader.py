@@ -155,7 +155,11 @@ def test_slips_in_json_are_repaired(written, meant):
 
 @pytest.mark.parametrize(
     ("written", "arguments", "text"),
-    [('{"a": 1, "city" "Paris"}', '{"a": 1}', '"city" "Paris"}'), ('["Paris"]', "{}", '["Paris"]')],
+    [
+        ('{"a": 1, "city" "Paris"}', '{"a": 1}', '"city" "Paris"}'),
+        ('["Paris"]', "{}", '["Paris"]'),
+        ('{"a": [{"x"}, 2]}', '{"a": [{}]}', '"x"}, 2]}'),
+    ],
 )
 def test_what_cannot_be_repaired_becomes_text(written, arguments, text):
     parts = read(frame_of("mistral"), list(f"[TOOL_CALLS]f[ARGS]{written}"))

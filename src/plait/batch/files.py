@@ -111,7 +111,8 @@ class _Table:
             self.sign = _separator(first, column, "\t" * tsv + _SEPARATORS)
         self._path, self._number, self._lines = path, number, chain([first], lines)
         self._may_be_unquoted = tsv and self.sign == "\t"  # spreadsheets quote as in CSV, and other programs do not
-        self._spaced = not self._may_be_unquoted and f"{self.sign} " in first
+        names = next(csv.reader([first], delimiter=self.sign))
+        self._spaced = not self._may_be_unquoted and any(name.startswith(" ") for name in names[1:])
 
     def rows(self) -> Iterator[_Row]:
         number, taken = self._number, list[str]()
@@ -150,7 +151,7 @@ class _Table:
         joined = f"Double quotes join lines {row.number} to {row.number + len(row.lines) - 1} of {self._path} into one"
         if self._may_be_unquoted and width > 1 and look_like_rows(line.lstrip("\t") for line in row.lines):
             raise ConfigError(f"{joined} row, but they look like several. If they are one, use .csv; {_QUOTE_IT}.")
-        if look_like_rows(row.lines):
+        if look_like_rows(row.lines) or (self._may_be_unquoted and any("\t" in cell for cell in row.cells)):
             return f"{joined} row, and may join later lines too. That is right for a spreadsheet's file; {_QUOTE_IT}."
         return None
 

@@ -16,6 +16,7 @@ from plait.bench.workloads import USUAL, Turn, Workload, named_workload
 from plait.config.describe import describe_named
 from plait.config.engine import EngineConfig
 from plait.config.families import all_families
+from plait.config.support import choose_implementation
 from plait.engine.engine import Engine
 from plait.protocol.errors import ConfigError, unknown_name
 from plait.runner.device import choose_device
@@ -56,7 +57,7 @@ def run_benchmark(options: Mapping[str, Any], names: Sequence[str], repeats: int
     workloads = [named_workload(name, requests) for name in names or USUAL]
     options = {**options, "skip_tokenizer_init": True}
     config = EngineConfig.parse(options)
-    spec = describe_named(config)
+    spec = choose_implementation(describe_named(config), config).spec
     for workload in workloads:
         _check_fit(workload, min(spec.context_length, config.max_total_tokens or spec.context_length))
     with Engine(**options) as engine:
@@ -74,7 +75,7 @@ def _check_fit(workload: Workload, room: int) -> None:
     if (longest := workload.longest) > room:
         raise ConfigError(
             f"The {workload.name} workload needs {longest} tokens for one request, but the model and its options "
-            f"allow {room}; choose others with --workload."
+            f"allow {room}; raise --context-length, or choose others with --workload."
         )
 
 

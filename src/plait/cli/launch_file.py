@@ -21,7 +21,7 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem="an alias may repeat only one value", problem_mark=node.start_mark)
         if isinstance(node, yaml.ScalarNode):
             odd_number = node.tag.endswith(":int") and not re.fullmatch(r"0|[-+]?[1-9][\d_]{0,99}", node.value)
-            if odd_number or node.tag.endswith(":timestamp"):
+            if odd_number or (node.tag.endswith(":float") and ":" in node.value) or node.tag.endswith(":timestamp"):
                 node.tag = self.DEFAULT_SCALAR_TAG
         return node
 

@@ -102,8 +102,9 @@ def _served(found: dict[str, Any]) -> Rows:
         yield "served", f"no. {served['reason']}"
         return
     how = "natively, " if served["by"] == "native" else "through the transformers fallback, which checks it at start: "
-    shorter = served["context_length"] < found["context_length"]
+    shorter, raisable = served["context_length"] < found["context_length"], served["by"] == "native"
     limit = f". Its rope type shortens the context to {served['context_length']:,} tokens" * shorter
+    limit += ", unless --context-length asks for more" * (shorter and raisable)
     yield "served", f"{how}{served['reason']}{limit}"
 
 

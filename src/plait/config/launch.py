@@ -27,7 +27,8 @@ def from_text(name: str, value: Any) -> Any:
     while get_args(kind):  # to the type itself, under its bounds and its None
         kind = get_args(kind)[0]
     if isinstance(value, str) and kind is bool:
-        return {"true": True, "false": False}.get(value.lower(), value)
+        digits = {"1": True, "0": False} if option_of(name) in _TYPES else {}  # other engines' flags may take numbers
+        return {"true": True, "false": False, **digits}.get(value.lower(), value)
     with suppress(ValueError):
         if isinstance(value, str) and kind in (int, float):
             return kind(value)

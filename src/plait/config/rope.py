@@ -193,6 +193,8 @@ def _merged(*parts: Fields) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for part in parts:
         earlier = Fields(merged, part.origin)
+        if part.read(str, "rope_type", "type", default=None) == "yarn":  # with earlier factors it would mean LongRoPE
+            merged = {key: value for key, value in merged.items() if key not in ("long_factor", "short_factor")}
         merged = {**merged, **part.values}
         if method := part.read(str, "rope_type", "type", default=earlier.values.get("rope_type")):
             merged["rope_type"] = method

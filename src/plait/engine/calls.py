@@ -1,9 +1,12 @@
 """The arguments of a call: one prompt or a batch, with options for all or for each."""
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from plait.engine.intake import MAX_NAME, CallOptions, Intake, parse_options
 from plait.engine.quota import charge, within
@@ -127,8 +130,9 @@ def is_list(value: Any) -> bool:
 
 def _is_nested(value: Any, levels: int) -> bool:
     """Of lists, arrays or tensors, by their first entries alone, since converting all of a huge one is slow."""
-    for _ in range(levels):
-        if not (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0):
-            return False
-        value = next(iter(value), None)
-    return True
+    if getattr(value, "ndim", 0) >= levels:
+        return True
+    ragged = isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
+    return (ragged or isinstance(value, list | tuple | range | array)) and _is_nested(
+        next(iter(value), None), levels - 1
+    )

@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import shutil
-import sys
 import threading
 import traceback
 from contextlib import suppress
@@ -21,7 +20,10 @@ from plait.runner.early import brief_spinning, collector_paused, wake_gpu
 
 
 def main(parent: Connection) -> None:
-    launch, inbox = msgspec.json.decode(parent.recv_bytes(), type=Launch), SimpleQueue[Command]()
+    try:
+        launch, inbox = msgspec.json.decode(parent.recv_bytes(), type=Launch), SimpleQueue[Command]()
+    except EOFError:  # the parent is already gone
+        return
 
     def receive() -> None:
         decoder = msgspec.msgpack.Decoder(Command)
@@ -60,5 +62,6 @@ def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError):  # the parent is already gone
-        main(Connection(sys.stdin.fileno()))
+    commands = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a child that inherited the socket would hide this process's end
+    main(commands)

@@ -151,7 +151,8 @@ class Intake:
         return Prompt(ids or [0] * len(rows), embeds=rows.astype(np.float32).tobytes(), has_ids=ids is not None)
 
     def _refuse_unread(self, name: str, tokens: Any, most: int) -> None:
-        if (count := length_hint(tokens)) > most:
+        count = (tokens.stop - tokens.start) // tokens.step if isinstance(tokens, range) else length_hint(tokens)
+        if count > most:
             raise RequestError(
                 f"This model's maximum context length is {self.spec.context_length} tokens, but {name} has {count}; "
                 "shorten it."

@@ -5,14 +5,13 @@ import time
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
-from itertools import islice
 from typing import Any, ClassVar
 
 import msgspec
-from jinja2 import Template, TemplateError, ext, nodes, parser, sandbox, utils
+from jinja2 import Template, TemplateError, ext, nodes, parser, pass_context, runtime, sandbox, utils
 
 MAX_SECONDS = 10
-_PIECES_A_CHECK = 64
+_DEADLINES = "@deadlines"  # no template can spell it
 _CUT = "@the-reply-goes-on-here@"
 
 
@@ -31,12 +30,16 @@ def run_template(text: str, given: dict[str, Any]) -> str:
 
 def _rendered(text: str, variables: dict[str, Any]) -> str:
     """Some look through all messages for each one, and would keep a thread busy for hours."""
-    pieces, runs, deadline = _compiled(text).generate(variables), [], time.thread_time() + MAX_SECONDS
-    while run := list(islice(pieces, _PIECES_A_CHECK)):
-        runs.append("".join(run))
-        if time.thread_time() > deadline:
-            raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them; send fewer")
-    return "".join(runs)
+    deadlines = (time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS)
+    return _compiled(text).render(variables | {_DEADLINES: deadlines})
+
+
+@pass_context
+def _check_time(context: runtime.Context, _: None) -> None:
+    """Opens every turn of a loop. The thread's own time counts, but the wall clock is quicker to read."""
+    wall, own = context.parent[_DEADLINES]
+    if time.monotonic() > wall and time.thread_time() > own:
+        raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them; send fewer")
 
 
 def _as_data(value: Any) -> Any:
@@ -99,7 +102,11 @@ def _compiled(text: str) -> Template:
 
     vars(mapping)["fromkeys"] = dict.fromkeys
     jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _Generation])
-    jinja.filters["tojson"] = tojson
+    jinja.filters.update({"tojson": tojson, _DEADLINES: _check_time})
     jinja.globals.update(raise_exception=raise_exception, dict=mapping, namespace=_PublicNames)
     jinja.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return jinja.from_string(text)
+    tree = jinja.parse(text)
+    for loop in list(tree.find_all(nodes.For)):
+        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), _DEADLINES, [], [], None, None))
+        loop.body.insert(0, check.set_lineno(loop.lineno))
+    return jinja.from_string(tree.set_environment(jinja))  # type: ignore[arg-type]

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,11 +32,13 @@ class Template:
             self._check_syntax()
 
     def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
-        if tools:
-            with suppress(Exception):
-                return self._render(messages, tools, **variables)
         try:
-            return self._render(messages, list(map(_plainer, tools)), **variables)
+            try:
+                return self._render(messages, tools, **variables)
+            except Exception as error:
+                if not tools or isinstance(error, TimeoutError):
+                    raise
+                return self._render(messages, list(map(_plainer, tools)), **variables)
         except Exception as error:  # a template is a program, and may raise anything, or quote any message
             cause = repr(str(error)[:500])[1:-1]
             raise RequestError(f"The model's chat template refused these messages: {cause}") from None

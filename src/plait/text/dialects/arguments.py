@@ -65,28 +65,35 @@ def read_tags(scanner: Scanner, tags: Tags, schema: Mapping[str, Any], emit: Emi
     emit("}")
 
 
-def _value(scanner: Scanner, quote: str, emit: Emit, depth: int = 0) -> Steps[None]:
-    """JSON, also with bare keys and words, Python's quotes and constants, and a format's own `quote`."""
+def _value(scanner: Scanner, quote: str, emit: Emit, depth: int = 0) -> Steps[bool]:
+    """JSON, also with bare keys and words, Python's quotes and constants, and a format's own `quote`.
+
+    False if it was closed early, at something beyond repair.
+    """
     yield from scanner.until(NOT_SPACE)
     if depth < _DEEPEST and (bracket := (yield from scanner.take(r"[{\[]"))):
-        yield from _items(scanner, quote, bracket[0], emit, depth)
-    elif not (yield from _string(scanner, quote, emit)):
+        return (yield from _items(scanner, quote, bracket[0], emit, depth))
+    if not (yield from _string(scanner, quote, emit)):
         emit(_converted((yield from scanner.collect(_WORD_END)).strip() or "null", set()))
+    return True
 
 
-def _items(scanner: Scanner, quote: str, bracket: str, emit: Emit, depth: int) -> Steps[None]:
-    closer, separator = "}" if bracket == "{" else "]", ""
+def _items(scanner: Scanner, quote: str, bracket: str, emit: Emit, depth: int) -> Steps[bool]:
+    closer, separator, sound = "}" if bracket == "{" else "]", "", True
     start = r"[^}\]<]" + (f"|{re.escape(quote)}" if quote else "")
     emit(bracket)
-    while (yield from scanner.until(_ITEM)) and (yield from scanner.peek(start)):
+    while sound and (yield from scanner.until(_ITEM)) and (yield from scanner.peek(start)):
         key = ""
         if bracket == "{" and not (key := (yield from scanner.attempt(_key(scanner, quote)))):
+            sound = False
             break
         emit(separator + key)
         separator = ", "
-        yield from _value(scanner, quote, emit, depth + 1)
-    yield from scanner.take(re.escape(closer))
+        sound = yield from _value(scanner, quote, emit, depth + 1)
+    if sound:
+        yield from scanner.take(re.escape(closer))
     emit(closer)
+    return sound
 
 
 def _key(scanner: Scanner, quote: str) -> Steps[str]:
