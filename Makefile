@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLER := $(BIN)/pip
 
 .PHONY: serve test lint pytest
 
@@ -26,9 +27,9 @@ pytest: .venv/.test
 	touch $@
 
 .venv/.serve: .venv/.torch pyproject.toml
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALLER) install --quiet --editable .
 	touch $@
 
 .venv/.test: .venv/.torch pyproject.toml
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALLER) install --quiet --editable ".[dev]"
 	touch $@ .venv/.serve

@@ -360,7 +360,7 @@ class TestCluster:
         serve.delete("plait")
         assert str(relayed.value) == str(alone.value)
 
-    @pytest.mark.parametrize("victim", ["replica", "engine"])
+    @pytest.mark.parametrize("victim", ["replica", pytest.param("engine", marks=pytest.mark.long)])
     def test_a_death_fails_only_its_own_requests_and_the_replica_is_replaced(self, cluster, victim):
         with ExitStack() as stack:
             dead, chat = stack.enter_context(endless(cluster, f"{victim} dies"))
@@ -382,6 +382,7 @@ class TestCluster:
         assert len({replica_of(cluster, f"after the {victim}, {n}") for n in range(2)} - {dead}) == 2
         eventually(lambda: all(map(has_ended, processes)))
 
+    @pytest.mark.long
     def test_replicas_come_with_load_take_what_a_full_one_refuses_and_go_when_their_streams_end(self, cluster, tiny):
         def states():
             time.sleep(0.2)

@@ -196,6 +196,7 @@ def test_a_checkpoints_code_runs_only_when_trusted_and_may_not_mix_tokens(tmp_pa
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_real_gpt2_batched_and_on_a_hit():
     name = "openai-community/gpt2"
     oracle, tokenizer = Oracle(transformers.GPT2LMHeadModel.from_pretrained(name)), transformers.AutoTokenizer

@@ -32,8 +32,16 @@ def logprobs(result):
 def test_a_mix_of_features_gives_the_plain_answer(tiny, case, record_property):
     record_property("case", json.dumps(case))
     draw = random.Random(f"{SEED} {label(case)}")
+    for scarce in (640, 1024, 1536):  # too little memory may leave no prefix to hit; each try must give right answers
+        if not (idle := check_a_draw(tiny, case, draw, scarce)):
+            break
+    assert not idle
+
+
+def check_a_draw(tiny, case, draw, scarce):
+    """Gives the features that did not act."""
     asks = asks_of(case, draw)
-    with featured_engine(case, tiny, draw) as engine:
+    with featured_engine(case, tiny, draw, scarce) as engine:
         outcome = run_waves(engine, case, asks, draw)
     plain, tie = Plain(case, tiny), 0.2 if rounds(case) else 1e-3
     errors = [0]
@@ -49,10 +57,9 @@ def test_a_mix_of_features_gives_the_plain_answer(tiny, case, record_property):
         assert result["meta_info"]["finish_reason"]["type"] == "abort"
         if tokens != outcome.results[index]["output_ids"][: len(tokens)]:
             assert tokens == plain.answer(asks[index], tokens, tie)["output_ids"][: len(tokens)]
-    idle = [name for name, acted in evidence(case, engine, plain, asks, outcome).items() if case[name] and not acted()]
-    assert not idle
     assert engine.runner.ops.name == engine.runner.device.type
     assert engine.runner.passes.replays[0] or case["family"] == FALLBACK or (GPU and case["ranks"])  # over gloo
+    return [name for name, acted in evidence(case, engine, plain, asks, outcome).items() if case[name] and not acted()]
 
 
 def test_it_has_every_family_that_generates(tiny):

@@ -113,12 +113,13 @@ class Plain(OpenEngine):
         return self.generate(ask.prompt, ask.params, **ask.keywords)
 
 
-def featured_engine(case, tiny, draw):
+def featured_engine(case, tiny, draw, scarce):
+    """Under pressure it has room for so `scarce` a number of tokens."""
     folder = tiny(case["family"]).folder
     options = shared_options(case) | drafter_options(case, tiny)
     options |= {"disable_radix_cache": not case["cache"], "max_running_requests": 5, "ahead": case["ahead"]}
     options["chunked_prefill_size"] = draw.randint(48, 150) if case["chunks"] else 1024
-    options["max_total_tokens"] = 640 if case["pressure"] else 2048
+    options["max_total_tokens"] = scarce if case["pressure"] else 2048
     return split_engine(folder, 2, **options) if case["ranks"] else nullcontext(OpenEngine(folder, **options))
 
 

@@ -61,6 +61,7 @@ def test_chunked_on_a_cache_hit_and_under_preemption(check):
         assert sum(meta(check(engine, crowd, 14), "num_retractions")) > 0
 
 
+@pytest.mark.long
 def test_fp8_weights_and_an_fp8_cache_change_the_perplexity_little(oracle, tokenizer):
     ids = tokenizer.encode(inspect.getsource(textwrap))[:512]
     exact = oracle.logprobs(ids)[range(511), ids[1:]]

@@ -26,8 +26,9 @@ from tests.support.prediction import PREDICTING, PlainPrediction
 
 FAMILIES = ["llama", "mistral", "qwen2-mixed", "qwen3", *HYBRIDS, "gemma4-unified"]
 SHAPES = {"chain": CHAIN, "tree": TREE, "adaptive": {}}
-CASES = [(name, "lookup", "chain") for name in FAMILIES]
-CASES += [(name, "blurred", shape) for name in FAMILIES for shape in ("chain", "tree")]
+CHAINS = [(name, drafter, "chain") for name in FAMILIES for drafter in ("lookup", "blurred")]  # as in tests/matrix
+CASES = [pytest.param(*case, marks=pytest.mark.long) for case in CHAINS]
+CASES += [(name, "blurred", "tree") for name in FAMILIES]
 CASES += [(name, "assistant", shape) for name in ASSISTANTS for shape in ("chain", "tree")]
 CASES += [("llama", "jet-nemotron", "tree"), ("qwen3.5", "gemma4", "chain"), ("gemma4", "qwen3.5", "adaptive")]
 CASES += [("jet-nemotron", "lookup", "adaptive"), ("gemma4", "assistant", "adaptive")]
