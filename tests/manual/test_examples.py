@@ -217,9 +217,9 @@ def run_plait(words, patch):
 
 
 def parse_benchmark(script, flags, patch):
-    parse = argparse.ArgumentParser.parse_args
-    patch.setattr(argparse.ArgumentParser, "parse_args", lambda parser: stop(parse(parser, flags)))
+    assert (found := re.search(r"\.(parse_(known_)?args)\(", script.read_text())), "Without a parser it would be run."
+    parse = getattr(argparse.ArgumentParser, found[1])
+    patch.setattr(argparse.ArgumentParser, found[1], lambda parser, *_: stop(parse(parser, flags)))
     patch.syspath_prepend(script.parent)
-    assert "parse_args()" in script.read_text(), "Without a parser it would be run."
     with pytest.raises(Checked):
         runpy.run_path(str(script), run_name="__main__")

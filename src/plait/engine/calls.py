@@ -133,6 +133,5 @@ def _is_nested(value: Any, levels: int) -> bool:
     if getattr(value, "ndim", 0) >= levels:
         return True
     ragged = isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
-    return (ragged or isinstance(value, list | tuple | range | array)) and _is_nested(
-        next(iter(value), None), levels - 1
-    )
+    listed = ragged or isinstance(value, list | tuple | range | array)
+    return listed and _is_nested(next(iter(value), None), levels - 1)
