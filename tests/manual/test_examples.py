@@ -217,7 +217,8 @@ def run_plait(words, patch):
 
 
 def parse_benchmark(script, flags, patch):
-    assert (found := re.search(r"\.(parse_(known_)?args)\(", script.read_text())), "Without a parser it would be run."
+    found = re.search(r"\.(parse_(known_)?args)\(", script.read_text())
+    assert found, "Without a parser it would be run."
     parse = getattr(argparse.ArgumentParser, found[1])
     patch.setattr(argparse.ArgumentParser, found[1], lambda parser, *_: stop(parse(parser, flags)))
     patch.syspath_prepend(script.parent)
