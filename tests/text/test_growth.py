@@ -1,5 +1,6 @@
 """The work for a token or a message is the same at ten times the length. It is counted, and never timed."""
 
+import gc
 import sys
 import tracemalloc
 from functools import partial
@@ -29,11 +30,13 @@ def lines_run(action):
         next(lines)
         return trace
 
+    gc.disable()  # a collection would run the finalizers of other tests' garbage
     sys.settrace(trace)
     try:
         action()
     finally:
         sys.settrace(None)
+        gc.enable()
     return next(lines)
 
 
@@ -51,7 +54,7 @@ def assert_flat(push, piece):
     def cost_after(pieces):
         for _ in range(pieces):
             push(piece)
-        return lines_run(lambda: push(piece)), min(peak_bytes(lambda: push(piece)) for _ in range(3))
+        return [min(cost(lambda: push(piece)) for _ in range(3)) for cost in (lines_run, peak_bytes)]
 
     (lines, size), (later_lines, later_size) = cost_after(300), cost_after(3000)
     assert later_lines <= lines and later_size < size + 1000
