@@ -34,7 +34,7 @@ import aiohttp
 import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from plait.config.families import all_families
+from plait.config.families import all_presets
 
 Json = dict[str, Any]
 
@@ -366,20 +366,28 @@ async def events(response: aiohttp.ClientResponse, pause: float) -> AsyncIterato
 
 
 def memory_of(server: psutil.Process, device: str) -> dict[str, int]:
-    """By process: resident bytes, without files' pages, which come and go. A GPU's are those of all who use it."""
-    used = {}
-    for process in [server, *server.children(recursive=True)]:
+    """By process: resident bytes, without files' pages, which come and go."""
+    used, processes = {}, [server, *server.children(recursive=True)]
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             module = re.search(r"plait[./]\w+[./](\w+)", str(process.cmdline()))
             name = "server" if process == server else module[1] if module else process.name()
             resident = process.memory_info()
             used[f"{name} {process.pid}"] = resident.rss - resident.shared
-    if device != "cpu":
-        import torch
+    return used if device == "cpu" else used | {"GPU": gpu_bytes({process.pid for process in processes}, device)}
 
-        free, total = torch.cuda.mem_get_info(device)
-        used["GPU"] = total - free
-    return used
+
+def gpu_bytes(pids: set[int], device: str) -> int:
+    """Of these processes. Where a container hides their ids from the driver, of all who use the card."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    with suppress(OSError):
+        listed = re.findall(r"(?m)^(\d+), (\d+)$", subprocess.run(query, capture_output=True, text=True).stdout)
+        if own := sum(int(size) for pid, size in listed if int(pid) in pids):
+            return own * MIB
+    import torch
+
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
 
 
 async def run(url: str, server: psutil.Process, given: argparse.Namespace) -> list[str]:
@@ -433,11 +441,7 @@ def write_model(config: Json, folder: Path) -> None:
 
 
 def presets() -> dict[str, Json]:
-    configs = {
-        name: {"architectures": family.architectures[:1], **shape}
-        for family in all_families().values()
-        for name, shape in family.presets.items()
-    }
+    configs = all_presets()
     return configs | {"small-hybrid": configs["jet-nemotron-2b"] | SMALL_HYBRID}
 
 

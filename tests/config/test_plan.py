@@ -6,7 +6,7 @@ from plait import ModelSpec
 from plait.checkpoint.loader import survey_model
 from plait.config.blueprint import draw_up
 from plait.config.engine import EngineConfig
-from plait.config.families import all_families
+from plait.config.families import all_presets
 from plait.config.gpus import find_gpu
 from plait.config.plan import make_plan
 from plait.config.sizing import choose_limits
@@ -16,7 +16,7 @@ from tests.support.drafters import drafted_by
 from tests.support.encoders import write_encoder
 
 CONFIG = preset_of("qwen3-0.6b").config
-PRESETS = [name for family in all_families().values() for name in family.presets]
+PRESETS = list(all_presets())
 
 
 def plan_of(blueprint, gpu=None, ranks=1):

@@ -129,6 +129,18 @@ def test_a_collective_that_fails_on_another_rank_alone_ends_the_load(tiny, threa
         plait.Engine(tiny().folder, **CPU)
 
 
+def test_memory_that_runs_out_on_another_rank_alone_is_refused_with_advice(tiny, threads, monkeypatch, caplog):
+    def build(model, kit, *more):
+        if kit.ranks.index:
+            raise RuntimeError("CUDA error: out of memory")
+        return Runner(model, kit, *more)
+
+    monkeypatch.setattr("plait.runner.load.Runner", build)
+    with pytest.raises(plait.ConfigError, match=r"On rank 1: .*ran out of memory as it started.*mem_fraction_static"):
+        plait.Engine(tiny().folder, **CPU)
+    assert "Traceback" not in caplog.text
+
+
 def test_an_option_that_cannot_travel(tiny):
     with pytest.raises(plait.ConfigError, match=r"numpy\.float64.*plain Python values"):
         plait.Engine(tiny().folder, **CPU, hf_overrides={"rms_norm_eps": np.float64(1e-5)})

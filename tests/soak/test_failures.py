@@ -162,7 +162,7 @@ def test_memory_that_runs_out_in_a_step(tiny, monkeypatch, caplog, error):
 
 
 def test_no_memory_for_masks_fails_only_the_request_that_needs_them(tiny, monkeypatch):
-    monkeypatch.setattr("plait.engine.guides.shared", raising(NO_MEMORY[0]))
+    monkeypatch.setattr("plait.engine.mask_workers.shared", raising(NO_MEMORY[0]))
     with plait.Engine(tiny().folder, **SMALL | {"skip_tokenizer_init": False}) as engine:
         with pytest.raises(plait.EngineError, match=r"no room for them.*CUDA out of memory"):
             engine.generate("a", {"regex": "ab"})

@@ -15,7 +15,7 @@ from plait.bench.limits import Hardware, measure_hardware, rate_limit
 from plait.bench.workloads import USUAL, Turn, Workload, named_workload
 from plait.config.describe import describe_named
 from plait.config.engine import EngineConfig
-from plait.config.families import all_families
+from plait.config.families import all_presets
 from plait.config.support import choose_implementation
 from plait.engine.engine import Engine
 from plait.protocol.errors import ConfigError, unknown_name
@@ -41,11 +41,7 @@ class Report:
 @contextmanager
 def preset_folder(name: str) -> Iterator[str]:
     """A model folder that holds only the preset's config."""
-    configs = {
-        preset: {"architectures": family.architectures[:1], **shape}
-        for family in all_families().values()
-        for preset, shape in family.presets.items()
-    }
+    configs = all_presets()
     if name.lower() not in configs:
         raise ConfigError(unknown_name("preset", name, configs))
     with TemporaryDirectory() as folder:

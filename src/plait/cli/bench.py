@@ -9,11 +9,11 @@ import typer
 
 from plait.cli.bench_url import LOAD_FLAGS, bench_url
 from plait.cli.options import ENGINE_FLAGS, with_flags
-from plait.config.families import all_families
+from plait.config.families import all_presets
 from plait.config.flags import as_flag
 from plait.protocol.errors import ConfigError
 
-_PRESETS = ", ".join(preset for family in all_families().values() for preset in family.presets)
+_PRESETS = ", ".join(all_presets())
 
 
 @with_flags(load=LOAD_FLAGS, engine=ENGINE_FLAGS)

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from plait.config.spec import ModelSpec
 from plait.config.task import allowed_dimensions
 from plait.engine.calls import Inputs, given_inputs, is_list, numbered, refuse_unknown, replies_for
-from plait.engine.intake import CallOptions, Intake, parse_options
+from plait.engine.intake import COMMON_KEYWORDS, CallOptions, Intake, parse_options
 from plait.engine.reply import Reply
 from plait.engine.results import Result
 from plait.protocol.errors import RequestError, checked, shown
 from plait.text.chat import Prompt
 from plait.text.passages import Passage, tokenize_passages
 
-_KEYWORDS = ("rid", "priority", "cache_salt")
+_KEYWORDS = ("rid", *COMMON_KEYWORDS)
 
 
 @dataclass(frozen=True)

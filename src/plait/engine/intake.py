@@ -30,6 +30,7 @@ from plait.text.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 1024  # alternatives at one position
 MAX_NAME = 1024  # characters
+COMMON_KEYWORDS = ("priority", "cache_salt")  # which every kind of call takes
 _LARGEST_EMBED = 65504  # that float16 holds
 _FAR_TOO_MANY = 1 << 20  # ids past the context, which are refused before they are read
 _SEED_STEP = 0x9E3779B97F4A7C15  # between a request's samples; far from any seed that a user would pick next

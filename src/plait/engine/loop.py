@@ -1,7 +1,6 @@
 """The engine's side of a link: loads the model, then obeys commands and steps until told to stop."""
 
 import logging
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,9 +15,10 @@ from plait.config.blueprint import Blueprint
 from plait.engine.core import Core
 from plait.engine.guides import Guides
 from plait.protocol import messages
-from plait.protocol.errors import ConfigError, cause_of
+from plait.protocol.errors import ConfigError
 from plait.protocol.messages import Command, Event, Failed, Flushed, Load, Progress, Ready
 from plait.protocol.request import Output
+from plait.runner.failure import lack_of_memory
 from plait.runner.load import load_runner
 from plait.runner.runner import Runner
 from plait.runner.team import Team
@@ -27,8 +27,6 @@ from plait.scheduler.scheduler import Scheduler
 from plait.state.ranks import ALONE
 
 _IDLE_SECONDS, _COMPILING_SECONDS = 0.25, 0.002
-# CUDA itself, Triton, cuBLAS and torch's allocator for the CPU raise plain RuntimeErrors.
-_NO_MEMORY = re.compile("out of memory|ALLOC_FAILED|can't allocate memory")
 
 
 def run_engine(
@@ -59,21 +57,15 @@ def run_engine(
         send(Failed(str(error), refused=True))
     except Exception as error:
         if not (team and team.explains(error)):
-            send(_failure(error, started.is_set()))
+            send(lack_of_memory(error, started.is_set()) or _fault(error))
     finally:
         if team:
             team.close()
 
 
-def _failure(error: Exception, started: bool) -> Failed:
-    if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
-        logging.getLogger(__name__).exception("The engine failed.")
-        return Failed(f"The engine failed with {type(error).__name__}: {error}")
-    return Failed(
-        f"The engine ran out of memory {'in a step' if started else 'as it started'} ({cause_of(error)}); "
-        "stop whatever else is using the device, or lower mem_fraction_static, and start it again.",
-        refused=not started,
-    )
+def _fault(error: Exception) -> Failed:
+    logging.getLogger(__name__).exception("The engine failed.")
+    return Failed(f"The engine failed with {type(error).__name__}: {error}")
 
 
 def _take_threads(beside_server: bool, ranks: int) -> None:

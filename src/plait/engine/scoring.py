@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from plait.config.pooling import label_count, scores_by_sigmoid
 from plait.engine.calls import generate_call, is_list, refuse_unknown
 from plait.engine.encoding import encode_call, unit
-from plait.engine.intake import MAX_LOGPROBS, Intake
+from plait.engine.intake import COMMON_KEYWORDS, MAX_LOGPROBS, Intake
 from plait.engine.quota import within
 from plait.engine.reply import Reply
 from plait.engine.results import Result
@@ -31,7 +31,7 @@ def score_call(
     intake: Intake, query: Any, items: Any, labels: Any, softmax: Any, item_first: Any, keywords: Mapping[str, Any]
 ) -> tuple[list[Reply], Callable[[], Scores]]:
     spec, as_text = intake.spec, isinstance(query, str)
-    refuse_unknown(keywords, ("priority", "cache_salt", *["truncate"] * (spec.task == "classify")))
+    refuse_unknown(keywords, (*COMMON_KEYWORDS, *["truncate"] * (spec.task == "classify")))
     if spec.task == "embed":
         raise RequestError("This model is loaded for embeddings, and has nothing to score with; use encode or rerank.")
     softmax = checked("apply_softmax", softmax, bool, RequestError)
@@ -74,7 +74,7 @@ def score_call(
 def rerank_call(
     intake: Intake, query: Any, documents: Any, top_n: Any, return_documents: Any, keywords: Mapping[str, Any]
 ) -> tuple[list[Reply], Callable[[], list[Result]]]:
-    refuse_unknown(keywords, ("priority", "cache_salt", "truncate"))
+    refuse_unknown(keywords, (*COMMON_KEYWORDS, "truncate"))
     spec, query = intake.spec, checked("query", query, str, RequestError)
     documents = checked("documents", documents, list[str], RequestError)
     top_n = checked("top_n", top_n, Annotated[int, msgspec.Meta(ge=1)] | None, RequestError)

@@ -15,7 +15,7 @@ from plait.config.sizing import choose_limits
 from plait.layers.kit import Kit
 from plait.ops import ops_for
 from plait.ops.interface import Ops
-from plait.protocol.errors import ConfigError, size_text
+from plait.protocol.errors import size_text
 from plait.protocol.limits import Limits
 from plait.runner.device import rank_device, table_home, usable_share
 from plait.runner.rehearsal import rehearse
@@ -77,26 +77,20 @@ def load_runner(
         Kit(part.spec, plan, source, ops, own, device, home == "pinned", scales)
         for (part, plan, own), source in zip(parts, sources, strict=True)
     ]
-    try:
-        models: list[Any] = []
-        for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):
-            _LOG.info("Loading %s of weights from %s onto %s", size_text(loader.bytes), part.source.name, device)
-            with part.errors():  # the drafter first, since it fails sooner
-                models.insert(0, loader.build(kit))
-        torch.cuda.empty_cache()  # of what the weights came through, which a capture could not free
-        graphs = all(loader.replayable for loader in loaders) and (device.type == "cpu" or ranks.capturable)
-        if graphs and device.type == "cuda" and limits.graphed_kinds:
-            _LOG.info("Compiling kernels and capturing graphs, which is slowest the first time")
-        runner = Runner(models[0], kits[0], limits, _drafter(blueprint, models, kits[0].dtype), graphs)
-        if rehearsed and device.type == "cuda":
-            rehearse(runner, blueprint.target.spec)
-        ranks.least(0)  # from here on, a rank that keeps the others waiting has hung
-        return runner
-    except (torch.OutOfMemoryError, MemoryError):
-        raise ConfigError(
-            f"{device} ran out of memory while the model was loading; "
-            "stop whatever else is using it, or lower mem_fraction_static."
-        ) from None
+    models: list[Any] = []
+    for part, loader, kit in reversed(list(zip(blueprint.parts, loaders, kits, strict=True))):
+        _LOG.info("Loading %s of weights from %s onto %s", size_text(loader.bytes), part.source.name, device)
+        with part.errors():  # the drafter first, since it fails sooner
+            models.insert(0, loader.build(kit))
+    torch.cuda.empty_cache()  # of what the weights came through, which a capture could not free
+    graphs = all(loader.replayable for loader in loaders) and (device.type == "cpu" or ranks.capturable)
+    if graphs and device.type == "cuda" and limits.graphed_kinds:
+        _LOG.info("Compiling kernels and capturing graphs, which is slowest the first time")
+    runner = Runner(models[0], kits[0], limits, _drafter(blueprint, models, kits[0].dtype), graphs)
+    if rehearsed and device.type == "cuda":
+        rehearse(runner, blueprint.target.spec)
+    ranks.least(0)  # from here on, a rank that keeps the others waiting has hung
+    return runner
 
 
 def _loader(part: Part, plan: MemoryPlan, ranks: Ranks, random: bool, gpu: bool) -> Loader:

@@ -55,10 +55,12 @@ def follow(first: Connection, launch: Launch) -> Failed | None:
     with collector_paused(), brief_spinning():
         import torch
 
+        from plait.runner.failure import lack_of_memory
         from plait.runner.load import load_runner
         from plait.runner.team import join
         from plait.state.group import RankLostError
 
+    runner = None
     try:
         torch.set_num_threads(launch.threads)
         blueprint = launch.recipe.draw_up()
@@ -72,6 +74,8 @@ def follow(first: Connection, launch: Launch) -> Failed | None:
     except ConfigError as error:
         return Failed(str(error), refused=True)
     except Exception as error:
+        if failure := lack_of_memory(error, started=runner is not None):
+            return failure
         logging.getLogger("plait.rank").exception("Rank %d failed.", launch.index)
         return Failed(f"It failed with {type(error).__name__}: {error}")
     return None

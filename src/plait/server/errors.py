@@ -14,6 +14,10 @@ _CODES = {400: ("context_length_exceeded", "maximum context length is"), 503: (Q
 _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
 
 
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
 @dataclass(frozen=True)
 class Fault:
     status: int
@@ -46,7 +50,7 @@ class Fault:
         return framed([event]) + (b"" if "type" in event else DONE)
 
     def _body(self, path: str) -> Json:
-        if not path.startswith("/v1/messages"):
+        if not is_anthropic(path):
             return self.as_openai()
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.message}}

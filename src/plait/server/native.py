@@ -6,7 +6,7 @@ import msgspec
 
 from plait.engine.calls import generate_call
 from plait.engine.encoding import encode_call
-from plait.engine.intake import Intake, parse_options
+from plait.engine.intake import COMMON_KEYWORDS, Intake, parse_options
 from plait.engine.reply import Reply, Update
 from plait.engine.scoring import rerank_call, score_call
 from plait.protocol.errors import RequestError, checked
@@ -16,7 +16,7 @@ from plait.text.chat import ChatOptions
 from plait.text.tokenizer import MAX_COUNTED
 
 _IGNORED = ("model", "log_metrics", "stream_options")  # which benchmark scripts send
-_SHARED = ("priority", "cache_salt", "truncate")
+_SHARED = (*COMMON_KEYWORDS, "truncate")
 
 
 class RerankFields(msgspec.Struct, frozen=True):

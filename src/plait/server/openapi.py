@@ -7,10 +7,11 @@ import msgspec
 from starlette.routing import Route
 
 from plait import __version__
-from plait.engine.intake import CallOptions
+from plait.engine.intake import COMMON_KEYWORDS, CallOptions
 from plait.protocol.params import ALIASES, GRAMMARS, SamplingParams
 from plait.server import native
 from plait.server.anthropic import messages, request
+from plait.server.errors import is_anthropic
 from plait.server.http import Json
 from plait.server.openai import chat, choices, completions, embeddings, fields, responses
 from plait.server.operations import Abort
@@ -26,12 +27,11 @@ _TYPES |= {"text": str | list[str], "input_ids": list[int | list[int]], "input_e
 _TYPES |= {"sampling_params": SamplingParams | list[SamplingParams], "dimensions": int, "truncate": bool}
 _TYPES |= {"stop": str | _TYPES["stop"], "response_format": Json}
 
-_CALL = ("priority", "cache_salt")
-_SAMPLED = (*_CALL, *fields.SAMPLING, *(name for name in GRAMMARS if name != "choice"))
+_SAMPLED = (*COMMON_KEYWORDS, *fields.SAMPLING, *(name for name in GRAMMARS if name != "choice"))
 _CHOICES = (choices.Delivery, *_SAMPLED, "n", "max_tokens", "max_completion_tokens", "response_format")
 _PROMPT = ("text", "input_ids", "input_embeds")
 _HELLO = [{"role": "user", "content": "Hello"}]
-_RERANK = {"query": "Rain?", "documents": ["Wet.", "Dry."]}, native.RerankFields, *_CALL
+_RERANK = {"query": "Rain?", "documents": ["Wet.", "Dry."]}, native.RerankFields, *COMMON_KEYWORDS
 _TOKENIZE = {"prompt": "Hello"}, native.TokenizeFields, ChatOptions
 _DETOKENIZE = {"tokens": [1, 2]}, native.DetokenizeFields
 # An example, and then the fields: all of a type's, or one of `_TYPES` by its name.
@@ -39,18 +39,22 @@ _BODIES: dict[str, tuple[Any, ...]] = {
     "/v1/chat/completions": ({"messages": _HELLO, "max_tokens": 8}, chat.ChatFields, ChatOptions, *_CHOICES),
     "/v1/completions": ({"prompt": "One, two,"}, completions.CompletionFields, *_CHOICES),
     "/v1/responses": ({"input": "Hello", "max_output_tokens": 8}, responses.ResponseFields, *_SAMPLED),
-    "/v1/embeddings": ({"input": "Hello"}, embeddings.EmbeddingFields, *_CALL),
+    "/v1/embeddings": ({"input": "Hello"}, embeddings.EmbeddingFields, *COMMON_KEYWORDS),
     "/v1/messages": (
         {"messages": _HELLO, "max_tokens": 8},
         request.Asked,
         messages.Ending,
         *messages.SAMPLING,
-        *_CALL,
+        *COMMON_KEYWORDS,
     ),
     "/v1/messages/count_tokens": ({"messages": _HELLO}, request.Asked),
     "/generate": ({"text": "One, two,"}, *_PROMPT, "sampling_params", "stream", CallOptions),
-    "/encode": ({"text": "Hello"}, *_PROMPT, "dimensions", "truncate", "rid", *_CALL),
-    "/v1/score": ({"query": "Rain?", "items": [" It"], "label_token_ids": [1, 2]}, native.ScoreFields, *_CALL),
+    "/encode": ({"text": "Hello"}, *_PROMPT, "dimensions", "truncate", "rid", *COMMON_KEYWORDS),
+    "/v1/score": (
+        {"query": "Rain?", "items": [" It"], "label_token_ids": [1, 2]},
+        native.ScoreFields,
+        *COMMON_KEYWORDS,
+    ),
     "/abort_request": ({"rid": "mine"}, Abort),
     **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), _RERANK),
     **dict.fromkeys(("/tokenize", "/v1/tokenize"), _TOKENIZE),
@@ -92,7 +96,7 @@ def _body_type(path: str, sources: list[Any]) -> type:
 
 
 def _error(path: str) -> Json:
-    keys = ["type", "message"] if path.startswith("/v1/messages") else ["type", "message", "param", "code"]
+    keys = ["type", "message"] if is_anthropic(path) else ["type", "message", "param", "code"]
     error = {"type": "object", "required": keys, "properties": {key: {"type": ["string", "null"]} for key in keys}}
     schema = {"type": "object", "required": ["error"], "properties": {"error": error}}
     return {"description": "An error.", "content": {"application/json": {"schema": schema}}}

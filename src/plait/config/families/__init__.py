@@ -52,6 +52,15 @@ def all_families() -> dict[str, Family]:
     return {own.name: own for module in modules for own in vars(module).values() if isinstance(own, Family)}
 
 
+def all_presets() -> dict[str, dict[str, Any]]:
+    """Each as a whole config."""
+    return {
+        name: {"architectures": family.architectures[:1], **shape}
+        for family in all_families().values()
+        for name, shape in family.presets.items()
+    }
+
+
 def find_family(architecture: str) -> str | None:
     """A decoder's family also builds it with no output layer, and as a classifier."""
     names = {architecture, _OTHER_HEAD.sub("ForCausalLM", architecture)}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from plait.engine.intake import Intake, parse_options
+from plait.engine.intake import COMMON_KEYWORDS, Intake, parse_options
 from plait.engine.message import Block
 from plait.engine.reply import Update
 from plait.server.anthropic.request import as_chat, output_schema
@@ -45,7 +45,7 @@ class Messages(Blocks):
             "json_schema": output_schema(asked.output_config.get("format") or body.get("output_format")),
             "thinking_budget": asked.thinking.budget_tokens if thinks else None,
         }
-        keywords = picked(body, "priority", "cache_salt") | {"rid": f"msg_{uuid.uuid4().hex}"}
+        keywords = picked(body, *COMMON_KEYWORDS) | {"rid": f"msg_{uuid.uuid4().hex}"}
         self.stream = asked.stream
         self.ask(intake, messages, params, options | keywords)
         self._head = {"id": self.reply.name, "type": "message", "role": "assistant", "model": model}

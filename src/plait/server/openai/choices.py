@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from plait.engine.intake import MAX_LOGPROBS, Intake, parse_options
+from plait.engine.intake import COMMON_KEYWORDS, MAX_LOGPROBS, Intake, parse_options
 from plait.engine.reply import Reply, Update
 from plait.protocol.request import Logprob
 from plait.server.exchange import Exchange
@@ -53,7 +53,7 @@ class Choices(Exchange):
     def keywords(self, body: Json, alternatives: int | None, scores_prompt: bool) -> Json:
         """For the engine's call. Without a number of `alternatives`, the route wants no log-probabilities."""
         wanted = [count for count in (alternatives, self._asked.prompt_logprobs) if count is not None]
-        return picked(body, "priority", "cache_salt") | {
+        return picked(body, *COMMON_KEYWORDS) | {
             "rid": self._head["id"],
             "return_logprob": bool(wanted),
             "top_logprobs_num": max(wanted, default=0),

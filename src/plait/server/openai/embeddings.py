@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from plait.engine.encoding import encode_call, unit
-from plait.engine.intake import Intake, parse_options
+from plait.engine.intake import COMMON_KEYWORDS, Intake, parse_options
 from plait.protocol.errors import RequestError
 from plait.server.exchange import Exchange, Plain
 from plait.server.http import Json, picked
@@ -28,7 +28,7 @@ def embeddings(intake: Intake, body: Json, model: str) -> Exchange:
         raise RequestError("truncate_prompt_tokens is not supported; set truncate to true to cut at the context.")
     fields = parse_options(EmbeddingFields, body)
     texts, ids = texts_or_ids(fields.input)
-    keywords = picked(body, "rid", "priority", "cache_salt", "truncate")
+    keywords = picked(body, "rid", *COMMON_KEYWORDS, "truncate")
     call = encode_call(intake, texts, ids, fields.dimensions, keywords)
 
     def result() -> Json:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from plait.engine.intake import Intake, parse_options
+from plait.engine.intake import COMMON_KEYWORDS, Intake, parse_options
 from plait.engine.message import Block
 from plait.protocol.errors import RequestError, shown
 from plait.server.blocks import Blocks, function_call, function_tool, skip_tool
@@ -50,7 +50,7 @@ class Responses(Blocks):
         if isinstance(wanted, dict) and wanted.get("type") == "json_schema":
             wanted = {"type": "json_schema", "json_schema": wanted}
         as_chat = {**body, "max_tokens": fields.max_output_tokens, "response_format": wanted}
-        keywords = picked(body, "priority", "cache_salt", "chat_template_kwargs") | {
+        keywords = picked(body, *COMMON_KEYWORDS, "chat_template_kwargs") | {
             "rid": f"resp_{uuid.uuid4().hex}",
             "tools": [function_tool(tool, "parameters") for tool in tools],
             "tool_choice": _chat_tool_choice(fields.tool_choice),
